@@ -1,0 +1,1 @@
+"""One device: its weights, its kernels and the programs it runs."""

@@ -1,0 +1,1 @@
+"""Typed tensors and ops, traced from plain Python. Nothing here knows of devices."""

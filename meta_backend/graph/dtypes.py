@@ -1,0 +1,42 @@
+"""Element types. Numbers and block sizes are ggml's."""
+
+import math
+from dataclasses import dataclass
+
+from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    ggml_type: GGMLQuantizationType
+    block: int
+    """Elements that are stored together along the innermost dimension."""
+    block_bytes: int
+
+    def nbytes(self, shape: Shape) -> int:
+        return math.prod(shape) // self.block * self.block_bytes
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _dtype(name: str) -> DType:
+    ggml_type = GGMLQuantizationType[name]
+    return DType(name, ggml_type, *GGML_QUANT_SIZES[ggml_type])
+
+
+_FLOAT_NAMES = ("F32", "F16", "BF16")
+_QUANT_NAMES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+
+WEIGHT_TYPES = {name: _dtype(name) for name in _FLOAT_NAMES + _QUANT_NAMES}
+F32, F16, BF16 = (WEIGHT_TYPES[name] for name in _FLOAT_NAMES)
+I32 = _dtype("I32")
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: Shape
+    dtype: DType

@@ -1,0 +1,61 @@
+"""The graph as plain, picklable data."""
+
+import enum
+from dataclasses import dataclass, field
+from typing import Any
+
+from meta_backend.graph.dtypes import DType, Shape
+
+MAX_DIMS = 4
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Value:
+    """One tensor of a graph. Values compare by identity."""
+
+    shape: Shape
+    dtype: DType
+    name: str = ""
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.shape)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    op: str
+    inputs: tuple[Value, ...]
+    output: Value
+    attrs: dict[str, Any] = field(default_factory=dict)
+
+
+class Role(enum.Enum):
+    """What a weight is used for, which decides how a device stores it."""
+
+    MATMUL = "matmul"
+    """In the file's type, and in the layout of the kernel that multiplies by it."""
+    TABLE = "table"
+    """In the file's type; only the rows that are looked up get decoded."""
+    DENSE = "dense"
+    """Decoded to F32, and from there on like any activation."""
+
+
+@dataclass
+class Graph:
+    inputs: dict[str, Value] = field(default_factory=dict)
+    weights: dict[tuple[str, Role], Value] = field(default_factory=dict)
+    nodes: list[Node] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+
+    def index_limits(self) -> dict[str, int]:
+        """For each input that indexes a table, the number of rows of the smallest such table."""
+        origin = {value: name for name, value in self.inputs.items()}
+        limits: dict[str, int] = {}
+        for node in self.nodes:
+            if node.op == "reshape" and node.inputs[0] in origin:
+                origin[node.output] = origin[node.inputs[0]]
+            elif node.op == "embedding" and node.inputs[0] in origin:
+                name, rows = origin[node.inputs[0]], node.inputs[1].shape[0]
+                limits[name] = min(rows, limits.get(name, rows))
+        return limits

@@ -1,0 +1,64 @@
+"""Each op in numpy, so that a graph or a plan can run with no device."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from meta_backend.graph.ir import Node, Value
+
+Array = np.ndarray
+Ranges = tuple[tuple[int, int], ...]
+
+
+def take_ranges(array: Array, dim: int, ranges: Ranges) -> Array:
+    """The (start, stop) pieces of `array` along `dim`, joined."""
+    pieces = [array[(slice(None),) * dim + (slice(start, stop),)] for start, stop in ranges or ((0, 0),)]
+    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, dim)
+
+
+def _embedding(ids: Array, table: Array, rows: Ranges | None = None) -> Array:
+    if rows is None:
+        return np.asarray(table[ids])
+    held = np.concatenate([np.arange(start, stop) for start, stop in rows])
+    position = np.minimum(np.searchsorted(held, ids), len(held) - 1)
+    return np.where((held[position] == ids)[..., None], table[position], 0)
+
+
+def _attention(
+    query: Array, key: Array, value: Array, bias: Array, key_mask: Array, lengths: tuple[int, ...], scale: float
+) -> Array:
+    reach, heads = bias.shape[0] // 2, bias.shape[1]
+    results, start = [], 0
+    for length in lengths:
+        rows, position = slice(start, start + length), np.arange(length)
+        q, k, v = (x[rows].reshape(length, heads, -1).swapaxes(0, 1) for x in (query, key, value))
+        scores = q @ k.swapaxes(1, 2) * scale + key_mask[rows]
+        scores += bias[reach + position - position[:, None]].transpose(2, 0, 1)
+        weights = np.exp(scores - scores.max(-1, keepdims=True))
+        results.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(length, -1))
+        start += length
+    return np.concatenate(results)
+
+
+_OPS: dict[str, Callable[..., Array]] = {
+    "constant": lambda data: data,
+    "zeros": lambda shape: np.zeros(shape),
+    "slice": take_ranges,
+    "add": np.add,
+    "multiply": np.multiply,
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "linear": lambda x, weight: x @ weight.T,
+    "embedding": _embedding,
+    "rms_norm": lambda x, gain, eps: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * gain,
+    "reshape": lambda x: x,
+    "sum": lambda x, dim: x.sum(dim),
+    "attention": _attention,
+}
+
+
+def run_nodes(nodes: Iterable[Node], values: dict[Value, Array]) -> None:
+    """Evaluate `nodes` in order, reading operands from `values` and adding results to it."""
+    for node in nodes:
+        result = _OPS[node.op](*(values[operand] for operand in node.inputs), **node.attrs)
+        values[node.output] = np.reshape(result, node.output.shape)

@@ -1,0 +1,165 @@
+"""The ops. Each checks its shapes here, because ggml aborts the process on a bad one."""
+
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from meta_backend.errors import InputError
+from meta_backend.graph.dtypes import F32, I32
+from meta_backend.graph.ir import Graph, Role, Value
+from meta_backend.graph.tracing import Tensor, graph_of, record, value_of
+
+Operand = Tensor | ArrayLike
+
+
+def _constant(graph: Graph, data: Any, dtype: type[np.generic]) -> Value:
+    try:
+        array = np.array(data, dtype=dtype, order="C")
+    except (TypeError, ValueError):
+        raise InputError(f"expected a tensor, an array or a number, not {type(data).__name__}") from None
+    return value_of(record(graph, "constant", (), array.shape, I32 if dtype is np.int32 else F32, data=array))
+
+
+def _floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) -> Value:
+    if not isinstance(operand, Tensor):
+        return _constant(graph, operand, np.float32)
+    value = value_of(operand, role)
+    if value.dtype == I32:
+        raise InputError(f"{op} needs floats, but {value.name or 'an operand'!r} holds integers; pass it as float32")
+    return value
+
+
+def _unary(op: str, x: Tensor) -> Tensor:
+    graph = graph_of(x)
+    return record(graph, op, (_floats(op, graph, x),), x.shape)
+
+
+def _binary(op: str, a: Operand, b: Operand) -> Tensor:
+    graph = graph_of(a, b)
+    left, right = _floats(op, graph, a), _floats(op, graph, b)
+    try:
+        shape = np.broadcast_shapes(left.shape, right.shape)
+    except ValueError:
+        raise InputError(f"{op}: shapes {left.shape} and {right.shape} do not broadcast") from None
+    return record(graph, op, (left, right), shape)
+
+
+def add(a: Operand, b: Operand) -> Tensor:
+    """`a + b`, with NumPy's broadcasting."""
+    return _binary("add", a, b)
+
+
+def multiply(a: Operand, b: Operand) -> Tensor:
+    """`a * b`, with NumPy's broadcasting."""
+    return _binary("multiply", a, b)
+
+
+def relu(x: Tensor) -> Tensor:
+    """`max(x, 0)`."""
+    return _unary("relu", x)
+
+
+def gelu_tanh(x: Tensor) -> Tensor:
+    """GELU in its tanh form, which T5 1.1 was trained with."""
+    return _unary("gelu_tanh", x)
+
+
+def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
+    """`x @ weight.T + bias`, for `x` of [..., in] and `weight` of [out, in]."""
+    graph = graph_of(x, weight, bias)
+    data, matrix = _floats("linear", graph, x), _floats("linear", graph, weight, Role.MATMUL)
+    label = f"weight {matrix.name!r}" if matrix.name else "the weight"
+    if len(matrix.shape) != 2 or data.shape[-1:] != matrix.shape[1:]:
+        raise InputError(
+            f"linear: x has shape {data.shape} and {label} has {matrix.shape}; x must be [..., in] and the weight "
+            "[out, in]"
+        )
+    product = record(graph, "linear", (data, matrix), (*data.shape[:-1], matrix.shape[0]))
+    if bias is None:
+        return product
+    offset = _floats("linear", graph, bias)
+    if offset.shape != matrix.shape[:1]:
+        raise InputError(f"linear: the bias has shape {offset.shape}, but {label} needs {matrix.shape[:1]}")
+    # An op of its own, so that a sum still owed across devices is settled before the bias joins it, once.
+    return record(graph, "add", (value_of(product), offset), product.shape)
+
+
+def embedding(ids: Operand, table: Tensor) -> Tensor:
+    """`table[ids]`, for integer `ids` and a `table` of [rows, width]."""
+    graph = graph_of(ids, table)
+    rows = _floats("embedding", graph, table, Role.TABLE)
+    if len(rows.shape) != 2:
+        raise InputError(f"embedding: the table has shape {rows.shape}; it must be [rows, width]")
+    if isinstance(ids, Tensor):
+        index = value_of(ids)
+        if index.dtype != I32:
+            raise InputError("embedding: ids must be integers; pass an int32 or int64 array")
+    else:
+        check_ids("ids", np.asarray(ids), rows.shape[0])
+        index = _constant(graph, ids, np.int32)
+    return record(graph, "embedding", (index, rows), (*index.shape, rows.shape[1]))
+
+
+def check_ids(name: str, ids: np.ndarray, limit: int) -> None:
+    if ids.dtype.kind not in "iu":
+        raise InputError(f"{name} must be integers, not {ids.dtype}")
+    outside = np.flatnonzero((ids < 0) | (ids >= limit))
+    if outside.size:
+        raise InputError(f"{name} holds {ids.flat[outside[0]]}, but the table only has rows 0 to {limit - 1}")
+
+
+def rms_norm(x: Tensor, weight: Operand, eps: float = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last dimension."""
+    graph = graph_of(x, weight)
+    data, gain = _floats("rms_norm", graph, x), _floats("rms_norm", graph, weight)
+    if not data.shape or gain.shape != data.shape[-1:]:
+        raise InputError(f"rms_norm: x has shape {data.shape}, so the weight needs {data.shape[-1:]}, not {gain.shape}")
+    if not eps >= 0:
+        raise InputError(f"rms_norm: eps must be zero or more, not {eps}")
+    return record(graph, "rms_norm", (data, gain), data.shape, eps=float(eps))
+
+
+def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """The same elements in a new shape. One size may be -1."""
+    graph, data = graph_of(x), value_of(x)
+    try:
+        result = np.broadcast_to(np.uint8(0), (math.prod(data.shape),)).reshape(shape).shape
+    except (TypeError, ValueError):
+        raise InputError(f"reshape: cannot turn shape {data.shape} into {shape}") from None
+    return record(graph, "reshape", (data,), result, data.dtype)
+
+
+def mean(x: Tensor, dim: int | None = None) -> Tensor:
+    """The mean over dimension `dim`, or over all of them."""
+    graph, rank = graph_of(x), len(x.shape)
+    if dim is not None and not -rank <= operator.index(dim) < rank:
+        raise InputError(f"mean: shape {x.shape} has no dimension {dim}")
+    total, count = x, 1
+    for summed in reversed(range(rank)) if dim is None else [dim % rank]:
+        count *= total.shape[summed]
+        shape = total.shape[:summed] + total.shape[summed + 1 :]
+        total = record(graph, "sum", (_floats("mean", graph, total),), shape, dim=summed)
+    return multiply(total, 1 / count if count else math.nan)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, key_mask: Tensor, *, lengths: Sequence[int], scale: float
+) -> Tensor:
+    """Self-attention over sequences of `lengths` rows, packed one after another.
+
+    `query`, `key` and `value` are [rows, heads * head_dim]. `bias` is [2 * reach + 1, heads], where
+    `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score of key j for query i.
+    `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
+    """
+    graph = graph_of(query, key, value, bias, key_mask)
+    operands = tuple(_floats("attention", graph, operand) for operand in (query, key, value, bias, key_mask))
+    rows, width, heads = sum(lengths), query.shape[-1], bias.shape[-1]
+    expected = [(rows, width)] * 3 + [(2 * max(lengths) - 1, heads), (rows,)]
+    if [operand.shape for operand in operands] != expected or width % heads or min(lengths) < 1:
+        found = [operand.shape for operand in operands]
+        raise InputError(f"attention: got shapes {found}, but {heads} heads and lengths {lengths} need {expected}")
+    return record(graph, "attention", operands, (rows, width), lengths=tuple(lengths), scale=scale)

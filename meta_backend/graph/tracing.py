@@ -1,0 +1,131 @@
+"""Turns a Python function of weights and inputs into a graph."""
+
+import difflib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from meta_backend.errors import InputError
+from meta_backend.graph.dtypes import F32, DType, Shape, TensorType
+from meta_backend.graph.ir import MAX_DIMS, Graph, Node, Role, Value
+
+
+class Tensor:
+    """What a traced function computes with: a shape and a type, but no data."""
+
+    # Makes `array + tensor` call __radd__ instead of looping over the array.
+    __array_ufunc__ = None
+
+    def __init__(self, graph: Graph, source: Value, is_weight: bool = False) -> None:
+        self._graph = graph
+        self._source = source
+        self._is_weight = is_weight
+
+    @property
+    def shape(self) -> Shape:
+        return self._source.shape
+
+    def __add__(self, other: Any) -> "Tensor":
+        from meta_backend.graph.ops import add
+
+        return add(self, other)
+
+    def __mul__(self, other: Any) -> "Tensor":
+        from meta_backend.graph.ops import multiply
+
+        return multiply(self, other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __bool__(self) -> bool:
+        raise InputError("a traced tensor has no data to branch on; branch on its shape instead")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self._source.dtype}{list(self.shape)})"
+
+
+def graph_of(*operands: object) -> Graph:
+    graphs = [operand._graph for operand in operands if isinstance(operand, Tensor)]
+    if not graphs:
+        raise InputError("ops work on the arguments of a function given to mesh.compile, not on plain arrays")
+    if any(graph is not graphs[0] for graph in graphs):
+        raise InputError("a tensor from another trace was used; do not keep traced tensors between calls")
+    return graphs[0]
+
+
+def value_of(tensor: Tensor, role: Role = Role.DENSE) -> Value:
+    """The graph value behind `tensor`. A weight gets one for each role that it is used in."""
+    source = tensor._source
+    if not tensor._is_weight:
+        return source
+    dtype = F32 if role is Role.DENSE else source.dtype
+    return tensor._graph.weights.setdefault((source.name, role), Value(source.shape, dtype, source.name))
+
+
+def record(graph: Graph, op: str, inputs: tuple[Value, ...], shape: Shape, dtype: DType = F32, **attrs: Any) -> Tensor:
+    _check_rank(f"the result of {op}", shape)
+    output = Value(tuple(shape), dtype)
+    graph.nodes.append(Node(op, inputs, output, attrs))
+    return Tensor(graph, output)
+
+
+class _Weights(Mapping[str, Tensor]):
+    def __init__(self, graph: Graph, types: Mapping[str, TensorType]) -> None:
+        self._graph = graph
+        self._types = types
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._types:
+            nearest = difflib.get_close_matches(str(name), self._types, n=1, cutoff=0)
+            hint = f"; the nearest name is {nearest[0]!r}" if nearest else ""
+            raise _UnknownWeightError(f"there is no weight {name!r}{hint}")
+        found = self._types[name]
+        _check_rank(f"weight {name!r}", found.shape)
+        return Tensor(self._graph, Value(found.shape, found.dtype, name), is_weight=True)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._types)
+
+    def __len__(self) -> int:
+        return len(self._types)
+
+
+class _UnknownWeightError(InputError, KeyError):
+    """Also a KeyError, so that `in` and `get` work on the weights."""
+
+    __str__ = InputError.__str__
+
+
+def _check_rank(what: str, shape: Shape) -> None:
+    if len(shape) > MAX_DIMS:
+        raise InputError(f"{what} has shape {tuple(shape)}; reshape it to at most {MAX_DIMS} dimensions")
+
+
+def trace(
+    function: Callable[..., Any], weights: Mapping[str, TensorType], inputs: Mapping[str, TensorType]
+) -> tuple[Graph, Any]:
+    """Call `function(weights, **inputs)` on stand-ins. Returns the graph, and what the function returned."""
+    graph = Graph()
+    for name, found in inputs.items():
+        _check_rank(f"input {name!r}", found.shape)
+        graph.inputs[name] = Value(found.shape, found.dtype, name)
+    result = function(_Weights(graph, weights), **{name: Tensor(graph, v) for name, v in graph.inputs.items()})
+
+    returned = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
+    if not returned or not all(isinstance(item, Tensor) and item._graph is graph for item in returned):
+        raise InputError(
+            "a compiled function must return a tensor computed from its arguments, "
+            f"or a tuple, list or dict of them; it returned {type(result).__name__}"
+        )
+    graph.outputs = [value_of(item) for item in returned]
+    _drop_unused(graph)
+    return graph, result
+
+
+def _drop_unused(graph: Graph) -> None:
+    needed = set(graph.outputs)
+    for node in reversed(graph.nodes):
+        if node.output in needed:
+            needed.update(node.inputs)
+    graph.nodes = [node for node in graph.nodes if node.output in needed]
+    graph.weights = {key: value for key, value in graph.weights.items() if value in needed}

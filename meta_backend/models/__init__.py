@@ -1,0 +1,1 @@
+"""One file per architecture, with no sharding code."""

@@ -1,0 +1,87 @@
+/* F32 attention over packed sequences, with a bias that depends on key position minus query position.
+ *
+ * One head's keys and values become panels once. Each tile of queries then goes from scores to result
+ * inside the cache, so neither the scores nor the bias ever exist as a square. */
+#include <math.h>
+
+#include "simd.h"
+
+typedef struct { float *keys, *values, *bias, *mask, *queries, *scores; size_t floats; } buffers;
+
+static buffers lay_out(float *base, int64_t length, int64_t head_dim) {
+    const int64_t keys = round_up(length, PANEL), width = round_up(head_dim, PANEL);
+    /* Score rows are a panel longer than needed, so that they do not share cache sets. */
+    const int64_t sizes[] = {keys * width, keys * width, 2 * keys, keys, F32_TOKENS * width, F32_TOKENS * (keys + PANEL)};
+    buffers b = {0};
+    float **starts[] = {&b.keys, &b.values, &b.bias, &b.mask, &b.queries, &b.scores};
+    for (int i = 0; i < 6; b.floats += sizes[i++])
+        if (base) *starts[i] = base + b.floats;
+    return b;
+}
+
+MB_API int64_t mb_attention_scratch(int64_t length, int64_t head_dim) {
+    return lay_out(NULL, length, head_dim).floats * sizeof(float);
+}
+
+static void gather_head(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head) {
+    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL);
+    memset(b->keys + (padded - PANEL) * d, 0, PANEL * d * sizeof(float));
+    for (int64_t j = 0; j < keys; j++) {
+        const float *key = job->key + (start + j) * stride + head * d, *value = job->value + (start + j) * stride + head * d;
+        float *column = b->keys + j / PANEL * PANEL * d + j % PANEL;
+        for (int64_t i = 0; i < d; i++) column[i * PANEL] = key[i];
+        for (int64_t i = 0; i < round_up(d, PANEL); i += LANES)
+            *(vf *)(b->values + (i / PANEL * keys + j) * PANEL + i % PANEL) = load_some(value + i, d - i);
+    }
+    for (int64_t j = 0; j < padded; j++) b->mask[j] = j < keys ? job->key_mask[start + j] : -INFINITY;
+    for (int64_t i = 0; i < length - 1 + padded; i++)
+        b->bias[i] = i < length - 1 + keys ? job->bias[(job->reach - (length - 1) + i) * job->heads + head] : 0;
+}
+
+/* Turns a row of scores into unnormalised weights, and returns one over their sum. */
+INLINE float soften(vf *scores, const vf *bias, const vf *mask, int64_t vectors) {
+    vf top = splat(-INFINITY), sum = {0};
+    for (int64_t i = 0; i < vectors; i++) top = larger(top, scores[i] += bias[i] + mask[i]);
+    const float shift = lane_max(top);
+    for (int64_t i = 0; i < vectors; i++) sum += scores[i] = exp_negative(scores[i] - shift);
+    return 1.0f / lane_sum(sum);
+}
+
+static void attend(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head,
+                   int64_t first) {
+    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), pitch = padded + PANEL;
+    const int64_t count = min64(F32_TOKENS, length - first), at = (start + first) * stride + head * d;
+    const float scale = job->scale;
+    float normalise[F32_TOKENS], result[F32_TOKENS * PANEL];
+
+    for (int64_t t = 0; t < F32_TOKENS; t++)
+        for (int64_t i = 0; i < d; i++) b->queries[i * F32_TOKENS + t] = t < count ? job->query[at + t * stride + i] * scale : 0;
+    for (int64_t j = 0; j < padded; j += PANEL)
+        f32_tile(b->keys + j * d, b->queries, 1, F32_TOKENS, d, b->scores + j, pitch, true);
+    for (int64_t t = 0; t < count; t++)
+        normalise[t] = soften((vf *)(b->scores + t * pitch), (const vf *)(b->bias + length - 1 - (first + t)),
+                              (const vf *)b->mask, padded / LANES);
+    for (int64_t i = 0; i < d; i += PANEL) {
+        f32_tile(b->values + i * keys, b->scores, pitch, 1, keys, result, PANEL, true);
+        for (int64_t t = 0; t < count; t++)
+            UNROLL for (int side = 0; side < 2; side++)
+                store_some(job->out + at + t * stride + i + side * LANES, ((vf *)result)[2 * t + side] * normalise[t],
+                           d - i - side * LANES);
+    }
+}
+
+MB_OP(mb_attention, attention_job) {
+    const int64_t heads = job->sequences * job->heads, shares = nth > 1 ? ceil_div(2 * nth, heads) : 1;
+    const buffers b = lay_out((float *)(job->scratch->base + ith * job->scratch->stride), job->reach + 1, job->head_dim);
+    int64_t sequence = 0, start = 0;
+    for (int64_t item; (item = next_item(&job->next, heads * shares, nth)) >= 0;) {
+        const int64_t head = item / shares % job->heads, share = item % shares;
+        while (sequence < item / shares / job->heads) start += job->lengths[sequence++];
+        const int64_t length = job->lengths[sequence], tiles = ceil_div(length, F32_TOKENS);
+        int64_t keys = length;
+        while (keys > 1 && job->key_mask[start + keys - 1] == -INFINITY) keys--;
+        gather_head(job, &b, start, length, keys, head);
+        for (int64_t tile = tiles * share / shares; tile < tiles * (share + 1) / shares; tile++)
+            attend(job, &b, start, length, keys, head, tile * F32_TOKENS);
+    }
+}

@@ -1,0 +1,143 @@
+/* BF16 products with F32 sums, through AVX-512 BF16 or AMX. BF16 has F32's range, so nothing overflows.
+ *
+ * A panel of BF16 weights is already in the pairwise layout that both want. Quantized weights are
+ * decoded to it. F16 weights would lose three bits, so the split engine writes each side as the sum
+ * of two BF16 numbers and takes the three products that matter. */
+#include "formats.h"
+
+#define DOT_TOKENS 12
+#define AMX_TOKENS 32
+#define GROUP_VECTORS GROUP /* 16 pairs, for two sides */
+
+static bool supports(int type) { return type != F32 && type != F16; }
+static bool supports_split(int type) { return type == F16; }
+
+INLINE vf upper_bits(vf x) { return (vf)((vu)x & 0xffff0000); }
+
+/* Layout: [group][term][token][32]. */
+INLINE void pack_as(int tile_tokens, int terms, const float *x, int64_t stride, int tokens, int depth, vu *out) {
+    if (tokens < tile_tokens) memset(out, 0, ceil_div(depth, GROUP) * terms * tile_tokens * sizeof *out);
+    for (int t = 0; t < tokens; t++)
+        for (int k = 0; k < depth; k += GROUP) {
+            vf low = load_some(x + t * stride + k, depth - k), high = load_some(x + t * stride + k + LANES, depth - k - LANES);
+            vu *slot = out + k / GROUP * terms * tile_tokens + t;
+            if (terms == 2) {
+                slot[tile_tokens] = (vu)_mm512_cvtne2ps_pbh(high - upper_bits(high), low - upper_bits(low));
+                low = upper_bits(low), high = upper_bits(high);
+            }
+            *slot = (vu)_mm512_cvtne2ps_pbh(high, low);
+        }
+}
+
+#define PACK(name, tile_tokens, terms)                                                  \
+    static void name(const float *x, int64_t stride, int tokens, int depth, void *out) { \
+        pack_as(tile_tokens, terms, x, stride, tokens, depth, out);                     \
+    }
+PACK(pack_dot, DOT_TOKENS, 1)
+PACK(pack_amx, AMX_TOKENS, 1)
+PACK(pack_split, AMX_TOKENS, 2)
+
+/* The upper halves of two floats, as one word. */
+INLINE vu pair_of(vu even, vu odd) { return even >> 16 | (odd & 0xffff0000); }
+
+INLINE void dequantize(int type, const uint8_t *chunk, int groups, vu *out) {
+    const uint32_t half_unit = 0x8000;
+    for (int index = 0; index < groups; index++, out += GROUP_VECTORS)
+        for (int side = 0; side < 2; side++) {
+            const group g = decode(type, chunk, index, side);
+            UNROLL for (int pair = 0; pair < GROUP / 2; pair++)
+                out[2 * pair + side] = pair_of((vu)element(&g, pair / 2, pair % 2 * 2) + half_unit,
+                                               (vu)element(&g, pair / 2, pair % 2 * 2 + 1) + half_unit);
+        }
+}
+
+static const void *unpack(int type, const uint8_t *chunk, int groups, void *out) {
+    if (type == BF16) return chunk;
+#define DEQUANTIZE(TYPE) dequantize(TYPE, chunk, groups, out)
+    FOR_QUANTIZED(type, DEQUANTIZE)
+    return out;
+}
+
+static const void *unpack_split(int type __attribute__((unused)), const uint8_t *chunk, int groups, void *scratch) {
+    const vu *words = (const vu *)chunk;
+    for (vu *out = scratch; groups; groups--, words += GROUP_VECTORS, out += 2 * GROUP_VECTORS)
+        for (int i = 0; i < GROUP_VECTORS; i++) {
+            const vf even = half_to_float(words[i]), odd = half_to_float(words[i] >> 16);
+            out[i] = pair_of((vu)even, (vu)odd);
+            out[GROUP_VECTORS + i] = pair_of((vu)(even - upper_bits(even)), (vu)(odd - upper_bits(odd)));
+        }
+    return scratch;
+}
+
+static void tile_dot(int type __attribute__((unused)), const void *weights, const void *activations, int groups,
+                     float *out, bool first) {
+    const vu *w = weights;
+    const int32_t *a = activations;
+    vf sums[2 * DOT_TOKENS];
+    UNROLL for (int i = 0; i < 2 * DOT_TOKENS; i++) sums[i] = first ? (vf){0} : ((vf *)out)[i];
+    for (; groups; groups--, a += DOT_TOKENS * GROUP / 2)
+        for (int pair = 0; pair < GROUP / 2; pair++, w += 2)
+            UNROLL for (int t = 0; t < DOT_TOKENS; t++) {
+                const __m512bh x = (__m512bh)_mm512_set1_epi32(a[t * GROUP / 2 + pair]);
+                sums[2 * t] = _mm512_dpbf16_ps(sums[2 * t], (__m512bh)w[0], x);
+                sums[2 * t + 1] = _mm512_dpbf16_ps(sums[2 * t + 1], (__m512bh)w[1], x);
+            }
+    UNROLL for (int i = 0; i < 2 * DOT_TOKENS; i++) ((vf *)out)[i] = sums[i];
+}
+
+engine engine_bf16 = {
+    .tile_tokens = DOT_TOKENS, .block_tokens = 528, .block_panels = 8, .chunk = 256, .token_bytes = 2 * GROUP,
+    .supports = supports, .pack = pack_dot, .unpack = unpack, .tile = tile_dot,
+};
+
+/* Tile registers 0-3 hold 32 tokens by 32 rows of sums, 4-5 the activations, 6-7 the weights. */
+static void amx_begin(void) {
+    static const struct { uint8_t palette, start_row, reserved[14]; uint16_t row_bytes[16]; uint8_t rows[16]; } config = {
+        .palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
+    _tile_loadconfig(&config);
+}
+
+static void amx_end(void) { _tile_release(); }
+
+INLINE void amx_product(const vu *w, const vu *a, bool load_weights, bool load_activations) {
+    if (load_activations) _tile_stream_loadd(4, a, 64);
+    if (load_weights) _tile_loadd(6, w, 128);
+    _tile_dpbf16ps(0, 4, 6);
+    if (load_weights) _tile_loadd(7, w + 1, 128);
+    _tile_dpbf16ps(1, 4, 7);
+    if (load_activations) _tile_stream_loadd(5, a + 16, 64);
+    _tile_dpbf16ps(2, 5, 6);
+    _tile_dpbf16ps(3, 5, 7);
+}
+
+static void tile_amx(int type, const void *weights, const void *activations, int groups, float *sums, bool first) {
+    const vu *w = weights, *a = activations;
+    float *lower = sums + 16 * PANEL;
+    if (first) {
+        _tile_zero(0); _tile_zero(1); _tile_zero(2); _tile_zero(3);
+    } else {
+        _tile_stream_loadd(0, sums, 128); _tile_stream_loadd(1, sums + LANES, 128);
+        _tile_stream_loadd(2, lower, 128); _tile_stream_loadd(3, lower + LANES, 128);
+    }
+    if (type == F16)
+        for (; groups; groups--, w += 2 * GROUP_VECTORS, a += 2 * AMX_TOKENS) {
+            amx_product(w, a + AMX_TOKENS, true, true);
+            amx_product(w, a, false, true);
+            amx_product(w + GROUP_VECTORS, a, true, false);
+        }
+    else
+        for (; groups; groups--, w += GROUP_VECTORS, a += AMX_TOKENS) amx_product(w, a, true, true);
+    _tile_stored(0, sums, 128); _tile_stored(1, sums + LANES, 128);
+    _tile_stored(2, lower, 128); _tile_stored(3, lower + LANES, 128);
+}
+
+engine engine_amx = {
+    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 512, .token_bytes = 2 * GROUP,
+    .supports = supports, .pack = pack_amx, .unpack = unpack, .tile = tile_amx, .begin = amx_begin, .end = amx_end,
+};
+
+engine engine_amx_split = {
+    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 256, .token_bytes = 4 * GROUP,
+    .supports = supports_split, .pack = pack_split, .unpack = unpack_split, .tile = tile_amx,
+    .begin = amx_begin, .end = amx_end,
+};

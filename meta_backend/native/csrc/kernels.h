@@ -1,0 +1,102 @@
+/* The interface that native/kernels.py mirrors.
+ *
+ * The library is built once per instruction set. Each op has the signature of a ggml custom op and
+ * runs on ggml's threads, but takes everything from a job, so no ggml header is needed. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define MB_API __attribute__((visibility("default")))
+#define MB_OP(name, job_type) MB_API void name(void *node __attribute__((unused)), int ith, int nth, job_type *job)
+
+/* ggml's type numbers. */
+enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
+       Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
+
+/* Depths are handled in groups of this many elements, padded with zeros. */
+#define GROUP 32
+#define MAX_PARTS 4
+
+/* Scratch memory: thread i owns `stride` bytes from base + i * stride. */
+typedef struct { char *base; int64_t stride; } workspace;
+
+/* One way to multiply: a format for activations, one for weights, and a tile that joins them. */
+typedef struct {
+    int64_t tile_tokens;
+    int64_t block_tokens; /* tokens that share one unpacking of the weights */
+    int64_t block_panels; /* panels that share one pass over the activations */
+    int64_t chunk;        /* depth per pass; a multiple of 256 */
+    int64_t token_bytes;  /* packed activations per token and group */
+    bool (*supports)(int type);
+    /* Packs one tile. Tokens past `tokens` and elements past `depth` are zero. */
+    void (*pack)(const float *x, int64_t stride, int tokens, int depth, void *out);
+    /* Returns the tile's form of `groups` groups of a panel: in `out`, or in place if it has it already. */
+    const void *(*unpack)(int type, const uint8_t *chunk, int groups, void *out);
+    /* sums[token][row] += activations x weights; = if `first`. */
+    void (*tile)(int type, const void *weights, const void *activations, int groups, float *sums, bool first);
+    void (*begin)(void);
+    void (*end)(void);
+} engine;
+
+typedef struct { const engine *engine; const float *x; char *out; int64_t tokens, depth; } pack_job;
+
+typedef struct { const uint8_t *panels; int64_t type, rows; float *out; } matmul_part;
+
+/* Multiplies one set of activations by up to MAX_PARTS weights. If `gated`, there are two, and the
+ * first one's `out` gets gelu(first) * second. */
+typedef struct {
+    const engine *engine;
+    const char *packed;
+    int64_t tokens, depth, n_parts, gated;
+    matmul_part parts[MAX_PARTS];
+    const workspace *scratch;
+    _Atomic int64_t next;
+} matmul_job;
+
+typedef struct {
+    void (*sgemm)(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
+    void (*to_float)(const void *, float *, int64_t); /* NULL for F32 */
+    const char *weight;
+    const float *x;
+    float *out;
+    int64_t tokens, depth, rows, row_bytes, panel_rows;
+    const workspace *scratch;
+} blas_job;
+
+typedef struct {
+    const float *query, *key, *value, *bias, *key_mask;
+    float *out;
+    const int64_t *lengths;
+    int64_t sequences, heads, head_dim, reach;
+    double scale;
+    const workspace *scratch;
+    _Atomic int64_t next;
+} attention_job;
+
+typedef struct { const float *x, *gain; float *out; int64_t rows, width; double eps; } rows_job;
+
+/* out = the F32 sum of the sources, in order; with one source, a copy of any type. Sizes in bytes. */
+typedef struct {
+    char *out;
+    const char **sources;
+    int64_t n_sources, rows, width, out_stride, source_stride;
+} combine_piece;
+
+typedef struct { const combine_piece *pieces; int64_t n_pieces; } combine_job;
+
+static inline int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+static inline int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+/* Hands out 0 .. items-1, then -1 once to each thread. The last to leave rewinds for the next run. */
+static inline int64_t next_item(_Atomic int64_t *next, int64_t items, int nth) {
+    int64_t item = atomic_fetch_add_explicit(next, 1, memory_order_relaxed);
+    if (item == items + nth - 1) atomic_store_explicit(next, 0, memory_order_relaxed);
+    return item < items ? item : -1;
+}
+
+extern engine engine_f32, engine_int8, engine_int16, engine_bf16, engine_amx, engine_amx_split;

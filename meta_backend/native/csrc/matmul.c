@@ -1,0 +1,129 @@
+/* The loop that every engine shares.
+ *
+ * A work item is a block of tokens by a few panels of weights. For each chunk of the depth, one panel
+ * at a time is unpacked into L1 and meets all the tokens, which stay in L2 with the running sums. */
+#include "formats.h"
+
+#define MAX_BLOCK_PANELS 32
+#define CACHE_LINE 64
+
+MB_API int64_t mb_panel_rows(void) { return PANEL; }
+MB_API int64_t mb_panel_bytes(int64_t type, int64_t depth) { return panel_bytes(type, depth); }
+MB_API int64_t mb_supports(const engine *e, int64_t type) { return e->supports(type); }
+
+/* Interleaves `rows` rows in ggml's layout into panels. `out` must start as zeros. */
+MB_API void mb_repack(int64_t type, const uint8_t *from, int64_t rows, int64_t depth, int64_t row_bytes, uint8_t *out) {
+    const format f = format_of(type);
+    const int words_at = f.half_at == 0 ? 2 : 0, words = f.bytes / 4;
+    for (int64_t first = 0; first < rows; first += PANEL, out += panel_bytes(type, depth))
+        for (int64_t at = 0; at < row_bytes; at += f.bytes)
+            for (int64_t row = 0; row < min64(PANEL, rows - first); row++) {
+                const uint8_t *block = from + (first + row) * row_bytes + at;
+                uint8_t *to = out + at * PANEL, padded[4 * GROUP];
+                if (row_bytes - at < f.bytes) block = memcpy(memset(padded, 0, sizeof padded), block, row_bytes - at);
+                for (int w = 0; w < words; w++) memcpy(to + 4 * (w * PANEL + row), block + words_at + 4 * w, 4);
+                if (f.half_at >= 0) memcpy(to + 4 * words * PANEL + 2 * row, block + f.half_at, 2);
+            }
+}
+
+/* Packed activations lie [chunk][tile], so that one pass reads them in order. */
+static int64_t packed_offset(const engine *e, int64_t tiles, int64_t k, int64_t groups, int64_t tile) {
+    return (k / GROUP * tiles + tile * groups) * e->tile_tokens * e->token_bytes;
+}
+
+MB_API int64_t mb_packed_bytes(const engine *e, int64_t tokens, int64_t depth) {
+    return round_up(tokens, e->tile_tokens) * ceil_div(depth, GROUP) * e->token_bytes;
+}
+
+MB_OP(mb_pack, pack_job) {
+    const engine *e = job->engine;
+    const int64_t tiles = ceil_div(job->tokens, e->tile_tokens);
+    for (int64_t tile = tiles * ith / nth; tile < tiles * (ith + 1) / nth; tile++)
+        for (int64_t k = 0; k < job->depth; k += e->chunk) {
+            const int64_t token = tile * e->tile_tokens, depth = min64(e->chunk, job->depth - k);
+            e->pack(job->x + token * job->depth + k, job->depth, min64(e->tile_tokens, job->tokens - token), depth,
+                    job->out + packed_offset(e, tiles, k, ceil_div(depth, GROUP), tile));
+        }
+}
+
+static int64_t unpacked_bytes(const engine *e) { return e->chunk * PANEL * sizeof(float); }
+
+MB_API int64_t mb_matmul_scratch(const engine *e) {
+    return unpacked_bytes(e) + e->block_panels * e->block_tokens * PANEL * sizeof(float);
+}
+
+typedef struct { const matmul_part *part; const uint8_t *data; int64_t row; } panel;
+
+/* Gated jobs alternate between the two parts, so that an item has both factors of each result. */
+static panel panel_at(const matmul_job *job, int64_t index) {
+    const matmul_part *part = job->parts;
+    if (job->gated) part += index % 2, index /= 2;
+    else for (; index >= ceil_div(part->rows, PANEL); part++) index -= ceil_div(part->rows, PANEL);
+    return (panel){part, part->panels + index * panel_bytes(part->type, job->depth), index * PANEL};
+}
+
+static void accumulate(const matmul_job *job, const panel *panels, int count, int64_t first_tile, int64_t tiles,
+                       void *unpacked, float *sums) {
+    const engine *e = job->engine;
+    const int64_t all_tiles = ceil_div(job->tokens, e->tile_tokens);
+    for (int64_t k = 0; k < job->depth; k += e->chunk) {
+        const int64_t groups = ceil_div(min64(e->chunk, job->depth - k), GROUP);
+        for (int p = 0; p < count; p++) {
+            const int type = panels[p].part->type;
+            const void *weights = e->unpack(type, panels[p].data + panel_bytes(type, k), groups, unpacked);
+
+            /* Fetch the next piece of weights from memory a little after each tile, so that none waits for it. */
+            const panel *next = &panels[(p + 1) % count];
+            const int64_t next_k = p + 1 < count ? k : min64(k + e->chunk, job->depth);
+            const uint8_t *ahead = next->data + panel_bytes(next->part->type, next_k);
+            const uint8_t *stop = next->data + panel_bytes(next->part->type, min64(next_k + e->chunk, job->depth));
+            const int64_t lines = ceil_div(stop - ahead, CACHE_LINE * tiles);
+
+            for (int64_t tile = 0; tile < tiles; tile++) {
+                for (int64_t i = 0; i < lines && ahead < stop; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
+                e->tile(type, weights, job->packed + packed_offset(e, all_tiles, k, groups, first_tile + tile), groups,
+                        sums + (p * tiles + tile) * e->tile_tokens * PANEL, k == 0);
+            }
+        }
+    }
+}
+
+static void write_results(const matmul_job *job, const panel *panels, int count, int64_t first_token,
+                          int64_t padded_tokens, const float *sums) {
+    for (int64_t t = 0; t < min64(padded_tokens, job->tokens - first_token); t++)
+        for (int p = 0; p < count; p += 1 + job->gated) {
+            const matmul_part *part = panels[p].part;
+            const vf *from = (const vf *)(sums + (p * padded_tokens + t) * PANEL);
+            float *to = part->out + (first_token + t) * part->rows + panels[p].row;
+            UNROLL for (int side = 0; side < 2; side++) {
+                const vf result = job->gated ? gelu_tanh(from[side]) * from[2 * padded_tokens + side] : from[side];
+                store_some(to + side * LANES, result, part->rows - panels[p].row - side * LANES);
+            }
+        }
+}
+
+MB_OP(mb_matmul, matmul_job) {
+    const engine *e = job->engine;
+    int64_t all_panels = 0;
+    for (int i = 0; i < job->n_parts; i++) all_panels += ceil_div(job->parts[i].rows, PANEL);
+    const int64_t tiles = ceil_div(job->tokens, e->tile_tokens);
+    const int64_t token_blocks = ceil_div(tiles, e->block_tokens / e->tile_tokens);
+    /* An even count, and small enough for several items per thread, so that they finish together. */
+    const int64_t item_panels = min64(min64(e->block_panels, MAX_BLOCK_PANELS),
+                                      round_up(ceil_div(all_panels * token_blocks, nth > 1 ? 4 * nth : 1), 2));
+    const int64_t row_blocks = ceil_div(all_panels, item_panels);
+    char *unpacked = job->scratch->base + ith * job->scratch->stride;
+    float *sums = (float *)(unpacked + unpacked_bytes(e));
+
+    if (e->begin) e->begin();
+    for (int64_t item; (item = next_item(&job->next, token_blocks * row_blocks, nth)) >= 0;) {
+        const int64_t block = item / row_blocks, first_panel = item % row_blocks * item_panels;
+        const int64_t first_tile = tiles * block / token_blocks, item_tiles = tiles * (block + 1) / token_blocks - first_tile;
+        const int count = min64(item_panels, all_panels - first_panel);
+        panel panels[MAX_BLOCK_PANELS];
+        for (int p = 0; p < count; p++) panels[p] = panel_at(job, first_panel + p);
+        accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums);
+        write_results(job, panels, count, first_tile * e->tile_tokens, item_tiles * e->tile_tokens, sums);
+    }
+    if (e->end) e->end();
+}

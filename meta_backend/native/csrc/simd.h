@@ -1,0 +1,125 @@
+/* Vectors of the widest width that this build has, through the compiler's portable extensions. */
+#pragma once
+
+#include <string.h>
+
+#include "kernels.h"
+
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+
+#if LANES > 4
+#include <immintrin.h>
+#endif
+
+/* Weight rows that are stored interleaved, so that one vector holds the same word of LANES rows. */
+#define PANEL (2 * LANES)
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+typedef float vf __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef int32_t vi __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+
+INLINE vf splat(float x) { return x - (vf){0}; }
+INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }
+INLINE vf choose(vi mask, vf yes, vf no) { return (vf)((mask & (vi)yes) | (~mask & (vi)no)); }
+
+/* Gives b if either is NaN. */
+INLINE vf larger(vf a, vf b) {
+#if LANES == 16
+    return _mm512_max_ps(a, b);
+#elif LANES == 8
+    return _mm256_max_ps(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
+
+INLINE float lane_sum(vf x) {
+    float sum = 0;
+    UNROLL for (int i = 0; i < LANES; i++) sum += x[i];
+    return sum;
+}
+
+INLINE float lane_max(vf x) {
+    float top = x[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
+    return top;
+}
+
+/* The F16 in the low half of each word. */
+INLINE vf half_to_float(vu words) {
+#if LANES == 16
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)words));
+#elif LANES == 8
+    __m256i low = (__m256i)(words & 0xffff);
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
+#else
+    vu magnitude = (vu)((vf)((words & 0x7fff) << 13) * 0x1p112f);
+    vu not_finite = (vu)((words & 0x7c00) == 0x7c00) & 0x7f800000;
+    return (vf)(magnitude | not_finite | (words & 0x8000) << 16);
+#endif
+}
+
+/* Below this, e^x is taken as 0: it cannot change a sum that holds a 1, and denormals are slow. */
+#define EXP_FLOOR -60.0f
+
+/* e^x for x <= 0, to about one unit in the last place. */
+INLINE vf exp_negative(vf x) {
+    const float round_to_integer = 0x1.8p23f;
+    vf shifted = x * 1.44269504089f + round_to_integer;
+    vf n = shifted - round_to_integer;
+    vf r = x - n * 0.693145751953125f - n * 1.42860682e-6f;
+    vf p = r * (1.0f / 5040) + 1.0f / 720;
+    p = ((((p * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1.0f;
+    p = p * r + 1.0f;
+    return (vf)((vi)(p * (vf)(((vu)shifted << 23) + 0x3f800000)) & ~(x < EXP_FLOOR));
+}
+
+/* x * sigmoid(2u), which equals x/2 * (1 + tanh(u)). ggml's own goes through an F16 table. */
+INLINE vf gelu_tanh(vf x) {
+    vf twice_u = x * (x * x * 0.0713548162726f + 1.5957691216057f);
+    vf e = exp_negative((vf)((vu)twice_u | 0x80000000));
+    return choose(x < 0.0f, x * e, x) / (e + 1.0f);
+}
+
+INLINE vf load_some(const float *from, int64_t count) {
+    if (count >= LANES) return *(const vf *)from;
+    float some[LANES] = {0};
+    if (count > 0) memcpy(some, from, count * sizeof(float));
+    return *(vf *)some;
+}
+
+INLINE void store_some(float *to, vf x, int64_t count) {
+    if (count >= LANES) *(vf *)to = x;
+    else if (count > 0) memcpy(to, &x, count * sizeof(float));
+}
+
+/* Tokens in an F32 tile: two sums each, in as many registers as are left. */
+#define F32_TOKENS (LANES == 16 ? 12 : 6)
+
+/* out[t][0..PANEL) (+)= sum over k of a[t * a_token + k * a_step] * panel[k][0..PANEL) */
+INLINE void f32_tile(const float *panel, const float *a, int64_t a_token, int64_t a_step, int64_t depth,
+                     float *out, int64_t out_token, bool first) {
+    vf sums[F32_TOKENS][2] = {0};
+    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, a += a_step, panel += PANEL) {
+        vf left = *(const vf *)panel, right = *(const vf *)(panel + LANES);
+        UNROLL for (int t = 0; t < F32_TOKENS; t++) {
+            vf x = splat(a[t * a_token]);
+            sums[t][0] += x * left;
+            sums[t][1] += x * right;
+        }
+    }
+    UNROLL for (int t = 0; t < F32_TOKENS; t++) {
+        vf *row = (vf *)(out + t * out_token);
+        UNROLL for (int v = 0; v < 2; v++) row[v] = first ? sums[t][v] : row[v] + sums[t][v];
+    }
+}

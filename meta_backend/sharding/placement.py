@@ -1,0 +1,67 @@
+"""How one tensor lies on the devices along one axis of the device grid."""
+
+import itertools
+from dataclasses import dataclass
+
+from meta_backend.graph.dtypes import Shape
+from meta_backend.graph.numpy_executor import Ranges
+
+
+@dataclass(frozen=True)
+class Mirrored:
+    """Every device holds all of it."""
+
+    def __repr__(self) -> str:
+        return "MIRRORED"
+
+
+@dataclass(frozen=True)
+class Partial:
+    """Every device holds one term of a sum that is still owed."""
+
+    def __repr__(self) -> str:
+        return "PARTIAL"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cut along `dim` into segments, each of which is shared out: `segments[s][member]` is a size."""
+
+    dim: int
+    segments: tuple[tuple[int, ...], ...]
+
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(map(sum, zip(*self.segments, strict=True)))
+
+    def cuts(self) -> list[int]:
+        return list(itertools.accumulate(itertools.chain(*self.segments), initial=0))
+
+    def ranges(self, member: int) -> Ranges:
+        """The non-empty (start, stop) pieces that one member of the group holds, in order."""
+        pieces = list(itertools.pairwise(self.cuts()))[member :: len(self.segments[0])]
+        return tuple((start, stop) for start, stop in pieces if stop > start)
+
+    def moved(self, dim: int, multiply: int = 1, divide: int = 1) -> "Split":
+        """The same division of another dimension, whose size is this one's times `multiply / divide`."""
+        if multiply == divide:
+            return Split(dim, self.segments)
+        return Split(dim, tuple(tuple(size * multiply // divide for size in sizes) for sizes in self.segments))
+
+
+Placement = Mirrored | Partial | Split
+MIRRORED = Mirrored()
+PARTIAL = Partial()
+
+Group = tuple[int, ...]
+"""The ranks along one axis of the device grid. A placement's members are positions in it."""
+
+
+def local_shapes(shape: Shape, placement: Placement, members: int) -> list[Shape]:
+    if not isinstance(placement, Split):
+        return [shape] * members
+    before, after = shape[: placement.dim], shape[placement.dim + 1 :]
+    return [(*before, size, *after) for size in placement.sizes()]
+
+
+def even_sizes(total: int, members: int) -> tuple[int, ...]:
+    return tuple(total // members + (member < total % members) for member in range(members))
