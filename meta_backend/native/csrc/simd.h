@@ -23,10 +23,10 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
-typedef float vf __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
-typedef int32_t vi __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
-typedef uint32_t vu __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
-typedef uint16_t vh __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+typedef float vf __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES), aligned(1)));
+typedef uint16_t vh __attribute__((vector_size(2 * LANES), aligned(1)));
 
 INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vf to_float(vi x) { return __builtin_convertvector(x, vf); }

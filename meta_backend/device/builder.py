@@ -1,0 +1,68 @@
+"""The ggml graph of one program, while it is being built."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from meta_backend.device.backend import Backend, Context, ne
+from meta_backend.device.weights import Stored
+from meta_backend.graph.dtypes import F32, I32, DType, Shape
+from meta_backend.graph.ir import Value
+from meta_backend.native.ggml import Pointer, gg
+
+
+class Builder:
+    def __init__(self, backend: Backend, weights: Mapping[Value, Stored], capacity: int) -> None:
+        self.backend = backend
+        self.weights = weights
+        self.context = Context(capacity, [capacity])
+        self.ctx = self.context.handle
+        self.graph: Pointer = gg.new_graph_custom(self.ctx, capacity, False)
+        self.tensors = {v: w.address for v, w in weights.items() if not (w.kernel and w.kernel.engine)}
+        self.constants: list[tuple[Pointer, np.ndarray]] = []
+        self.packed: dict[tuple[Value, Pointer], Pointer] = {}
+        self._jobs: list[ctypes.Structure] = []
+        self._links: list[tuple[ctypes.Structure, str, Pointer]] = []
+
+    def define(self, value: Value, tensor: Pointer) -> None:
+        self.tensors[value] = tensor
+        gg.build_forward_expand(self.graph, tensor)
+
+    def node_count(self) -> int:
+        return gg.graph_n_nodes(self.graph)
+
+    def input(self, shape: Shape, dtype: DType) -> Pointer:
+        tensor = self.context.tensor(shape, dtype)
+        gg.set_input(tensor)
+        return tensor
+
+    def constant(self, data: np.ndarray) -> Pointer:
+        tensor = self.input(data.shape, I32 if data.dtype == np.int32 else F32)
+        self.constants.append((tensor, data))
+        return tensor
+
+    def reshape(self, tensor: Pointer, shape: Shape) -> Pointer:
+        return gg.reshape_4d(self.ctx, tensor, *ne(shape))
+
+    def native(self, op: str, job: ctypes.Structure, shape: Shape, **operands: Pointer) -> Pointer:
+        """Add one of our C ops. The job's fields named in `operands`, and its `out`, get addresses later."""
+        result = self.context.custom(op, job, shape, list(operands.values()))
+        self._jobs.append(job)
+        for field, tensor in operands.items():
+            self.link(job, field, tensor)
+        if hasattr(job, "out"):
+            self.link(job, "out", result)
+        return result
+
+    def placeholder(self, shape: Shape, dtype: DType, after: Sequence[Pointer]) -> Pointer:
+        """A result that is written from outside ggml. Its node only tells the allocator what is alive."""
+        return self.context.custom(None, None, shape, after, dtype)
+
+    def link(self, job: ctypes.Structure, field: str, tensor: Pointer) -> None:
+        self._links.append((job, field, tensor))
+
+    def place(self) -> None:
+        self.backend.place(self.graph)
+        for job, field, tensor in self._links:
+            setattr(job, field, gg.get_data(tensor))

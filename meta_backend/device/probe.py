@@ -1,0 +1,110 @@
+"""Chooses a matmul kernel for each weight type and size class, by trying them all."""
+
+import json
+import math
+import os
+import subprocess
+import sys
+from collections.abc import Collection
+from typing import NamedTuple
+
+from meta_backend.device.matmul_kernels import KERNELS, KernelOptions
+from meta_backend.device.probe_cache import Outcomes, ProbeCache, is_usable
+from meta_backend.errors import DeviceError, InputError
+from meta_backend.graph.dtypes import WEIGHT_TYPES, TensorType
+
+# For each size class: the most elements that a weight in it has, and the (rows, depth) that stand for it.
+_SIZE_CLASSES = {"small": (1 << 17, (256, 256)), "medium": (1 << 22, (1024, 768)), "large": (math.inf, (1024, 4096))}
+_CHILD_COMMAND = [sys.executable, "-m", "meta_backend.device.probe_trials"]
+_CHILD_SECONDS = 120.0
+
+
+class Case(NamedTuple):
+    type: str
+    size: str
+
+    def __str__(self) -> str:
+        return f"{self.type}/{self.size}"
+
+
+def case_of(weight: TensorType) -> Case:
+    elements = math.prod(weight.shape)
+    return Case(weight.dtype.name, next(size for size, (most, _) in _SIZE_CLASSES.items() if elements <= most))
+
+
+class Probe:
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._cache = ProbeCache(threads)
+        self._known: dict[str, Outcomes] = {}
+
+    def outcomes(self, cases: Collection[Case]) -> dict[Case, Outcomes]:
+        if any(str(case) not in self._known for case in cases):
+            self._known = self._cache.read() | self._known
+        if missing := sorted({case for case in cases if str(case) not in self._known}):
+            measured = _measure(missing, self._threads)
+            self._known |= measured
+            self._cache.add(measured)
+        return {case: self._known[str(case)] for case in cases}
+
+    def rankings(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
+        """For each case, the usable kernels in order of preference."""
+        rankings = {case: rank(case, outcomes, options) for case, outcomes in self.outcomes(cases).items()}
+        if options.pinned and rankings and not any(options.pinned in ranking for ranking in rankings.values()):
+            usable = sorted({name for ranking in rankings.values() for name in ranking})
+            raise InputError(
+                f"kernel {options.pinned!r} does not apply to {', '.join(sorted({case.type for case in cases}))} "
+                f"weights at precision {options.precision!r} on this CPU; these do: {', '.join(usable)}"
+            )
+        return rankings
+
+
+def rank(case: Case, outcomes: Outcomes, options: KernelOptions) -> list[str]:
+    if isinstance(failure := outcomes.get(options.pinned or ""), str):
+        raise InputError(f"kernel {options.pinned!r} failed its check on {case.type} weights ({failure}); unpin it")
+    speeds = {
+        name: speed
+        for name, speed in outcomes.items()
+        if not isinstance(speed, str) and (options.precision != "exact" or KERNELS[name].is_exact(WEIGHT_TYPES[case.type]))
+    }
+    return sorted(speeds, key=lambda name: (name != options.pinned, -speeds[name]))
+
+
+def _measure(cases: list[Case], threads: int) -> dict[str, Outcomes]:
+    """Run the trials in a child. If it dies or hangs, blame the kernel that it was on and go on without it."""
+    measured: dict[str, Outcomes] = {}
+    crashed: dict[Case, list[str]] = {case: [] for case in cases}
+    while pending := cases[len(measured) :]:
+        lines, complaint = _run_child([_describe(case, threads, crashed[case]) for case in pending], threads)
+        suspect = None
+        for message in (json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")):
+            suspect = message.get("trying")
+            if "outcomes" in message:
+                measured[str(cases[len(measured)])] = message["outcomes"]
+        if len(measured) < len(cases):
+            if suspect is None:
+                raise DeviceError(f"the kernel probe could not run: {complaint}")
+            crashed[cases[len(measured)]].append(suspect)
+    for case, outcomes in measured.items():
+        if not is_usable(outcomes):
+            raise DeviceError(f"no F32 matmul kernel works for {case} weights on this machine: {outcomes}")
+    return measured
+
+
+def _describe(case: Case, threads: int, crashed: list[str]) -> dict[str, object]:
+    rows, depth = _SIZE_CLASSES[case.size][1]
+    if case.size == "large":
+        rows *= min(math.ceil(threads / 2), 4)  # enough for every thread to have work
+    return {"type": case.type, "rows": rows, "depth": depth, "crashed": crashed}
+
+
+def _run_child(cases: list[dict[str, object]], threads: int) -> tuple[list[str], str]:
+    request = json.dumps({"threads": threads, "cases": cases}).encode()
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
+    try:
+        done = subprocess.run(
+            _CHILD_COMMAND, input=request, capture_output=True, timeout=_CHILD_SECONDS, env=environment, check=False
+        )
+    except subprocess.TimeoutExpired as late:
+        return (late.stdout or b"").decode().splitlines(), f"it took over {_CHILD_SECONDS:g} s"
+    return done.stdout.decode().splitlines(), done.stderr.decode(errors="replace")[-500:]

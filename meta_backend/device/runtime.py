@@ -1,0 +1,67 @@
+"""Everything that one device holds and does. It knows nothing of Ray."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from meta_backend.collectives.interface import Communicator
+from meta_backend.device.backend import Backend
+from meta_backend.device.executable import Executable, Timing
+from meta_backend.device.matmul_kernels import KERNELS
+from meta_backend.device.probe import Case, case_of
+from meta_backend.device.weights import Stored, return_freed_memory, store
+from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.graph.ir import Role
+from meta_backend.sharding.program import Program, WeightKey
+
+
+@dataclass
+class Request:
+    model: int
+    program_id: int
+    inputs: Mapping[str, np.ndarray]
+    program: Program | None = None
+    """Sent only the first time."""
+    forget: Collection[int] = ()
+    """Programs that have left the driver's cache."""
+    epoch: int = 0
+    profile: bool = False
+
+
+@dataclass
+class _Model:
+    weights: dict[WeightKey, Stored] = field(default_factory=dict)
+    programs: dict[int, Program] = field(default_factory=dict)
+    executables: dict[int, Executable] = field(default_factory=dict)
+
+
+class Runtime:
+    def __init__(self, backend: Backend, peers: Communicator | None) -> None:
+        self._backend, self._peers = backend, peers
+        self._models: dict[int, _Model] = defaultdict(_Model)
+
+    def load(self, model: int, parts: Mapping[WeightKey, LazyTensor], rankings: Mapping[Case, Sequence[str]]) -> None:
+        for (name, role), part in parts.items():
+            ranking = [KERNELS[kernel] for kernel in rankings[case_of(part.type)]] if role is Role.MATMUL else []
+            self._models[model].weights[name, role] = store(self._backend, part, role, ranking)
+
+    def unload(self, model: int) -> None:
+        self._models.pop(model, None)
+        self._backend.release_arena()
+        return_freed_memory()
+
+    def run(self, request: Request) -> tuple[dict[int, np.ndarray], list[Timing] | None]:
+        model, number = self._models[request.model], request.program_id
+        for old in request.forget:
+            model.programs.pop(old, None)
+            model.executables.pop(old, None)
+        if request.program:
+            model.programs[number] = request.program
+        if number not in model.executables or model.executables[number].is_stale:
+            model.executables[number] = Executable(self._backend, model.programs[number], model.weights, self._peers)
+        if self._peers:
+            self._peers.begin(request.epoch)
+        timings: list[Timing] | None = [] if request.profile else None
+        return model.executables[number].run(request.inputs, timings), timings

@@ -1,0 +1,105 @@
+"""Puts one device's part of a weight into memory, in the layout that its kernel wants."""
+
+import ctypes
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from meta_backend.device.backend import Backend, Context, zeroed_pages
+from meta_backend.device.matmul_kernels import Kernel
+from meta_backend.errors import DeviceError
+from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.graph.dtypes import F32, TensorType
+from meta_backend.graph.ir import Role
+from meta_backend.native import ggml
+from meta_backend.native.ggml import Pointer, gg
+from meta_backend.native.kernels import library
+
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    address: Pointer
+    """Of the panels if the kernel has an engine, and otherwise of a ggml tensor."""
+    kernel: Kernel | None
+    owner: object
+    """The memory lives as long as this does."""
+
+
+def engine_of(kernel: Kernel) -> Pointer | None:
+    return library().mb_engine(kernel.engine.encode()) if kernel.engine else None
+
+
+def can_multiply(backend: Backend, kernel: Kernel, weight: TensorType) -> bool:
+    if kernel.engine:
+        engine = engine_of(kernel)
+        return bool(engine and library().mb_supports(engine, weight.dtype.ggml_type))
+    if not kernel.buffer_type:
+        return True
+    if kernel.buffer_type not in backend.extra_buffer_types:
+        return False
+    # Ask first, with an empty buffer: loading a shape that the buffer type cannot repack crashes.
+    context = Context(3)
+    tensor = context.tensor(weight.shape, weight.dtype)
+    buffer = gg.backend_buft_alloc_buffer(backend.extra_buffer_types[kernel.buffer_type], 0)
+    ggml.fields(tensor).buffer = buffer
+    product = gg.mul_mat(context.handle, tensor, context.tensor((256, weight.shape[1])))
+    supported = gg.backend_dev_supports_op(backend.device, product)
+    gg.backend_buffer_free(buffer)
+    return supported
+
+
+def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
+    """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
+    kernel = next((kernel for kernel in ranking if can_multiply(backend, kernel, source.type)), None)
+    if role is Role.MATMUL and kernel is None:
+        raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")
+    if kernel and kernel.engine:
+        panels = _repack(source)
+        return Stored(panels.ctypes.data, kernel, panels)
+
+    shape, dtype = source.type.shape, source.type.dtype
+    context = Context(1)
+    tensor = context.tensor(shape, F32 if role is Role.DENSE else dtype)
+    repacking = backend.extra_buffer_types[kernel.buffer_type] if kernel and kernel.buffer_type else None
+    buffer = gg.backend_alloc_ctx_tensors_from_buft(context.handle, repacking or backend.buffer_type)
+    if not buffer:
+        raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
+    weakref.finalize(context, gg.backend_buffer_free, buffer)
+
+    # A repacking buffer takes the tensor only in one piece.
+    offset = 0
+    for chunk in source.chunks(dtype.nbytes(shape) if repacking else _rounded_chunk(4 * dtype.block_bytes)):
+        if role is Role.DENSE:
+            chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
+        gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
+        offset += chunk.nbytes
+    return Stored(tensor, kernel, context)
+
+
+def _rounded_chunk(unit: int) -> int:
+    return max(1, _CHUNK_BYTES // unit) * unit
+
+
+def _repack(source: LazyTensor) -> np.ndarray:
+    (rows, depth), dtype, lib = source.type.shape, source.type.dtype, library()
+    row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
+    panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)
+    panels = zeroed_pages(math.ceil(rows / panel_rows) * panel_bytes)
+    address = panels.ctypes.data
+    for chunk in source.chunks(_rounded_chunk(panel_rows * row_bytes)):
+        count = chunk.size // row_bytes
+        lib.mb_repack(dtype.ggml_type, chunk.ctypes.data, count, depth, row_bytes, address)
+        address += count // panel_rows * panel_bytes
+    return panels
+
+
+def return_freed_memory() -> None:
+    """glibc otherwise keeps what an unloaded model held."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,31 @@
+"""Tells what a file is from its first bytes, whatever it is called."""
+
+from pathlib import Path
+
+from meta_backend.errors import ModelFileError
+
+GGUF = "a GGUF file"
+SAFETENSORS = "a safetensors file"
+PICKLE = "a pickle file"
+PICKLE_ADVICE = "pickle files can run code, so convert it to safetensors with transformers' save_pretrained"
+
+_SIGNATURES = (
+    (b"GGUF", GGUF),
+    (b"PK\x03\x04", PICKLE),
+    (b"\x80\x02", PICKLE),
+    (b"\x80\x04", PICKLE),
+    (b"version https://git-lfs", "a Git LFS pointer (run `git lfs pull`)"),
+    (b"<", "a web page (the download failed)"),
+)
+
+
+def identify(path: Path) -> str:
+    try:
+        with open(path, "rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
+    if start[5:9] == b"\0\0\0{":
+        return SAFETENSORS
+    unknown = "in no format that is known here" if start else "empty"
+    return next((kind for signature, kind in _SIGNATURES if start.startswith(signature)), unknown)

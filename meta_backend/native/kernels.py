@@ -1,0 +1,129 @@
+"""The package's C library, in the best build for this CPU. The structures mirror csrc/kernels.h."""
+
+import ctypes
+import functools
+import os
+from ctypes import c_char_p, c_double, c_int64, c_uint32, c_void_p
+from pathlib import Path
+
+from meta_backend.errors import DeviceError
+
+BUILDS = ("avx512", "avx2", "generic")
+MAX_PARTS = 4
+
+
+def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+    return [(name, kind) for name in names.split()]
+
+
+class Workspace(ctypes.Structure):
+    _fields_ = (("base", c_void_p), ("stride", c_int64))
+
+
+class PackJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "engine x out") + _fields(c_int64, "tokens depth")
+
+
+class MatmulPart(ctypes.Structure):
+    _fields_ = (("panels", c_void_p), ("type", c_int64), ("rows", c_int64), ("out", c_void_p))
+
+
+class MatmulJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "engine packed"),
+        *_fields(c_int64, "tokens depth n_parts gated"),
+        ("parts", MatmulPart * MAX_PARTS),
+        ("scratch", c_void_p),
+        ("next", c_int64),
+    )
+
+
+class BlasJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "sgemm to_float weight x out"),
+        *_fields(c_int64, "tokens depth rows row_bytes panel_rows"),
+        ("scratch", c_void_p),
+    )
+
+
+class AttentionJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "query key value bias key_mask out"),
+        ("lengths", ctypes.POINTER(c_int64)),
+        *_fields(c_int64, "sequences heads head_dim reach"),
+        ("scale", c_double),
+        ("scratch", c_void_p),
+        ("next", c_int64),
+    )
+
+
+class RowsJob(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "x gain out"), *_fields(c_int64, "rows width"), ("eps", c_double))
+
+
+class CombinePiece(ctypes.Structure):
+    _fields_ = (
+        ("out", c_void_p),
+        ("sources", ctypes.POINTER(c_void_p)),
+        *_fields(c_int64, "n_sources rows width out_stride source_stride"),
+    )
+
+
+class CombineJob(ctypes.Structure):
+    _fields_ = (("pieces", ctypes.POINTER(CombinePiece)), ("n_pieces", c_int64))
+
+
+_SIGNATURES: dict[str, tuple[type | None, ...]] = {
+    "mb_runs_build": (c_int64, c_char_p),
+    "mb_engine": (c_void_p, c_char_p),
+    "mb_supports": (c_int64, c_void_p, c_int64),
+    "mb_panel_rows": (c_int64,),
+    "mb_panel_bytes": (c_int64, c_int64, c_int64),
+    "mb_repack": (None, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p),
+    "mb_packed_bytes": (c_int64, c_void_p, c_int64, c_int64),
+    "mb_matmul_scratch": (c_int64, c_void_p),
+    "mb_attention_scratch": (c_int64, c_int64, c_int64),
+    "mb_post": (None, c_void_p, c_uint32),
+    "mb_wait": (c_int64, c_void_p, c_int64, c_int64, c_uint32, c_double),
+}
+
+
+def build_path(build: str) -> Path:
+    # An editable install keeps the sources and the built libraries in different folders.
+    from meta_backend.native import __path__ as folders
+
+    paths = [Path(folder, f"kernels_{build}.so") for folder in folders]
+    return next((path for path in paths if path.exists()), paths[0])
+
+
+@functools.cache
+def _open(build: str) -> ctypes.CDLL:
+    try:
+        opened = ctypes.CDLL(str(build_path(build)))
+    except OSError as error:
+        raise DeviceError(f"the package's C kernels cannot be loaded ({error}); run `pip install -e .`") from None
+    for name, (result, *arguments) in _SIGNATURES.items():
+        function = getattr(opened, name)
+        function.restype, function.argtypes = result, arguments
+    return opened
+
+
+def runnable_builds() -> list[str]:
+    return [build for build in BUILDS if _open("generic").mb_runs_build(build.encode())]
+
+
+@functools.cache
+def chosen_build() -> str:
+    runnable = runnable_builds()
+    build = os.environ.get("META_BACKEND_ISA") or runnable[0]
+    if build not in runnable:
+        raise DeviceError(f"META_BACKEND_ISA is {build!r}, but this CPU runs only {', '.join(runnable)}")
+    return build
+
+
+def library() -> ctypes.CDLL:
+    return _open(chosen_build())
+
+
+def op_address(name: str) -> int | None:
+    return ctypes.cast(getattr(library(), f"mb_{name}"), c_void_p).value
