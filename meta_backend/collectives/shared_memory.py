@@ -101,7 +101,9 @@ class SharedMemoryCommunicator:
                 if step.kind == "all_gather":
                     yield _piece(result + in_whole, [slots[member] + in_part], rows, width, whole_row, part_row)
                 else:
-                    yield _piece(result + in_part, [slot + in_whole for slot in slots], rows, width, part_row, whole_row)
+                    yield _piece(
+                        result + in_part, [slot + in_whole for slot in slots], rows, width, part_row, whole_row
+                    )
                 in_part += width
 
     def _meet(self, size: int) -> None:

@@ -75,7 +75,9 @@ def share_cores(allowed: Collection[int], devices: int, threads: int | None) -> 
             claimed[core] = lock
         if len(claimed) == devices * threads:
             cores = list(claimed)
-            return CoreShares(threads, [cores[i : i + threads] for i in range(0, len(cores), threads)], [*claimed.values()])
+            return CoreShares(
+                threads, [cores[i : i + threads] for i in range(0, len(cores), threads)], [*claimed.values()]
+            )
     for lock in claimed.values():
         os.close(lock)
     return CoreShares(threads, [sorted(allowed)] * devices)

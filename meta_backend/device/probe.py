@@ -65,7 +65,8 @@ def rank(case: Case, outcomes: Outcomes, options: KernelOptions) -> list[str]:
     speeds = {
         name: speed
         for name, speed in outcomes.items()
-        if not isinstance(speed, str) and (options.precision != "exact" or KERNELS[name].is_exact(WEIGHT_TYPES[case.type]))
+        if not isinstance(speed, str)
+        and (options.precision != "exact" or KERNELS[name].is_exact(WEIGHT_TYPES[case.type]))
     }
     return sorted(speeds, key=lambda name: (name != options.pinned, -speeds[name]))
 

@@ -24,6 +24,10 @@ class _File(pydantic.BaseModel):
     cases: dict[str, Outcomes]
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("META_BACKEND_CACHE") or platformdirs.user_cache_dir("meta-backend"))
+
+
 def _version(package: str) -> str:
     try:
         return importlib.metadata.version(package)
@@ -47,8 +51,7 @@ class ProbeCache:
             "cpu": ggml.cpu_name(),
             "threads": str(threads),
         }
-        folder = Path(os.environ.get("META_BACKEND_CACHE") or platformdirs.user_cache_dir("meta-backend"))
-        self.path = folder / f"probe-{hashlib.sha256(repr(self._key).encode()).hexdigest()[:16]}.json"
+        self.path = cache_folder() / f"probe-{hashlib.sha256(repr(self._key).encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Outcomes]:
         try:

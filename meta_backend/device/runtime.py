@@ -10,10 +10,8 @@ from meta_backend.collectives.interface import Communicator
 from meta_backend.device.backend import Backend
 from meta_backend.device.executable import Executable, Timing
 from meta_backend.device.matmul_kernels import KERNELS
-from meta_backend.device.probe import Case, case_of
 from meta_backend.device.weights import Stored, return_freed_memory, store
 from meta_backend.formats.lazy_tensor import LazyTensor
-from meta_backend.graph.ir import Role
 from meta_backend.sharding.program import Program, WeightKey
 
 
@@ -42,10 +40,12 @@ class Runtime:
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
 
-    def load(self, model: int, parts: Mapping[WeightKey, LazyTensor], rankings: Mapping[Case, Sequence[str]]) -> None:
-        for (name, role), part in parts.items():
-            ranking = [KERNELS[kernel] for kernel in rankings[case_of(part.type)]] if role is Role.MATMUL else []
-            self._models[model].weights[name, role] = store(self._backend, part, role, ranking)
+    def load(
+        self, model: int, parts: Mapping[WeightKey, LazyTensor], rankings: Mapping[WeightKey, Sequence[str]]
+    ) -> None:
+        for key, part in parts.items():
+            ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
+            self._models[model].weights[key] = store(self._backend, part, key[1], ranking)
 
     def unload(self, model: int) -> None:
         self._models.pop(model, None)

@@ -76,7 +76,9 @@ def read_gguf(path: Path) -> Checkpoint:
         reader = _Reader(path)
         metadata = reader.metadata()
     except (EOFError, struct.error):
-        raise ModelFileError(f"{path} is truncated or damaged: its header runs past its end; download it again") from None
+        raise ModelFileError(
+            f"{path} is truncated or damaged: its header runs past its end; download it again"
+        ) from None
     except (ValueError, KeyError, OverflowError) as error:
         raise ModelFileError(f"{path} has a damaged or unsupported GGUF header: {error}") from None
     if str(metadata.get("split.count", 1)) not in ("0", "1"):
@@ -88,10 +90,14 @@ def read_gguf(path: Path) -> Checkpoint:
         *_, ne, (raw_type,), (offset,) = (part.tolist() for part in field.parts)
         shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
         known = raw_type in GGML_QUANT_SIZES
-        checkpoint.add(field.name, GGMLQuantizationType(raw_type).name if known else str(raw_type), shape, path, stamp, start)
+        checkpoint.add(
+            field.name, GGMLQuantizationType(raw_type).name if known else str(raw_type), shape, path, stamp, start
+        )
         if tensor := checkpoint.tensors.get(field.name):
             if (shape[-1] if shape else 1) % tensor.type.dtype.block:
-                raise ModelFileError(f"{path} is damaged: {field.name!r} is not made of whole {tensor.type.dtype} blocks")
+                raise ModelFileError(
+                    f"{path} is damaged: {field.name!r} is not made of whole {tensor.type.dtype} blocks"
+                )
             spans.append((start, start + tensor.type.dtype.nbytes(shape), field.name))
     _check_spans(path, sorted(spans), stamp[0])
     return checkpoint

@@ -23,7 +23,9 @@ def read_hub(name: str, accept: Callable[[Checkpoint], object], headers_only: bo
         def fetch(file: str) -> bool:
             """The folder is named after the commit, which keeps all files to one revision."""
             try:
-                return bool((folder / file).exists() or huggingface_hub.hf_hub_download(name, file, revision=folder.name))
+                return bool(
+                    (folder / file).exists() or huggingface_hub.hf_hub_download(name, file, revision=folder.name)
+                )
             except errors.RemoteEntryNotFoundError:
                 return False
 

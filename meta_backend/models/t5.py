@@ -100,7 +100,9 @@ class T5Encoder:
             self._layers.append(names)
         self.weights[self._final_norm] = checkpoint.require(self._final_norm, (s.width,))
         if name(s.layers, "q") in checkpoint:
-            raise ModelFileError(f"{checkpoint.source} is mislabelled: it has more layers than the {s.layers} it declares")
+            raise ModelFileError(
+                f"{checkpoint.source} is mislabelled: it has more layers than the {s.layers} it declares"
+            )
         self.vocabulary = self.weights[self._table].type.shape[0]
 
         # Each side has half the buckets: one for each short distance, then logarithmically wider ones.

@@ -63,7 +63,7 @@ class _Planner:
 
     def _declare(self, value: Value) -> list[Value]:
         self.labels[value] = value.name
-        return self._add_form(value, self.placements[value.name] if len(self.group) > 1 else MIRRORED)
+        return self._add_form(value, self.placements[value.name])
 
     def _add_form(self, value: Value, placement: Placement) -> list[Value]:
         shapes = local_shapes(value.shape, placement, len(self.group))

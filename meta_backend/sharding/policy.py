@@ -122,7 +122,9 @@ def _with_sizes(
     placements: dict[str, Placement] = {}
     pending: dict[tuple[Family, tuple[float, ...]], list[tuple[str, int]]] = {}
     for name, choice in choices.items():
-        if isinstance(choice, SplitRequest):
+        if devices == 1:
+            placements[name] = MIRRORED
+        elif isinstance(choice, SplitRequest):
             key = (families[values[name], choice.dim], choice.ratios or (1.0,) * devices)
             pending.setdefault(key, []).append((name, choice.dim))
         else:

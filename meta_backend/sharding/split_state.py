@@ -84,7 +84,9 @@ def split(dim: int, sizes: Sequence[int] | None = None, ratios: Sequence[float] 
     if ratios is not None and not (_all_non_negative(ratios, numbers.Real) and any(ratios)):
         raise PolicyError(f"split: ratios must be a list of numbers, zero or more and not all zero, not {ratios!r}")
     return SplitRequest(
-        int(dim), None if sizes is None else tuple(map(int, sizes)), None if ratios is None else tuple(map(float, ratios))
+        int(dim),
+        None if sizes is None else tuple(map(int, sizes)),
+        None if ratios is None else tuple(map(float, ratios)),
     )
 
 
@@ -117,7 +119,9 @@ def _check_request(request: SplitRequest, name: str, found: TensorType, devices:
     rank = len(found.shape)
     if not -rank <= request.dim < rank:
         nearest = f"split({rank - 1})" if rank else "MIRRORED"
-        raise PolicyError(f"{name!r} has shape {found.shape}, with no dim {request.dim}; the nearest choice is {nearest}")
+        raise PolicyError(
+            f"{name!r} has shape {found.shape}, with no dim {request.dim}; the nearest choice is {nearest}"
+        )
     for label, shares in (("sizes", request.sizes), ("ratios", request.ratios)):
         if shares is not None and len(shares) != devices:
             raise PolicyError(f"{name!r}: {len(shares)} {label} for {devices} devices; give one for each device")

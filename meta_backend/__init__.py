@@ -1,0 +1,55 @@
+"""Run one model across several devices, with the same answer as on one.
+
+The names in `__all__` are the whole public interface. They load on first use, so that planning
+imports neither Ray nor ggml.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from meta_backend.errors import DeviceError, InputError, MetaBackendError, ModelFileError, PolicyError
+
+if TYPE_CHECKING:
+    from meta_backend import ops
+    from meta_backend.cluster.mesh import Mesh
+    from meta_backend.sharding.placement import MIRRORED
+    from meta_backend.sharding.split_state import SplitState, TensorInfo, split
+    from meta_backend.tasks.text_encoder import Encoding, load
+
+_HOMES = {
+    "Mesh": "cluster.mesh",
+    "MIRRORED": "sharding.placement",
+    "SplitState": "sharding.split_state",
+    "TensorInfo": "sharding.split_state",
+    "split": "sharding.split_state",
+    "Encoding": "tasks.text_encoder",
+    "load": "tasks.text_encoder",
+}
+
+__all__ = [
+    "MIRRORED",
+    "DeviceError",
+    "Encoding",
+    "InputError",
+    "Mesh",
+    "MetaBackendError",
+    "ModelFileError",
+    "PolicyError",
+    "SplitState",
+    "TensorInfo",
+    "load",
+    "ops",
+    "split",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "ops":
+        return importlib.import_module(f"{__name__}.ops")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

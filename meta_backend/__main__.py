@@ -1,0 +1,3 @@
+from meta_backend.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,89 @@
+"""Arguments and exit codes. Each command's module is imported only when it runs."""
+
+import argparse
+import importlib
+import importlib.metadata
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+from meta_backend.errors import DeviceError, MetaBackendError
+
+_MODEL_HELP = "a hub name, a Hugging Face folder or a GGUF file"
+_OPTIONS: dict[str, dict] = {
+    "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu (default: auto)"},
+    "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
+    "--policy": {"default": "auto", "metavar": "P", "help": "auto (default), tensor, batch, mirrored or a TOML file"},
+    "--json": {"action": "store_true", "help": "print JSON instead of tables"},
+}
+
+
+def _commands() -> dict[str, argparse.ArgumentParser]:
+    def command(name: str, description: str, *shared: str) -> argparse.ArgumentParser:
+        parser = argparse.ArgumentParser(f"meta-backend {name}", description=description, allow_abbrev=False)
+        for option in shared:
+            parser.add_argument(option, **_OPTIONS[option])
+        return parser
+
+    encode = command("encode", "Encode prompts and save their hidden states.", "--devices", "--threads", "--policy")
+    encode.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    encode.add_argument("text", metavar="TEXT", nargs="*", default=[], help="a prompt")
+    encode.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line, or - for stdin")
+    encode.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help=".npy, or .safetensors to keep the ids and mask too"
+    )
+    encode.add_argument("--pad-to", type=int, metavar="N", help="pad or truncate to N tokens (default: the longest)")
+    encode.add_argument("--no-mask-padding", action="store_true", help="attend to padding, as FLUX and SD3 do")
+    encode.add_argument("--zero-padding", action="store_true", help="give padding zero hidden states, as Wan does")
+    encode.add_argument("--precision", choices=("default", "exact"), default="default", help="exact: F32 arithmetic")
+    encode.add_argument("--kernel", metavar="NAME", help="pin a matmul kernel; `meta-backend devices` lists them")
+    encode.add_argument("--check", action="store_true", help="also run on one device, and print the difference")
+    encode.add_argument(
+        "--profile", action="store_true", help="print the time of each op, and write a Perfetto trace beside the output"
+    )
+
+    plan = command("plan", "Show how a model would be split. Reads no weights.", "--devices", "--policy", "--json")
+    plan.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    plan.add_argument("--tokens", type=int, default=256, metavar="N", help="tokens in each prompt (default: 256)")
+    plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")
+
+    devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
+    return {"encode": encode, "plan": plan, "devices": devices}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    commands = _commands()
+    # Not subparsers: they cannot take prompts that come after an option.
+    parser = argparse.ArgumentParser(
+        "meta-backend",
+        description="Run one model across several devices.",
+        epilog="\n".join(f"  {name:9}{command.description}" for name, command in commands.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="show the version and exit")
+    parser.add_argument("command", nargs="?", choices=commands)
+    argv = sys.argv[1:] if argv is None else argv
+    chosen = parser.parse_args(argv[:1])
+    if chosen.version:
+        print(f"meta-backend {importlib.metadata.version('meta-backend')}")
+        return 0
+    if chosen.command is None:
+        parser.print_help(sys.stderr)
+        return 2
+    arguments = commands[chosen.command].parse_intermixed_args(argv[1:])
+
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            importlib.import_module(f"meta_backend.cli.{chosen.command}").run(arguments)
+    except MetaBackendError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1 if isinstance(error, DeviceError) else 2
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return 141
+    return 0

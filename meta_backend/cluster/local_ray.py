@@ -1,0 +1,139 @@
+"""Starts a quiet, loopback-only Ray when there is none, and stops it after its last user."""
+
+import contextlib
+import ipaddress
+import logging
+import os
+import secrets
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import node, ray_constants
+from ray._raylet import AuthenticationTokenLoader, Config
+
+from meta_backend.errors import DeviceError
+
+_START_SECONDS = 120
+_STOP_SECONDS = 30
+# Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
+_OBJECT_STORE_BYTES = 1 << 30
+
+_lock = threading.Lock()
+_users = 0
+_owner: "_Owner | None" = None
+
+
+@contextlib.contextmanager
+def ray_session() -> Iterator[None]:
+    global _users, _owner
+    with _lock:
+        if not ray.is_initialized():
+            if _owner:  # someone else shut our Ray down
+                _owner.stop(shut_down=False)
+            _owner = None
+            _owner = _Owner()
+        _users += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if _owner and not _users:
+                _owner.stop()
+                _owner = None
+
+
+class _Owner:
+    """Runs Ray from a thread of its own: Linux kills Ray's processes when the thread that started them ends."""
+
+    def __init__(self) -> None:
+        self._started: Future[None] = Future()
+        self._stopping = threading.Event()
+        self._shut_down = True
+        self._thread = threading.Thread(target=self._keep, name="meta-backend-ray", daemon=True)
+        self._thread.start()
+        try:
+            self._started.result(_START_SECONDS)
+        except BaseException as error:
+            self.stop()
+            if isinstance(error, Exception):
+                raise DeviceError(f"Ray did not start: {error or 'it timed out'}") from error
+            raise
+
+    def stop(self, shut_down: bool = True) -> None:
+        self._shut_down = shut_down
+        self._stopping.set()
+        self._thread.join(_STOP_SECONDS)
+
+    def _keep(self) -> None:
+        with contextlib.ExitStack() as stack:
+            try:
+                if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+                    stack.enter_context(_quiet_environment())
+                    _start_on_loopback()
+                else:
+                    ray.init(logging_level=logging.ERROR)
+                self._started.set_result(None)
+                self._stopping.wait()
+            except Exception as error:
+                self._started.set_exception(error)
+            if self._shut_down:
+                ray.shutdown()
+
+
+@contextlib.contextmanager
+def _quiet_environment() -> Iterator[None]:
+    """Settings that Ray's processes inherit. The user's own win, and ours do not outlive our Ray."""
+    wanted = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, this means loopback on Linux too
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+        "RAY_AUTH_MODE": "token",
+    }
+    if "RAY_AUTH_TOKEN_PATH" not in os.environ:
+        wanted["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+    added = {name: value for name, value in wanted.items() if name not in os.environ}
+    os.environ.update(added)
+    _reread_auth_settings()
+    try:
+        yield
+    finally:
+        for name in added:
+            os.environ.pop(name, None)
+        _reread_auth_settings()
+
+
+def _reread_auth_settings() -> None:
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _start_on_loopback() -> None:
+    loopback = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
+    with (
+        # Ray read these two when it was imported.
+        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
+        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Even with the dashboard off, its process would start and look for cloud metadata addresses.
+        mock.patch.object(node.Node, "start_api_server", _skip),
+    ):
+        context = ray.init(
+            address="local",
+            include_dashboard=False,
+            # Ray starts an idle worker for each CPU. Devices reserve only a token share.
+            num_cpus=2,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )
+    address = context.address_info["node_ip_address"]
+    if loopback and not ipaddress.ip_address(address).is_loopback:
+        raise DeviceError(f"it bound {address} instead of loopback; call ray.init yourself before making a Mesh")

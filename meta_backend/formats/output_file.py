@@ -1,0 +1,35 @@
+"""Writes results so that a failure never leaves half a file, or harms the one that was there."""
+
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from meta_backend.errors import InputError
+
+
+def check_writable(path: Path) -> None:
+    if path.suffix not in (".npy", ".safetensors"):
+        raise InputError(f"cannot tell the format of {path}; end its name in .npy or .safetensors")
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise InputError(f"cannot write {path}; choose a file in a folder that exists and is writable")
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    try:
+        with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
+            write(Path(folder, path.name))
+            os.replace(Path(folder, path.name), path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"cannot write {path}: {error}") from None
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """All of them as safetensors, or the first alone as .npy."""
+    if path.suffix == ".npy":
+        write_atomically(path, lambda new: np.save(new, next(iter(arrays.values()))))
+    else:
+        write_atomically(path, lambda new: safetensors.numpy.save_file(dict(arrays), new, {"format_version": "1"}))
