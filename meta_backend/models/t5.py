@@ -68,9 +68,9 @@ def read_settings(checkpoint: Checkpoint) -> Settings:
         raise ModelFileError(f"{checkpoint.source} has a bad setting {fault['loc'][0]!r}: {fault['msg']}") from None
     activation = {"relu": "relu", "gated-gelu": "gelu_new"}.get(settings.feed_forward_proj)
     if activation is None or settings.dense_act_fn not in (None, activation):
+        named = settings.dense_act_fn or settings.feed_forward_proj
         raise ModelFileError(
-            f"{checkpoint.source} has the unsupported activation {settings.dense_act_fn or settings.feed_forward_proj!r}"
-            "; supported: relu and gated-gelu"
+            f"{checkpoint.source} has the unsupported activation {named!r}; supported: relu, gated-gelu"
         )
     return settings
 

@@ -97,9 +97,9 @@ def build_path(build: str) -> Path:
 
 
 @functools.cache
-def _open(build: str) -> ctypes.CDLL:
+def open_library(path: Path) -> ctypes.CDLL:
     try:
-        opened = ctypes.CDLL(str(build_path(build)))
+        opened = ctypes.CDLL(str(path))
     except OSError as error:
         raise DeviceError(f"the package's C kernels cannot be loaded ({error}); run `pip install -e .`") from None
     for name, (result, *arguments) in _SIGNATURES.items():
@@ -109,7 +109,7 @@ def _open(build: str) -> ctypes.CDLL:
 
 
 def runnable_builds() -> list[str]:
-    return [build for build in BUILDS if _open("generic").mb_runs_build(build.encode())]
+    return [build for build in BUILDS if open_library(build_path("generic")).mb_runs_build(build.encode())]
 
 
 @functools.cache
@@ -121,8 +121,9 @@ def chosen_build() -> str:
     return build
 
 
+@functools.cache
 def library() -> ctypes.CDLL:
-    return _open(chosen_build())
+    return open_library(build_path(chosen_build()))
 
 
 def op_address(name: str) -> int | None:

@@ -90,14 +90,19 @@ engine engine_bf16 = {
     .supports = supports, .pack = pack_dot, .unpack = unpack, .tile = tile_dot,
 };
 
+typedef struct { uint8_t palette, start_row, reserved[14]; uint16_t row_bytes[16]; uint8_t rows[16]; } tile_config;
+
+/* ggml's own AMX kernels configure a thread only once, and crash unless they find that again. */
+static _Thread_local tile_config previous_config;
+
 /* Tile registers 0-3 hold 32 tokens by 32 rows of sums, 4-5 the activations, 6-7 the weights. */
 static void amx_begin(void) {
-    static const struct { uint8_t palette, start_row, reserved[14]; uint16_t row_bytes[16]; uint8_t rows[16]; } config = {
+    static const tile_config ours = {
         .palette = 1, .row_bytes = {64, 64, 64, 64, 64, 64, 64, 64}, .rows = {16, 16, 16, 16, 16, 16, 16, 16}};
-    _tile_loadconfig(&config);
+    __asm__ volatile("sttilecfg %0; ldtilecfg %1" : "=m"(previous_config) : "m"(ours));
 }
 
-static void amx_end(void) { _tile_release(); }
+static void amx_end(void) { __asm__ volatile("ldtilecfg %0" : : "m"(previous_config)); }
 
 INLINE void amx_product(const vu *w, const vu *a, bool load_weights, bool load_activations) {
     if (load_activations) _tile_stream_loadd(4, a, 64);

@@ -1,0 +1,136 @@
+"""References and model files for the tests. Nothing here uses the package."""
+
+import functools
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import ggml
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file
+from sentencepiece import sentencepiece_model_pb2
+
+QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+WEIGHT_TYPES = ["F32", "F16", "BF16", *QUANT_TYPES]
+ROOT = Path(__file__).parent.parent
+
+
+def relative_error(found, expected):
+    assert np.shape(found) == np.shape(expected)
+    return np.linalg.norm(np.float64(found) - expected) / np.linalg.norm(np.float64(expected))
+
+
+@functools.cache
+def download(name):
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "spiece.model"]))
+
+
+def quantize(array, type_name):
+    """The bytes of `array` in a ggml type, a row for each row, and the values that they stand for."""
+    kind, array = Type[type_name], np.ascontiguousarray(array, np.float32)
+    data = np.empty(gguf.quant_shape_to_byte_shape(array.shape, kind), np.uint8)
+    source = array.ctypes.data_as(ggml.ggml_quantize_chunk.argtypes[1])
+    ggml.ggml_quantize_chunk(kind, source, data.ctypes.data, 0, *array.shape, None)
+    return data, gguf.dequantize(data, kind)
+
+
+def transformers_states(model, input_ids, attention_mask=None):
+    import torch
+
+    with torch.inference_mode():
+        mask = None if attention_mask is None else torch.tensor(attention_mask)
+        return model(input_ids=torch.tensor(input_ids), attention_mask=mask).last_hidden_state.numpy()
+
+
+def transformers_encoder(folder):
+    import torch
+    from transformers import AutoModelForTextEncoding
+
+    return AutoModelForTextEncoding.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def save_seeded_t5(folder, family="T5", dtype="float32", shard_size="1GB", **settings):
+    """A small encoder that transformers saves itself, with every norm and bias table randomised."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"vocab_size": 96, "d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 2, "num_heads": 4}
+    config = getattr(transformers, f"{family}Config")(**sizes | {"feed_forward_proj": "gated-gelu"} | settings)
+    model = getattr(transformers, f"{family}EncoderModel")(config)
+    for name, parameter in model.named_parameters():
+        if "layer_norm" in name or "relative_attention_bias" in name:
+            parameter.data.normal_(1, 0.5)
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    return folder
+
+
+def gguf_names(layers):
+    return gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, layers)
+
+
+def write_gguf(folder, path, type_name, architecture="t5encoder"):
+    """The encoder in `folder` with llama.cpp's names and keys. Rows that fit no K-quant block get Q8_0."""
+    config = json.loads((folder / "config.json").read_text())
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_embedding_length(config["d_model"])
+    writer.add_feed_forward_length(config["d_ff"])
+    writer.add_block_count(config["num_layers"])
+    writer.add_head_count(config["num_heads"])
+    writer.add_key_length(config["d_kv"])
+    writer.add_layer_norm_rms_eps(config["layer_norm_epsilon"])
+    writer.add_relative_attn_buckets_count(config["relative_attention_num_buckets"])
+    if (folder / "spiece.model").exists():
+        model = sentencepiece_model_pb2.ModelProto.FromString((folder / "spiece.model").read_bytes())
+        spare = range(len(model.pieces), config["vocab_size"])
+        writer.add_tokenizer_model("t5")
+        writer.add_token_list([piece.piece for piece in model.pieces] + [f"[PAD{i}]" for i in spare])
+        writer.add_token_scores([piece.score for piece in model.pieces] + [-10000.0] * len(spare))
+        writer.add_token_types([piece.type for piece in model.pieces] + [gguf.TokenType.UNUSED] * len(spare))
+        writer.add_precompiled_charsmap(model.normalizer_spec.precompiled_charsmap)
+
+    names, written = gguf_names(config["num_layers"]), set()
+    for name, array in load_file(folder / "model.safetensors").items():
+        new_name = names.get_name(name, try_suffixes=(".weight",))
+        if not name.startswith(("encoder.block", "encoder.final", "shared")) or new_name in written:
+            continue
+        written.add(new_name)
+        if array.ndim == 1 or "relative_attention_bias" in name:
+            writer.add_tensor(new_name, array)
+        else:
+            fitting = "Q8_0" if array.shape[1] % gguf.GGML_QUANT_SIZES[Type[type_name]][0] else type_name
+            writer.add_tensor(new_name, quantize(array, fitting)[0], raw_dtype=Type[fitting])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def transformers_with_gguf_weights(folder, path):
+    import torch
+
+    model = transformers_encoder(folder)
+    names = gguf_names(model.config.num_layers)
+    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    for name, parameter in model.named_parameters():
+        tensor = tensors[names.get_name(name, try_suffixes=(".weight",))]
+        parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+    return model
+
+
+def run_python(*arguments, **options):
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=240, check=False, **options)
+
+
+def eventually(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()

@@ -1,0 +1,58 @@
+"""The shared-memory collectives, with a thread for each rank."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import meta_backend as mb
+from meta_backend.collectives.shared_memory import Segment, SharedMemoryCommunicator
+from meta_backend.device.backend import Backend
+from meta_backend.graph.dtypes import F32
+from meta_backend.graph.ir import Value
+from meta_backend.sharding.program import Collective
+
+
+def group(ranks, timeout=20):
+    segment = Segment(ranks)
+    members = [SharedMemoryCommunicator(segment.path, r, ranks, timeout, Backend(1).combiner) for r in range(ranks)]
+    segment.release()
+    return members
+
+
+def all_reduce(member, ranks, data, epoch=1):
+    result, value = np.empty_like(data), Value(data.shape, F32)
+    step = Collective("all_reduce", tuple(range(ranks)), value, value, None, "")
+    member.begin(epoch)
+    member.prepare(step, data.ctypes.data, result.ctypes.data)()
+    return result
+
+
+def test_every_rank_gets_the_same_bits_as_sizes_change():
+    members, rng = group(3), np.random.default_rng(0)
+    rounds = [rng.standard_normal((3, size), np.float32) for size in rng.integers(1, 100_000, 200)]
+
+    def work(rank):
+        return [all_reduce(members[rank], 3, terms[rank], epoch) for epoch, terms in enumerate(rounds)]
+
+    with ThreadPoolExecutor(3) as pool:
+        for results in pool.map(work, range(3)):
+            for found, terms in zip(results, rounds, strict=True):
+                np.testing.assert_array_equal(found, terms[0] + terms[1] + terms[2])
+
+
+def test_ranks_on_different_requests_are_never_summed():
+    members = group(2)
+    with ThreadPoolExecutor(2) as pool:
+        calls = [pool.submit(all_reduce, members[rank], 2, np.ones(4, np.float32), epoch=rank) for rank in range(2)]
+    for peer, call in zip((1, 0), calls, strict=True):
+        with pytest.raises(mb.DeviceError, match=f"device {peer} is out of step"):
+            call.result()
+
+
+def test_a_wait_yields_the_core_and_ends_at_its_deadline():
+    member, before = group(2, timeout=1)[0], time.thread_time()
+    with pytest.raises(mb.DeviceError, match="device 1 did not join a collective within 1 s"):
+        all_reduce(member, 2, np.ones(4, np.float32))
+    assert time.thread_time() - before < 0.2

@@ -1,0 +1,187 @@
+"""The C kernels against numpy, over seeded odd sizes, outliers and zero blocks.
+
+They are called directly, on buffers of exactly the size that they ask for, so that the run under
+AddressSanitizer sees any overrun.
+"""
+
+import ctypes
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from support import ROOT, WEIGHT_TYPES, quantize, relative_error, run_python
+
+from meta_backend.native import kernels
+
+SANITIZED = os.environ.get("SANITIZED_KERNELS")
+# For each engine: the builds that have it, and its bound on the error of a row, relative to |x| |w|.
+ENGINES = {
+    "f32": (kernels.BUILDS, 1e-6),
+    "int8": (("avx512", "avx2"), 1.2e-2),
+    "int16": (("avx2",), 6e-5),
+    "bf16": (("avx512",), 6e-3),
+    "amx": (("avx512",), 6e-3),
+    "amx-split": (("avx512",), 5e-5),
+}
+
+
+def open_build(build):
+    if build not in kernels.runnable_builds():
+        pytest.skip(f"this CPU lacks {build}")
+    return kernels.open_library(Path(SANITIZED, f"kernels_{build}.so") if SANITIZED else kernels.build_path(build))
+
+
+def run_op(function, job, threads, scratch_bytes=0):
+    scratch = np.full(scratch_bytes * threads, 0xFF, np.uint8)
+    workspace = kernels.Workspace(scratch.ctypes.data, scratch_bytes)
+    job.scratch = ctypes.addressof(workspace)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda thread: function(None, thread, threads, ctypes.byref(job)), range(threads)))
+
+
+def gelu(x):
+    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+
+
+def multiply(lib, engine, x, weights, threads, gated=False):
+    """`weights` holds (ggml type, bytes) pairs."""
+    (tokens, depth), kept = x.shape, []
+    packed = np.full(lib.mb_packed_bytes(engine, tokens, depth), 0xFF, np.uint8)
+    run_op(lib.mb_pack, kernels.PackJob(engine, x.ctypes.data, packed.ctypes.data, tokens, depth), threads)
+    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gated)
+    for index, (kind, data) in enumerate(weights):
+        panels = np.zeros(-(-len(data) // lib.mb_panel_rows()) * lib.mb_panel_bytes(kind, depth), np.uint8)
+        lib.mb_repack(kind, data.ctypes.data, len(data), depth, data.shape[1], panels.ctypes.data)
+        kept.append((panels, np.full((tokens, len(data)), np.nan, np.float32)))
+        job.parts[index] = kernels.MatmulPart(panels.ctypes.data, kind, len(data), kept[-1][1].ctypes.data)
+    run_op(lib.mb_matmul, job, threads, lib.mb_matmul_scratch(engine))
+    assert job.next == 0
+    return [out for _, out in kept]
+
+
+@pytest.fixture(params=[(build, name) for name, (builds, _) in ENGINES.items() for build in builds], ids="-".join)
+def engine(request):
+    build, name = request.param
+    lib = open_build(build)
+    if not (address := lib.mb_engine(name.encode())):
+        pytest.skip(f"this CPU lacks the instructions of the {name} engine")
+    kinds = [
+        kind for kind in map(gguf.GGMLQuantizationType.__getitem__, WEIGHT_TYPES) if lib.mb_supports(address, kind)
+    ]
+    assert kinds
+    return lib, address, kinds, ENGINES[name][1]
+
+
+def test_matmul(engine):
+    lib, address, kinds, bound = engine
+    for kind, seed in ((kind, seed) for kind in kinds for seed in range(6)):
+        rng, block = np.random.default_rng([kind, seed]), gguf.GGML_QUANT_SIZES[kind][0]
+        tokens, depth = int(rng.integers(1, 600 if seed == 0 else 40)), block * int(rng.integers(1, 1400 // block + 1))
+        x = rng.standard_normal((tokens, depth), np.float32)
+        x[rng.integers(tokens), rng.integers(depth)] = 1e5
+        x[rng.integers(tokens), :32] = 3000
+        x[rng.integers(tokens), 32:96] = 0
+        x[rng.integers(tokens)] *= rng.choice([0, 1e-12, 1e12])
+        weights = []
+        for _ in range(rng.integers(1, 5)):
+            w = rng.standard_normal((rng.integers(9, 300 if seed == 1 else 70), depth)) * rng.choice([1e-4, 1, 30])
+            w[0, :256] = 0
+            weights.append(quantize(w, kind.name))
+        results = multiply(lib, address, x, [(kind, data) for data, _ in weights], threads=1 + seed % 3)
+        for found, (_, w) in zip(results, weights, strict=True):
+            x64, w64 = np.float64(x), np.float64(w)
+            scale = np.linalg.norm(x64, axis=1) * np.linalg.norm(w64) / np.sqrt(depth)
+            assert np.all(np.linalg.norm(found - x64 @ w64.T, axis=1) <= 2 * bound * scale), (kind.name, seed)
+
+
+def test_extreme_codes_do_not_overflow_a_narrow_sum(engine):
+    lib, address, kinds, bound = engine
+    x = np.float32([[1] * 256, [-1] * 256, [1, 1, -1, -1] * 64])
+    for kind in kinds:
+        # Constant rows of each sign take the least and greatest codes; the zeros give formats with a minimum a range.
+        w = np.float32([[1] * 256, [-1] * 256, ([1] * 31 + [0]) * 8, ([-1] * 31 + [0]) * 8])
+        data, values = quantize(w, kind.name)
+        (found,) = multiply(lib, address, x, [(kind, data)], threads=1)
+        assert relative_error(found, np.float64(x) @ values.T) < max(bound, 1e-5), kind.name
+
+
+def test_gated_matmul_of_mixed_types(engine):
+    lib, address, kinds, bound = engine
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((37, 512), np.float32)
+    (gate, gate_values), (up, up_values) = (
+        quantize(rng.normal(size=(331, 512)) / 16, k.name) for k in (kinds[0], kinds[-1])
+    )
+    found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gated=True)
+    assert relative_error(found, gelu(np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)) < 2 * bound
+
+
+def test_nan_reaches_its_own_row_only(engine):
+    lib, address, kinds, _ = engine
+    x = np.ones((3, 256), np.float32)
+    x[1, 40] = np.nan
+    (found,) = multiply(lib, address, x, [(kinds[-1], quantize(np.ones((5, 256)), kinds[-1].name)[0])], threads=1)
+    assert np.isnan(found).tolist() == [[False] * 5, [True] * 5, [False] * 5]
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+def test_attention(build):
+    lib = open_build(build)
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        lengths, heads = rng.integers(1, 100, rng.integers(1, 4)), int(rng.integers(1, 4))
+        d, rows, reach = int(rng.choice([1, 7, 32, 64, 72])), int(lengths.sum()), int(lengths.max()) - 1
+        q, k, v = (rng.standard_normal((rows, heads, d), np.float32) * (1 + seed % 3) for _ in range(3))
+        bias = rng.standard_normal((2 * reach + 1, heads), np.float32) * 5
+        mask = np.where(rng.random(rows) < seed % 4 / 4, np.float32(-np.inf), np.float32(0))
+        starts = np.cumsum(lengths) - lengths
+        mask[starts + lengths // 2] = 0
+        found = np.full(q.shape, np.nan, np.float32)
+        job = kernels.AttentionJob(*(array.ctypes.data for array in (q, k, v, bias, mask, found)))
+        job.lengths, job.sequences = (ctypes.c_int64 * len(lengths))(*lengths), len(lengths)
+        job.heads, job.head_dim, job.reach, job.scale = heads, d, reach, 0.5
+        run_op(lib.mb_attention, job, 1 + seed % 4, lib.mb_attention_scratch(reach + 1, d))
+
+        for start, length in zip(starts, lengths, strict=True):
+            own, position = slice(start, start + length), np.arange(length)
+            scores = np.einsum("ihd,jhd->ijh", np.float64(q[own]), k[own]) / 2 + mask[own, None]
+            scores += bias[reach + position[None] - position[:, None]]
+            weights = np.exp(scores - scores.max(1, keepdims=True))
+            expected = np.einsum("ijh,jhd->ihd", weights / weights.sum(1, keepdims=True), v[own])
+            assert relative_error(found[own], expected) < 1e-5, seed
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("width", [1, 13, 64, 1001])
+def test_norm_gelu_and_sums(build, width):
+    lib, rng = open_build(build), np.random.default_rng(width)
+    x = rng.standard_normal((7, width), np.float32) * np.float32([0, 1e-3, 1, 1, 3, 30, 1e5])[:, None]
+    gain, found, x64 = rng.standard_normal(width, np.float32), np.empty_like(x), np.float64(x)
+    job = kernels.RowsJob(x.ctypes.data, gain.ctypes.data, found.ctypes.data, 7, width, 1e-6)
+    run_op(lib.mb_rms_norm, job, 3)
+    np.testing.assert_allclose(found, x64 * gain / np.sqrt(np.mean(x64**2, 1, keepdims=True) + 1e-6), rtol=2e-6)
+    run_op(lib.mb_gelu_tanh, job, 3)
+    np.testing.assert_allclose(found, gelu(x64), rtol=2e-6, atol=1e-7)
+
+    terms = [rng.standard_normal((7, width + 2), np.float32) for _ in range(3)]
+    sources = (ctypes.c_void_p * 3)(*(term[:, 2:].ctypes.data for term in terms))
+    piece = kernels.CombinePiece(found.ctypes.data, sources, 3, 7, 4 * width, 4 * width, 4 * width + 8)
+    run_op(lib.mb_combine, kernels.CombineJob(ctypes.pointer(piece), 1), 3)
+    np.testing.assert_array_equal(found, (terms[0] + terms[1] + terms[2])[:, 2:])
+
+
+def test_all_of_the_above_under_address_sanitizer(tmp_path):
+    cmake = [sys.executable, "-m", "cmake"]
+    subprocess.run([*cmake, "-S", ROOT, "-B", tmp_path, "-DMB_SANITIZE=ON"], check=True, timeout=100)
+    subprocess.run(
+        [*cmake, "--build", tmp_path, "-j2", "--target", *kernels.runnable_builds()], check=True, timeout=200
+    )
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True, timeout=10).strip()
+    environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "SANITIZED_KERNELS": str(tmp_path)}
+    done = run_python("-m", "pytest", __file__, "-qs", "-k", "not sanitizer", env=os.environ | environment)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -1,0 +1,122 @@
+"""Plans, run in numpy."""
+
+import pickle
+from collections import Counter
+
+import numpy as np
+import pytest
+from random_programs import RandomProgram
+from safetensors.numpy import load_file
+from support import relative_error, save_seeded_t5, transformers_encoder, transformers_states
+
+import meta_backend as mb
+from meta_backend.graph.dtypes import F32, I32, TensorType
+from meta_backend.graph.tracing import trace
+from meta_backend.sharding import planner
+from meta_backend.sharding.policy import Sharding
+from meta_backend.sharding.simulate import simulate
+from meta_backend.tasks.recipe import EncoderRecipe
+
+
+def plan_of(function, weights, x, policy, devices):
+    types = {name: TensorType(array.shape, F32) for name, array in weights.items()}
+    graph, _ = trace(function, types, {"x": TensorType(x.shape, I32 if x.dtype.kind == "i" else F32)})
+    return Sharding(policy, types, ["x"], devices).plan(graph)
+
+
+def kinds(plan):
+    return Counter(step.kind for step in plan.collectives)
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3, 5, 7])
+@pytest.mark.parametrize("scatter_from_bytes", [0, planner.SCATTER_MIN_BYTES])
+def test_any_valid_policy_gives_numpys_answer(devices, scatter_from_bytes, monkeypatch):
+    monkeypatch.setattr(planner, "SCATTER_MIN_BYTES", scatter_from_bytes)
+    for seed in range(200):
+        program = RandomProgram(seed, devices)
+        for policy in (program.policy, "tensor", "batch"):
+            plan = pickle.loads(pickle.dumps(plan_of(program, program.weights, program.x, policy, devices)))
+            for found, expected in zip(
+                simulate(plan, {**program.weights, "x": program.x}), program.expected, strict=True
+            ):
+                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, err_msg=f"seed {seed}")
+
+
+def mlp(w, x):
+    return mb.ops.linear(mb.ops.relu(mb.ops.linear(x, w["up"])), w["down"], w["bias"])
+
+
+@pytest.mark.parametrize(
+    ("policy", "expected"),
+    [
+        ("mirrored", {}),
+        ("batch", {}),
+        ("tensor", {"all_reduce": 1}),
+        ({"up": mb.split(0), "down": mb.split(1)}, {"all_reduce": 1}),
+        ({"up": mb.split(0), "down": mb.split(0)}, {"all_gather": 1}),
+        ({"up": mb.split(0, [5, 7]), "down": mb.split(1)}, {"all_gather": 1, "all_reduce": 1}),
+    ],
+)
+def test_collectives_of_an_mlp(policy, expected):
+    weights = {"up": np.ones((12, 4)), "down": np.ones((4, 12)), "bias": np.ones(4)}
+    assert kinds(plan_of(mlp, weights, np.ones((6, 4)), policy, 2)) == expected
+
+
+def test_two_partial_sums_are_added_before_one_reduction():
+    def both(w, x):
+        return mb.ops.linear(x, w["a"]) + mb.ops.linear(x, w["b"])
+
+    plan = plan_of(both, {"a": np.ones((3, 4)), "b": np.ones((3, 4))}, np.ones((2, 4)), mb.split(1), 2)
+    assert kinds(plan) == {"all_reduce": 1}
+
+
+@pytest.mark.parametrize("devices", [2, 3, 8, 64])
+def test_tensor_costs_t5_two_reductions_a_layer(small, devices):
+    recipe = EncoderRecipe(small)
+    plan = recipe.sharding("tensor", devices).plan(recipe.trace([256])[0])
+    reductions = [step.label.split(".")[-2] for step in plan.collectives if step.kind != "all_gather"]
+    assert reductions == ["shared"] + ["o", "wo"] * 8
+    assert kinds(plan)["all_gather"] == (0 if devices == 2 else 16)
+
+
+@pytest.mark.parametrize("devices", [2, 3, 5, 8])
+def test_tensor_gives_each_device_an_equal_share(small, devices):
+    recipe = EncoderRecipe(small)
+    graph, _ = recipe.trace([8])
+    held = recipe.sharding("tensor", devices).plan(graph).weight_bytes()
+    one_head = 8 * 4 * 64 * 512 * 4
+    assert max(held) - min(held) < (one_head * 1.01 if 6 % devices else 0.005 * max(held))
+    assert sum(held) < 1.005 * sum(value.nbytes for value in graph.weights.values())
+
+
+def test_batch_cuts_between_sequences_and_needs_no_collective(small):
+    recipe = EncoderRecipe(small)
+    plan = recipe.sharding("batch", 2).plan(recipe.trace([10, 30, 25, 7])[0])
+    assert plan.placements["input_ids"].sizes() == (40, 32)
+    assert not plan.collectives
+
+
+@pytest.mark.parametrize(("heads", "shares"), [(4, (2, 1, 1)), (64, (22, 21, 21))])
+def test_heads_stay_whole(tmp_path, heads, shares):
+    recipe = EncoderRecipe(save_seeded_t5(tmp_path, num_heads=heads))
+    placements = recipe.sharding("tensor", 3).plan(recipe.trace([5])[0]).placements
+    prefix = "encoder.block.0.layer.0.SelfAttention"
+    assert placements[f"{prefix}.relative_attention_bias.weight"].sizes() == shares
+    assert {placements[f"{prefix}.{part}.weight"].sizes() for part in "qkvo"} == {tuple(8 * n for n in shares)}
+
+
+def test_t5_is_right_under_random_policies(tmp_path):
+    recipe, tensors = EncoderRecipe(save_seeded_t5(tmp_path)), load_file(tmp_path / "model.safetensors")
+    rng, lengths = np.random.default_rng(0), [5, 9, 3]
+    tensors |= {"input_ids": rng.integers(96, size=sum(lengths)), "key_mask": np.zeros(sum(lengths))}
+    reference = transformers_encoder(tmp_path)
+    rows = np.split(tensors["input_ids"], np.cumsum(lengths)[:-1])
+    expected = np.concatenate([transformers_states(reference, ids[None])[0] for ids in rows])
+
+    def anyhow(info, devices):
+        axis = int(rng.choice([0, 1, 10]))
+        return {"axis": axis, "ne": rng.multinomial(info.ne[axis % 10], np.ones(devices) / devices).tolist()}
+
+    for devices in [2, 3, 5, 9] * 8:
+        (found,) = simulate(recipe.sharding(anyhow, devices).plan(recipe.trace(lengths)[0]), tensors)
+        assert relative_error(found, expected) < 1e-5
