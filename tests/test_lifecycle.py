@@ -57,7 +57,7 @@ def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
         import ray
         from meta_backend.cluster import local_ray
         with local_ray._quiet_environment():
-            local_ray._start_on_loopback()
+            local_ray._start_on_loopback(2)
             job = ray.get_runtime_context().get_job_id()
             with mb.Mesh("3xcpu") as mesh:
                 use(mesh)

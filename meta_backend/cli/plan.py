@@ -38,7 +38,12 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     tensors = []
     for value in {value.name: value for value in (*graph.inputs.values(), *graph.weights.values())}.values():
         placement, stored = plan.placements[value.name], recipe.types.get(value.name, value)
-        entry = {"name": value.name, "type": stored.dtype.name, "shape": value.shape, "placement": "mirrored"}
+        entry: dict[str, Any] = {
+            "name": value.name,
+            "type": stored.dtype.name,
+            "shape": value.shape,
+            "placement": "mirrored",
+        }
         if isinstance(placement, Split):
             entry |= {"placement": "split", "dim": placement.dim, "sizes": placement.sizes()}
         tensors.append(entry)

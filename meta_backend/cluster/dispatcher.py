@@ -30,7 +30,7 @@ class Dispatcher:
     def group(self) -> ActorGroup:
         """For jobs. The live actors: new ones if the last failed."""
         if self._group is None:
-            self._resources.enter_context(ray_session())
+            self._resources.enter_context(ray_session(len(self._names)))
         if self._group is None or not self._group.alive:
             self._group = ActorGroup(self._names, self._threads, self._timeout, self._is_abandoned)
         return self._group

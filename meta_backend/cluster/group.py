@@ -22,7 +22,12 @@ _PLACEMENT_SECONDS = 60.0
 _EXIT_SECONDS = 5.0
 _RESTART_NOTE = "the next call starts the devices again"
 
-_Actor: Any = ray.remote(num_cpus=_CPU_SHARE, concurrency_groups={HEALTH: 1}, enable_task_events=False)(DeviceActor)
+_ACTOR_OPTIONS: dict[str, Any] = {
+    "num_cpus": _CPU_SHARE,
+    "concurrency_groups": {HEALTH: 1},
+    "enable_task_events": False,
+}
+_Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
 
 
 class ActorGroup:

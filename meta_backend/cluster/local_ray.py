@@ -5,15 +5,18 @@ import ipaddress
 import logging
 import os
 import secrets
+import subprocess
+import sys
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
+import psutil
 import ray
-from ray._private import node, ray_constants
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._private import node, ray_constants, worker
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from meta_backend.errors import DeviceError
 
@@ -28,14 +31,14 @@ _owner: "_Owner | None" = None
 
 
 @contextlib.contextmanager
-def ray_session() -> Iterator[None]:
+def ray_session(devices: int) -> Iterator[None]:
     global _users, _owner
     with _lock:
         if not ray.is_initialized():
             if _owner:  # someone else shut our Ray down
                 _owner.stop(shut_down=False)
             _owner = None
-            _owner = _Owner()
+            _owner = _Owner(devices)
         _users += 1
     try:
         yield
@@ -50,7 +53,8 @@ def ray_session() -> Iterator[None]:
 class _Owner:
     """Runs Ray from a thread of its own: Linux kills Ray's processes when the thread that started them ends."""
 
-    def __init__(self) -> None:
+    def __init__(self, devices: int) -> None:
+        self._devices = devices
         self._started: Future[None] = Future()
         self._stopping = threading.Event()
         self._shut_down = True
@@ -74,7 +78,8 @@ class _Owner:
             try:
                 if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
                     stack.enter_context(_quiet_environment())
-                    _start_on_loopback()
+                    _start_on_loopback(self._devices)
+                    stack.enter_context(_start_reaper())
                 else:
                     ray.init(logging_level=logging.ERROR)
                 self._started.set_result(None)
@@ -112,11 +117,18 @@ def _reread_auth_settings() -> None:
     AuthenticationTokenLoader.instance().reset_cache()
 
 
+def _start_reaper() -> subprocess.Popen[bytes]:
+    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
+    command = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "reaper.py"), *pids]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+
+
 def _skip(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _start_on_loopback() -> None:
+def _start_on_loopback(devices: int) -> None:
     loopback = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     with (
         # Ray read these two when it was imported.
@@ -124,16 +136,18 @@ def _start_on_loopback() -> None:
         mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # Even with the dashboard off, its process would start and look for cloud metadata addresses.
         mock.patch.object(node.Node, "start_api_server", _skip),
+        # It prints to standard output about things that we raise as errors, or mean to do.
+        mock.patch.object(worker, "listen_error_messages", _skip),
     ):
-        context = ray.init(
+        ray.init(
             address="local",
             include_dashboard=False,
-            # Ray starts an idle worker for each CPU. Devices reserve only a token share.
-            num_cpus=2,
+            # Ray starts a worker for each CPU ahead of time. Later devices fit too: they reserve a token share.
+            num_cpus=devices,
             object_store_memory=_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
             log_to_driver=False,
         )
-    address = context.address_info["node_ip_address"]
+    address = ray.util.get_node_ip_address()
     if loopback and not ipaddress.ip_address(address).is_loopback:
         raise DeviceError(f"it bound {address} instead of loopback; call ray.init yourself before making a Mesh")

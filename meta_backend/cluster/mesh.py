@@ -29,9 +29,10 @@ class Mesh:
         check_threads(threads)
         if not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above zero")
-        self._dispatcher = dispatcher = Dispatcher(self._names, threads, timeout)
+        dispatcher = Dispatcher(self._names, threads, timeout)
+        self._dispatcher: Dispatcher = dispatcher
         try:
-            self._threads = dispatcher.call(dispatcher.group).threads
+            self._threads: int = dispatcher.call(dispatcher.group).threads
         except BaseException:
             dispatcher.close()
             raise

@@ -6,22 +6,26 @@ import importlib.metadata
 import os
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
 import platformdirs
 import pydantic
 
 from meta_backend.device.matmul_kernels import KERNELS
+from meta_backend.graph.dtypes import WEIGHT_TYPES
 from meta_backend.native import ggml, kernels
 
 Outcomes = dict[str, pydantic.PositiveFloat | Literal["crashed", "inaccurate", "overflows"]]
 """For each kernel that applies to a case: its GFLOPS, or why it cannot be used."""
 
 
+_CaseName = Annotated[str, pydantic.StringConstraints(pattern=rf"^({'|'.join(WEIGHT_TYPES)})/[a-z]+$")]
+
+
 class _File(pydantic.BaseModel):
     version: Literal[1]
     key: dict[str, str]
-    cases: dict[str, Outcomes]
+    cases: dict[_CaseName, Outcomes]
 
 
 def cache_folder() -> Path:

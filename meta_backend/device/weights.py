@@ -67,7 +67,13 @@ def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Ke
     context = Context(1)
     tensor = context.tensor(shape, F32 if role is Role.DENSE else dtype)
     repacking = backend.extra_buffer_types[kernel.buffer_type] if kernel and kernel.buffer_type else None
-    buffer = gg.backend_alloc_ctx_tensors_from_buft(context.handle, repacking or backend.buffer_type)
+    pages = None if repacking else zeroed_pages(gg.nbytes(tensor))
+    if pages is None:
+        buffer = gg.backend_alloc_ctx_tensors_from_buft(context.handle, repacking)
+    else:
+        # ggml would use malloc, which keeps much of what an unloaded model held.
+        buffer = gg.backend_cpu_buffer_from_ptr(pages.ctypes.data, pages.size)
+        gg.backend_tensor_alloc(buffer, tensor, pages.ctypes.data)
     if not buffer:
         raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
     weakref.finalize(context, gg.backend_buffer_free, buffer)
@@ -79,7 +85,7 @@ def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Ke
             chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
         gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
         offset += chunk.nbytes
-    return Stored(tensor, kernel, context)
+    return Stored(tensor, kernel, (context, pages))
 
 
 def _rounded_chunk(unit: int) -> int:
@@ -100,6 +106,6 @@ def _repack(source: LazyTensor) -> np.ndarray:
 
 
 def return_freed_memory() -> None:
-    """glibc otherwise keeps what an unloaded model held."""
+    """glibc otherwise keeps what the programs of an unloaded model held."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)

@@ -12,6 +12,14 @@ from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.huggingface_folder import CONFIG, INDEX, WEIGHTS
 
 
+def _fetch(name: str, folder: Path, file: str) -> bool:
+    """The folder is named after the commit, which keeps all files to one revision."""
+    try:
+        return bool((folder / file).exists() or huggingface_hub.hf_hub_download(name, file, revision=folder.name))
+    except errors.EntryNotFoundError:
+        return False
+
+
 def read_hub(name: str, accept: Callable[[Checkpoint], object], headers_only: bool) -> Checkpoint:
     """`accept` sees the settings first, so that an unsupported model is refused before its download."""
     try:
@@ -20,17 +28,8 @@ def read_hub(name: str, accept: Callable[[Checkpoint], object], headers_only: bo
         checkpoint.source = name
         accept(checkpoint)
 
-        def fetch(file: str) -> bool:
-            """The folder is named after the commit, which keeps all files to one revision."""
-            try:
-                return bool(
-                    (folder / file).exists() or huggingface_hub.hf_hub_download(name, file, revision=folder.name)
-                )
-            except errors.RemoteEntryNotFoundError:
-                return False
-
         if not (folder / WEIGHTS).exists():
-            fetch(INDEX)
+            _fetch(name, folder, INDEX)
         files = huggingface_folder.weight_files(folder)
         if headers_only and not all((folder / file).exists() for file in files):
             for file in files:
@@ -38,10 +37,14 @@ def read_hub(name: str, accept: Callable[[Checkpoint], object], headers_only: bo
                 for tensor, entry in header.tensors.items():
                     checkpoint.add(tensor, entry.dtype, tuple(entry.shape), folder / file, (0, 0), 0)
             return checkpoint
-        if not all(map(fetch, files)):
-            raise ModelFileError(f"{name} has no {WEIGHTS}; if it has pytorch_model.bin: {signature.PICKLE_ADVICE}")
-        if not headers_only and not fetch("tokenizer.json"):
-            fetch("spiece.model")
+        for file in files:
+            if not _fetch(name, folder, file):
+                raise ModelFileError(
+                    f"cannot get {file} of {name}: either the hub is out of reach, or the model has only "
+                    f"pytorch_model.bin ({signature.PICKLE_ADVICE})"
+                )
+        if not headers_only and not _fetch(name, folder, "tokenizer.json"):
+            _fetch(name, folder, "spiece.model")
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ModelFileError(

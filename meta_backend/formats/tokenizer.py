@@ -18,6 +18,9 @@ class TextTokenizer:
     def __init__(self, tokenizer: Tokenizer) -> None:
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        # transformers imposes this on T5, whatever tokenizer.json says. It decides what spaces become.
+        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
         self._tokenizer = tokenizer
 
     def encode(self, prompts: Sequence[str]) -> list[list[int]]:
@@ -73,7 +76,6 @@ def _unigram(pieces: list[tuple[str, float, int]], charsmap: bytes, sentinels: b
     tokenizer = Tokenizer(models.Unigram(vocabulary, types.index(TokenType.UNKNOWN), TokenType.BYTE in types))
     if charsmap:
         tokenizer.normalizer = normalizers.Precompiled(charsmap)
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
     special = [text for text, _, kind in pieces if kind in (TokenType.CONTROL, TokenType.UNKNOWN)]
     if sentinels and not any("<extra_id_" in text for text, _ in vocabulary):
         # transformers appends these after the SentencePiece vocabulary, last first.

@@ -33,8 +33,17 @@ class TypeTraits(ctypes.Structure):
     )
 
 
-_CODES = {"v": None, "p": c_void_p, "s": c_char_p, "b": c_bool, "i": c_int, "l": c_int64, "z": c_size_t, "f": c_float}
-_CODES.update(P=InitParams)
+_CODES: dict[str, Any] = {
+    "v": None,
+    "p": c_void_p,
+    "s": c_char_p,
+    "b": c_bool,
+    "i": c_int,
+    "l": c_int64,
+    "z": c_size_t,
+    "f": c_float,
+    "P": InitParams,
+}
 
 # The result, then the arguments, as in ggml.h, ggml-alloc.h, ggml-backend.h and ggml-cpu.h.
 _SIGNATURES = {
@@ -44,6 +53,7 @@ _SIGNATURES = {
     "tensor_overhead": "z",
     "graph_overhead_custom": "zzb",
     "get_type_traits": "pi",
+    "nbytes": "zp",
     "get_data": "pp",
     "quantize_chunk": "zipplllp",
     "set_input": "vp",
@@ -87,6 +97,8 @@ _SIGNATURES = {
     "backend_buft_name": "sp",
     "backend_buft_alloc_buffer": "ppz",
     "backend_alloc_ctx_tensors_from_buft": "ppp",
+    "backend_cpu_buffer_from_ptr": "ppz",
+    "backend_tensor_alloc": "ippp",
     "backend_buffer_free": "vp",
     "backend_tensor_set": "vppzz",
     "backend_tensor_get": "vppzz",
@@ -110,7 +122,7 @@ class _Functions:
     def __getattr__(self, name: str) -> Callable[..., Any]:
         if name not in _SIGNATURES:
             raise AttributeError(name)
-        prototype = ctypes.CFUNCTYPE(*(_CODES[code] for code in _SIGNATURES[name]))  # type: ignore[arg-type]
+        prototype = ctypes.CFUNCTYPE(*(_CODES[code] for code in _SIGNATURES[name]))
         function = ctypes.cast(getattr(_binding().lib, f"ggml_{name}"), prototype)
         setattr(self, name, function)
         return function

@@ -111,7 +111,7 @@ class _Planner:
 
     def _scatter(self, value: Value) -> Split | None:
         members = len(self.group)
-        if members < SCATTER_MIN_DEVICES or value.nbytes < SCATTER_MIN_BYTES or value.shape[0] < members:
+        if members < SCATTER_MIN_DEVICES or value.nbytes < SCATTER_MIN_BYTES or value.shape[:1] < (members,):
             return None
         return Split(0, (even_sizes(value.shape[0], members),))
 
