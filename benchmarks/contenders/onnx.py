@@ -22,7 +22,8 @@ def export(folder, path):
 
     sizes = {"input_ids": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim.DYNAMIC}}
     example = {"input_ids": torch.ones(2, 9, dtype=torch.int64)}
-    torch.onnx.export(load_model(folder), (), path, kwargs=example, dynamic_shapes=sizes, external_data=True)
+    model = load_model(folder, attn_implementation="eager")  # the exporter fails on T5's SDPA
+    torch.onnx.export(model, (), path, kwargs=example, dynamic_shapes=sizes, external_data=True)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,8 @@ import torch
 import transformers
 
 
-def load_model(path, dtype="float32"):
-    return transformers.T5EncoderModel.from_pretrained(path, dtype=getattr(torch, dtype)).eval()
+def load_model(path, dtype="float32", **options):
+    return transformers.T5EncoderModel.from_pretrained(path, dtype=getattr(torch, dtype), **options).eval()
 
 
 @contextlib.contextmanager
