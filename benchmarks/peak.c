@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define STEPS 1000000
+#define STEPS 200000
 #define SUMS 12
 
 static double now(void) {
@@ -17,8 +17,8 @@ static double now(void) {
 
 #define BEST(name, flops_per_step, step)                                        \
     do {                                                                        \
-        double best = 1e9;                                                      \
-        for (int trial = 0; trial < 30; trial++) {                              \
+        double best = 1e9, stop = now() + 2;                                    \
+        while (now() < stop) {                                                    \
             double start = now();                                               \
             for (int s = 0; s < STEPS; s++) { step; }                           \
             double took = now() - start;                                        \

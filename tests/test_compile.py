@@ -42,7 +42,7 @@ def test_any_valid_policy_gives_numpys_answer(meshes, devices, monkeypatch):
 def test_more_shapes_than_the_program_cache_holds(meshes, rng):
     w = {"up": rng.normal(size=(50, 7)), "down": rng.normal(size=(9, 50)), "bias": rng.normal(size=9)}
     run = meshes(2).compile(mlp, w, policy={"up": mb.split(0), "down": mb.split(1)})
-    for rows in [*range(1, 40), 5000, 39, 1, 5000]:
+    for rows in [*range(1, 80), 5000, 79, 1, 5000]:
         x = rng.normal(size=(7, rows)).T
         assert relative_error(run(x=x), np.maximum(x @ w["up"].T, 0) @ w["down"].T + w["bias"]) < 1e-5
     assert run(np.ones((0, 7))).shape == (0, 9)

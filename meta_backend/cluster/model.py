@@ -24,7 +24,7 @@ from meta_backend.sharding.placement import Split
 from meta_backend.sharding.policy import Policy, Sharding
 from meta_backend.sharding.program import Plan, WeightKey
 
-CACHED_PROGRAMS = 16
+CACHED_PROGRAMS = 64
 _LOAD_BATCH_BYTES = 64 << 20
 
 Progress = Callable[[str, int, int], None]

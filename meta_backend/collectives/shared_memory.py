@@ -11,7 +11,8 @@ import mmap
 import os
 import struct
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from meta_backend.errors import DeviceError
@@ -58,6 +59,7 @@ class SharedMemoryCommunicator:
         self._headers = mmap.mmap(self._descriptor, ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
         self._slots: list[mmap.mmap] = []
+        self._prepared: weakref.WeakValueDictionary[Hashable, Callable[[], None]] = weakref.WeakValueDictionary()
         self._posted = self._epoch = self._sequence = 0
 
     def begin(self, epoch: int) -> None:
@@ -66,6 +68,11 @@ class SharedMemoryCommunicator:
     def prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         if step.group != tuple(range(self._ranks)):
             raise DeviceError(f"a collective over ranks {step.group} reached a group of {self._ranks}")
+        # Layers repeat their exchanges at the same few addresses.
+        key = (step.kind, step.whole.shape, step.split, source, result)
+        return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
+
+    def _prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         size = step.whole.nbytes
         if not self._slots or len(self._slots[0]) < size:
             length = 1 << size.bit_length()

@@ -9,7 +9,8 @@ from meta_backend.graph.dtypes import DType, Shape
 MAX_DIMS = 4
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+# Values and nodes are never changed, but not frozen: that would triple the time to make and send a plan.
+@dataclass(eq=False, slots=True)
 class Value:
     """One tensor of a graph. Values compare by identity."""
 
@@ -21,13 +22,19 @@ class Value:
     def nbytes(self) -> int:
         return self.dtype.nbytes(self.shape)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Value, (self.shape, self.dtype, self.name)
 
-@dataclass(frozen=True, eq=False, slots=True)
+
+@dataclass(eq=False, slots=True)
 class Node:
     op: str
     inputs: tuple[Value, ...]
     output: Value
     attrs: dict[str, Any] = field(default_factory=dict)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Node, (self.op, self.inputs, self.output, self.attrs)
 
 
 class Role(enum.Enum):

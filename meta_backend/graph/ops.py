@@ -42,7 +42,7 @@ def _binary(op: str, a: Operand, b: Operand) -> Tensor:
     graph = graph_of(a, b)
     left, right = _floats(op, graph, a), _floats(op, graph, b)
     try:
-        shape = np.broadcast_shapes(left.shape, right.shape)
+        shape = left.shape if left.shape == right.shape else np.broadcast_shapes(left.shape, right.shape)
     except ValueError:
         raise InputError(f"{op}: shapes {left.shape} and {right.shape} do not broadcast") from None
     return record(graph, op, (left, right), shape)

@@ -126,5 +126,6 @@ def library() -> ctypes.CDLL:
     return open_library(build_path(chosen_build()))
 
 
+@functools.cache
 def op_address(name: str) -> int | None:
     return ctypes.cast(getattr(library(), f"mb_{name}"), c_void_p).value

@@ -1,5 +1,6 @@
 """How one tensor lies on the devices along one axis of the device grid."""
 
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -56,11 +57,12 @@ Group = tuple[int, ...]
 """The ranks along one axis of the device grid. A placement's members are positions in it."""
 
 
-def local_shapes(shape: Shape, placement: Placement, members: int) -> list[Shape]:
+@functools.lru_cache(256)
+def local_shapes(shape: Shape, placement: Placement, members: int) -> tuple[Shape, ...]:
     if not isinstance(placement, Split):
-        return [shape] * members
+        return (shape,) * members
     before, after = shape[: placement.dim], shape[placement.dim + 1 :]
-    return [(*before, size, *after) for size in placement.sizes()]
+    return tuple((*before, size, *after) for size in placement.sizes())
 
 
 def even_sizes(total: int, members: int) -> tuple[int, ...]:

@@ -81,7 +81,8 @@ class _Planner:
         if rule.additive and all(self._own(value) == PARTIAL for value in node.inputs):
             wanted, result = [PARTIAL] * len(node.inputs), PARTIAL
         else:
-            cut = min(self._ways(node, rule), key=lambda way: self._cost(node, rule, way))
+            ways = list(self._ways(node, rule))
+            cut = min(ways, key=lambda way: self._cost(node, rule, way)) if ways[1:] else ways[0]
             wanted = [_placement(dims, cut) for dims in rule.operands]
             result = _result_placement(rule, cut)
 

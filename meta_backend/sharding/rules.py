@@ -4,6 +4,7 @@ Dimensions that share a *factor* are cut alike. A factor that the result lacks i
 cutting it leaves a partial sum. A dimension with no factor must be whole on every device.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping
@@ -35,6 +36,7 @@ class Rule:
     """Factors that may be cut only at these positions."""
 
 
+@functools.cache
 def _free(rank: int) -> Dims:
     return tuple(Factor(f"d{dim}") for dim in range(rank))
 

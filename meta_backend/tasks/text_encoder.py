@@ -86,6 +86,9 @@ class TextEncoder:
         states = np.empty((*ids.shape, architecture.settings.width), np.float32)
         for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths):
             (packed,) = self._model.run(self._compiled(call.lengths), call.inputs, timings)
+            if packed.size == states.size:
+                states = packed.reshape(states.shape)
+                continue
             for into, rows in zip(states[call.first :], np.split(packed, np.cumsum(call.lengths)[:-1]), strict=False):
                 into[: len(rows)], into[len(rows) :] = rows, rows[-1]
         if zero_padding:

@@ -1,0 +1,39 @@
+"""The package as users get it: built by pip, and run outside the checkout."""
+
+import os
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+from support import ROOT, run_python
+
+
+def pip(*arguments):
+    done = run_python("-m", "pip", *arguments)
+    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_installs_and_encodes_without_torch(tmp_path, route):
+    source = f"git+{ROOT.as_uri()}"
+    if route == "wheel":
+        pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
+        (source,) = tmp_path.glob("*.whl")
+        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(source).namelist()} == {"meta_backend"}
+
+    # A new environment that borrows this one's dependencies, but neither its copy of the package nor torch.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True, timeout=60)
+    pip("--python", tmp_path / "env/bin/python", "install", "--no-deps", source)
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    (site / "torch.py").write_text("raise ImportError('the core must not need torch')")
+
+    command = [tmp_path / "env/bin/meta-backend", "encode", "google/flan-t5-small", "fox", "--devices", "2xcpu"]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    done = subprocess.run(
+        [*command, "-o", "fox.npy"], cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=200
+    )
+    assert done.returncode == 0, done.stderr
+    assert "hidden states of shape (1, 3, 512)" in done.stdout
