@@ -60,6 +60,9 @@ def entries(files, arguments):
             yield Entry(report.OURS, name, "ours", {"path": path, "devices": devices, "threads": threads})
         if "llama.cpp" in peers:
             yield Entry("llama.cpp", name, "llama", {"path": path, "threads": cores})
+        # Its repacked kernels are not always its fastest.
+        if "llama.cpp" in peers and name not in FLOAT_TYPES:
+            yield Entry("llama.cpp --no-repack", name, "llama", {"path": path, "threads": cores, "repack": False})
         if name == "F32" and "onnxruntime" in peers:
             yield Entry("onnxruntime", name, "onnx", {"path": str(files.onnx()), "threads": cores})
         if name == "F32" and "dtensor" in peers and cores > 1:

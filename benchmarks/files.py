@@ -1,10 +1,12 @@
 """The benchmark's model files, made once and kept in a work folder."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
@@ -78,13 +80,14 @@ class ModelFiles:
         from safetensors.torch import save_file
 
         layers, width, hidden = int(self.name.removeprefix("xxl-")), _XXL["d_model"], _XXL["d_ff"]
-        generator, index = torch.Generator().manual_seed(0), {}
         folder.mkdir()
 
-        def normal(*shape, std, mean=0.0):
-            return torch.empty(shape).normal_(mean, std, generator=generator).bfloat16()
+        def write_layer(layer):
+            generator = torch.Generator().manual_seed(layer)
 
-        for layer in range(layers):
+            def normal(*shape, std, mean=0.0):
+                return torch.empty(shape).normal_(mean, std, generator=generator).bfloat16()
+
             tensors = {f"{part}.layer_norm": normal(width, std=0.1, mean=1) for part in "01"}
             tensors["0.SelfAttention.q"] = normal(width, width, std=(width * _XXL["d_kv"]) ** -0.5)
             tensors |= {f"0.SelfAttention.{part}": normal(width, width, std=width**-0.5) for part in "kvo"}
@@ -98,8 +101,10 @@ class ModelFiles:
                 tensors["encoder.final_layer_norm.weight"] = normal(width, std=0.1, mean=1)
             shard = f"model-{layer + 1:05}-of-{layers:05}.safetensors"
             save_file(tensors, folder / shard, {"format": "pt"})
-            index |= dict.fromkeys(tensors, shard)
+            return dict.fromkeys(tensors, shard)
 
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            index = {name: shard for written in pool.map(write_layer, range(layers)) for name, shard in written.items()}
         config = _XXL | {"architectures": ["T5EncoderModel"], "model_type": "t5", "num_layers": layers}
         config |= {"feed_forward_proj": "gated-gelu", "layer_norm_epsilon": 1e-6, "relative_attention_num_buckets": 32}
         (folder / "config.json").write_text(json.dumps(config))

@@ -1,12 +1,15 @@
-"""One matmul through two real actors, under four splits, against plain ggml on one CPU."""
+"""One matmul through two real actors, under four splits, against plain ggml on one CPU.
+
+It takes two GPUs if there are two. An argument such as cuda:0,cpu names other devices.
+"""
 
 import ctypes
 import sys
 
-import ggml
 import numpy as np
 
 import meta_backend as mb
+from meta_backend.native.gpus import usable_gpus
 
 # A weight of ne [32, 64] and an input of ne [32, 8]. NumPy lists the same sizes outermost first.
 WEIGHT_SHAPE, INPUT_SHAPE = (64, 32), (8, 32)
@@ -20,6 +23,8 @@ SPLITS = {
 
 
 def reference(weight, x):
+    import ggml  # only now: a CUDA build imports only after the package has loaded it
+
     context = ggml.ggml_init(ggml.ggml_init_params(mem_size=16 << 20, mem_buffer=None, no_alloc=False))
     operands = [ggml.ggml_new_tensor_2d(context, ggml.GGML_TYPE_F32, *array.shape[::-1]) for array in (weight, x)]
     for tensor, array in zip(operands, (weight, x), strict=True):
@@ -44,10 +49,12 @@ def split_weight(state):
 def main():
     rng = np.random.default_rng(42)
     weight, x = (rng.normal(0, 0.1, shape).astype(np.float32) for shape in (WEIGHT_SHAPE, INPUT_SHAPE))
+    gpus = [gpu.name for gpu in usable_gpus()][:2]
+    devices = sys.argv[1] if sys.argv[1:] else ",".join(gpus) if len(gpus) == 2 else None
     cpu, passed = reference(weight, x), True
 
-    print("Meta devices: 2x CPU (degenerate, no 2nd GPU)")
-    with mb.Mesh("2xcpu") as mesh:
+    print(f"Meta devices: {devices or '2x CPU (degenerate, no 2nd GPU)'}")
+    with mb.Mesh(devices or "2xcpu") as mesh:
         for label, state in SPLITS.items():
             meta = mesh.compile(matmul, {"weight": weight}, policy=split_weight(state))(x).ravel()
             print(f"{label}\n  out length: cpu={cpu.size} meta={meta.size}")

@@ -4,6 +4,9 @@ import pytest
 from support import download, write_gguf
 
 import meta_backend as mb
+from meta_backend.native import ggml
+
+ggml.quieten()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,7 +7,6 @@ import sys
 import time
 from pathlib import Path
 
-import ggml
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
@@ -32,6 +31,8 @@ def download(name):
 
 def quantize(array, type_name):
     """The bytes of `array` in a ggml type, a row for each row, and the values that they stand for."""
+    import ggml  # after conftest.py: a CUDA build imports only once the package has loaded it
+
     kind, array = Type[type_name], np.ascontiguousarray(array, np.float32)
     data = np.empty(gguf.quant_shape_to_byte_shape(array.shape, kind), np.uint8)
     source = array.ctypes.data_as(ggml.ggml_quantize_chunk.argtypes[1])
@@ -44,7 +45,7 @@ def transformers_states(model, input_ids, attention_mask=None):
 
     with torch.inference_mode():
         mask = None if attention_mask is None else torch.tensor(attention_mask)
-        return model(input_ids=torch.tensor(input_ids), attention_mask=mask).last_hidden_state.numpy()
+        return model(input_ids=torch.tensor(input_ids), attention_mask=mask).last_hidden_state.float().numpy()
 
 
 def transformers_encoder(folder):

@@ -77,7 +77,7 @@ def test_plan_loads_neither_ray_nor_ggml_and_downloads_no_weights(tmp_path):
 def test_devices(capsys):
     assert main(["devices", "--json", "--threads", "1"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report["devices"][0]["kind"] == "cpu"
+    assert report["devices"][0]["name"] == "cpu"
     assert {"F32", "Q4_K"} <= {choice["type"] for choice in report["kernels"]}
     assert all(choice["tried"][choice["default"]] >= choice["tried"][choice["exact"]] for choice in report["kernels"])
     assert main(["devices", "--threads", "1"]) == 0

@@ -8,7 +8,7 @@ import pytest
 
 import meta_backend as mb
 from meta_backend.collectives.shared_memory import Segment, SharedMemoryCommunicator
-from meta_backend.device.backend import Backend
+from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.graph.dtypes import F32
 from meta_backend.graph.ir import Value
 from meta_backend.sharding.program import Collective
@@ -16,7 +16,7 @@ from meta_backend.sharding.program import Collective
 
 def group(ranks, timeout=20):
     segment = Segment(ranks)
-    members = [SharedMemoryCommunicator(segment.path, r, ranks, timeout, Backend(1).combiner) for r in range(ranks)]
+    members = [SharedMemoryCommunicator(segment.path, r, ranks, timeout, CpuBackend(1).combiner) for r in range(ranks)]
     segment.release()
     return members
 
@@ -25,7 +25,7 @@ def all_reduce(member, ranks, data, epoch=1):
     result, value = np.empty_like(data), Value(data.shape, F32)
     step = Collective("all_reduce", tuple(range(ranks)), value, value, None, "")
     member.begin(epoch)
-    member.prepare(step, data.ctypes.data, result.ctypes.data)()
+    member.prepare_at(step, data.ctypes.data, result.ctypes.data)()
     return result
 
 

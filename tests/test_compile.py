@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+from packed_weights import quantized
 from random_programs import RandomProgram
-from support import WEIGHT_TYPES, quantize, relative_error
+from support import WEIGHT_TYPES, relative_error
 
 import meta_backend as mb
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph import dtypes
 from meta_backend.sharding import planner
 
 
@@ -17,11 +16,6 @@ def mlp(w, x):
 
 def matmul(w, x):
     return mb.ops.linear(x, w["w"])
-
-
-def quantized(array, type_name):
-    data, values = quantize(array, type_name)
-    return ArrayTensor.from_bytes(data, array.shape, dtypes.WEIGHT_TYPES[type_name]), np.float64(values)
 
 
 @pytest.fixture

@@ -11,9 +11,11 @@ _MOST_TOKENS = 512
 
 
 @contextlib.contextmanager
-def load(path, threads):
+def load(path, threads, repack=True):
     llama.llama_backend_init()
-    model = llama.llama_model_load_from_file(path.encode(), llama.llama_model_default_params())
+    loading = llama.llama_model_default_params()
+    loading.use_extra_bufts = repack
+    model = llama.llama_model_load_from_file(path.encode(), loading)
     params = llama.llama_context_default_params()
     params.n_ctx = params.n_batch = params.n_ubatch = _MOST_TOKENS
     params.n_threads = params.n_threads_batch = threads

@@ -12,8 +12,8 @@ from meta_backend.cluster.devices import check_threads
 from meta_backend.device.cores import allowed_cores, usable_cores
 from meta_backend.device.matmul_kernels import PRECISIONS, KernelOptions
 from meta_backend.device.probe import Case, Probe, rank
-from meta_backend.device.probe_cache import ProbeCache, cache_folder
-from meta_backend.native import ggml, kernels
+from meta_backend.device.probe_cache import Outcomes, ProbeCache, cache_folder
+from meta_backend.native import cuda, ggml, gpus, kernels
 
 _COMMON_CASES = [Case(name, "medium") for name in ("F32", "F16", "BF16", "Q8_0", "Q4_K")]
 
@@ -21,19 +21,35 @@ _COMMON_CASES = [Case(name, "medium") for name in ("F32", "F16", "BF16", "Q8_0",
 def run(arguments: argparse.Namespace) -> None:
     check_threads(arguments.threads)
     cores, memory = usable_cores(allowed_cores()), psutil.virtual_memory()
-    cpu = {"kind": "cpu", "name": ggml.cpu_name(), "cores": cores, "memory_bytes": memory.total}
-    cpu |= {"free_bytes": memory.available, "kernel_build": kernels.chosen_build(), "ggml_build": ggml.cpu_features()}
-    choices = _choices(arguments.threads, cores)
+    cpu = _device("cpu", ggml.cpu_name(), memory.available, memory.total)
+    cpu |= {"cores": cores, "kernel_build": kernels.chosen_build(), "ggml_build": ggml.cpu_features()}
+    cards = [_device(gpu.name, gpu.description, *ggml.device_memory(gpu.handle)) for gpu in gpus.usable_gpus()]
+    advice = gpus.why_unusable("cuda") if cuda.card_names() and not cards else None
+    choices = _choices(arguments.threads, cores) + [
+        c for g in cards for c in _ranked(g["name"], 1, ProbeCache(1, g["name"]).read())
+    ]
     if arguments.json:
-        print(json.dumps({"version": 1, "devices": [cpu], "cache": str(cache_folder()), "kernels": choices}, indent=1))
+        report = {"version": 1, "devices": [cpu, *cards], "advice": advice, "cache": str(cache_folder())}
+        print(json.dumps(report | {"kernels": choices}, indent=1))
         return
 
-    print(f"cpu: {cpu['name']}, {cores} usable cores, {size(memory.available)} of {size(memory.total)} free")
-    print(f"kernel build: {cpu['kernel_build']}\nggml build: {cpu['ggml_build']}\nprobe cache: {cache_folder()}\n")
+    for d in (cpu, *cards):
+        print(f"{d['name']}: {d['description']}, {size(d['free_bytes'])} of {size(d['memory_bytes'])} free")
+    if advice:
+        print(advice)
+    print(f"usable cores: {cores}\nkernel build: {cpu['kernel_build']}\nggml build: {cpu['ggml_build']}")
+    print(f"probe cache: {cache_folder()}\n")
     print_table(
-        ("weights", "size", ">threads", "default", "exact", "tried (GFLOPS)"),
-        ((c["type"], c["size"], c["threads"], c["default"], c["exact"], _tried(c["tried"])) for c in choices),
+        ("device", "weights", "size", ">threads", "default", "exact", "tried (GFLOPS)"),
+        (
+            (c["device"], c["type"], c["size"], c["threads"], c["default"], c["exact"], _tried(c["tried"]))
+            for c in choices
+        ),
     )
+
+
+def _device(name: str, description: str, free: int, total: int) -> dict[str, Any]:
+    return {"name": name, "description": description, "free_bytes": free, "memory_bytes": total}
 
 
 def _choices(threads: int | None, cores: int) -> list[dict[str, Any]]:
@@ -43,14 +59,17 @@ def _choices(threads: int | None, cores: int) -> list[dict[str, Any]]:
         known[threads or cores] |= {
             str(case): found for case, found in Probe(threads or cores).outcomes(_COMMON_CASES).items()
         }
+    return [choice for count, cases in known.items() for choice in _ranked("cpu", count, cases)]
+
+
+def _ranked(device: str, threads: int, cases: dict[str, Outcomes]) -> list[dict[str, Any]]:
     choices = []
-    for count, cases in known.items():
-        for name, outcomes in sorted(cases.items()):
-            case = Case(*name.split("/"))
-            best = {precision: rank(case, outcomes, KernelOptions(precision))[0] for precision in PRECISIONS}
-            choices.append({**case._asdict(), "threads": count, **best, "tried": outcomes})
+    for name, outcomes in sorted(cases.items()):
+        case = Case(*name.split("/"))
+        best = {precision: rank(case, outcomes, KernelOptions(precision))[0] for precision in PRECISIONS}
+        choices.append({"device": device, **case._asdict(), "threads": threads, **best, "tried": outcomes})
     return choices
 
 
-def _tried(outcomes: dict[str, float | str]) -> str:
+def _tried(outcomes: Outcomes) -> str:
     return ", ".join(f"{name} {found if isinstance(found, str) else round(found)}" for name, found in outcomes.items())

@@ -42,7 +42,9 @@ def run(arguments: argparse.Namespace) -> None:
         with _progress() as progress:
             started = time.perf_counter()
             progress("starting devices", 0, 0)
-            mesh = meshes.enter_context(Mesh(arguments.devices, threads=arguments.threads))
+            mesh = meshes.enter_context(
+                Mesh(arguments.devices, threads=arguments.threads, ratios=arguments.ratios, memory=arguments.memory)
+            )
             ready = time.perf_counter()
             encoder = TextEncoder(recipe, mesh, arguments.policy, options, progress)
             loaded = time.perf_counter()
@@ -65,8 +67,8 @@ def run(arguments: argparse.Namespace) -> None:
             print(f"wrote {trace}: open it in ui.perfetto.dev")
         if arguments.check:
             encoder.unload()
-            # The same thread count, and so the same kernels.
-            single = meshes.enter_context(Mesh("1xcpu", threads=mesh._threads))
+            # The first device again, with the same thread count, and so the same kernels.
+            single = meshes.enter_context(Mesh(devices[0], threads=mesh._threads))
             expected = TextEncoder(recipe, single, "mirrored", options)._encode(*request).last_hidden_state
             difference = result.last_hidden_state - expected
             relative = np.linalg.norm(difference) / np.linalg.norm(expected)
@@ -103,9 +105,9 @@ def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
     print_table(
         ("device", ">threads", ">weights", ">share"),
         (
-            (f"{rank} ({name})", mesh._threads, size(held[rank]), f"{held[rank] / whole:.1%}")
+            (f"{rank} ({name})", mesh._threads if name == "cpu" else "", size(held[rank]), f"{held[rank] / whole:.1%}")
             for rank, name in enumerate(mesh.devices)
         ),
     )
-    kernels = sorted({f"{kernel} for {case.type}" for case, kernel in encoder._model.kernels.items()})
+    kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.kernels})
     print(f"policy: {encoder._model.sharding.preset or 'custom'}; kernels: {', '.join(kernels)}")

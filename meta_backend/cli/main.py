@@ -10,11 +10,23 @@ from collections.abc import Sequence
 
 from meta_backend.errors import DeviceError, MetaBackendError
 
+
+def _numbers(text: str) -> list[float]:
+    return [float(item) for item in text.split(",")]
+
+
+def _sizes(text: str) -> str | list[str | None]:
+    return [item.strip() or None for item in text.split(",")] if "," in text else text
+
+
+_SPLITTING = ("--devices", "--policy", "--ratios", "--memory")
 _MODEL_HELP = "a hub name, a Hugging Face folder or a GGUF file"
 _OPTIONS: dict[str, dict] = {
-    "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu (default: auto)"},
+    "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
     "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
     "--policy": {"default": "auto", "metavar": "P", "help": "auto (default), tensor, batch, mirrored or a TOML file"},
+    "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
+    "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},
     "--json": {"action": "store_true", "help": "print JSON instead of tables"},
 }
 
@@ -26,7 +38,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
             parser.add_argument(option, **_OPTIONS[option])
         return parser
 
-    encode = command("encode", "Encode prompts and save their hidden states.", "--devices", "--threads", "--policy")
+    encode = command("encode", "Encode prompts and save their hidden states.", *_SPLITTING, "--threads")
     encode.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     encode.add_argument("text", metavar="TEXT", nargs="*", default=[], help="a prompt")
     encode.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line, or - for stdin")
@@ -43,7 +55,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
         "--profile", action="store_true", help="print the time of each op, and write a Perfetto trace beside the output"
     )
 
-    plan = command("plan", "Show how a model would be split. Reads no weights.", "--devices", "--policy", "--json")
+    plan = command("plan", "Show how a model would be split. Reads no weights.", *_SPLITTING, "--json")
     plan.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     plan.add_argument("--tokens", type=int, default=256, metavar="N", help="tokens in each prompt (default: 256)")
     plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")

@@ -1,6 +1,7 @@
 """meta-backend plan"""
 
 import argparse
+import functools
 import itertools
 import json
 from collections import defaultdict
@@ -8,9 +9,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from meta_backend.cli.display import fold, layer_pattern, print_table, size
+from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.devices import parse_devices
+from meta_backend.device.weights import ggml_supports
 from meta_backend.errors import InputError
+from meta_backend.graph.dtypes import TensorType
+from meta_backend.graph.ir import Role
+from meta_backend.native.gpus import usable_gpus
+from meta_backend.sharding.capacity import fit
 from meta_backend.sharding.placement import Split
+from meta_backend.sharding.program import Program
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.token_batch import check_length
 
@@ -33,7 +41,11 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     recipe = EncoderRecipe(arguments.model, headers_only=True)
     sharding = recipe.sharding(arguments.policy, len(names))
     graph, _ = recipe.trace([arguments.tokens] * arguments.batch)
-    plan = sharding.plan(graph)
+    allowance = Allowance.of(names, arguments.ratios, arguments.memory)
+    ratios, limits = allowance.ratios or sharding.ratios, allowance.limits([0] * len(names))
+    if limits:
+        ratios = fit(functools.partial(sharding.try_plan, graph), ratios, limits, adjustable=not allowance.ratios)
+    plan = sharding.try_plan(graph, ratios)
 
     tensors = []
     for value in {value.name: value for value in (*graph.inputs.values(), *graph.weights.values())}.values():
@@ -57,7 +69,8 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
         "tensors": tensors,
         "devices": [
-            {"rank": rank, "kind": name, "weight_bytes": weights, "activation_bytes": program.peak_activation_bytes()}
+            {"rank": rank, "name": name, "weight_bytes": weights, "activation_bytes": program.peak_activation_bytes()}
+            | {"on_cpu": _left_to_the_cpu(name, program)}
             for rank, (name, weights, program) in enumerate(zip(names, plan.weight_bytes(), plan.programs, strict=True))
         ],
         "collectives": [
@@ -65,6 +78,19 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
             for step in plan.collectives
         ],
     }
+
+
+def _left_to_the_cpu(name: str, program: Program) -> list[str]:
+    """The weights whose op a GPU of this host lacks. CUDA devices lack none."""
+    gpu = None if name.startswith(("cpu", "cuda")) else next((g for g in usable_gpus() if g.name == name), None)
+    return [
+        weight
+        for (weight, role), part in program.weights.items()
+        if gpu
+        and part.nbytes
+        and role is not Role.DENSE
+        and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
+    ]
 
 
 def _runs(sizes: Sequence[int]) -> str:
@@ -97,7 +123,7 @@ def _print(report: dict[str, Any]) -> None:
         ("device", ">weights", ">share", ">activations"),
         (
             (
-                f"{d['rank']} ({d['kind']})",
+                f"{d['rank']} ({d['name']})",
                 size(d["weight_bytes"]),
                 f"{d['weight_bytes'] / report['weight_bytes']:.1%}",
                 size(d["activation_bytes"]),
@@ -105,6 +131,11 @@ def _print(report: dict[str, Any]) -> None:
             for d in report["devices"]
         ),
     )
+
+    for d in report["devices"]:
+        if d["on_cpu"]:
+            weights = ", ".join(dict.fromkeys(map(layer_pattern, d["on_cpu"])))
+            print(f"device {d['rank']} ({d['name']}) lacks the ops for {weights}: they run on the CPU\n")
 
     steps = defaultdict(list)
     for step in report["collectives"]:

@@ -2,22 +2,35 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import ray
 
+from meta_backend.collectives import nccl
 from meta_backend.collectives.shared_memory import Segment, SharedMemoryCommunicator
+from meta_backend.collectives.staged import StagedCommunicator
 from meta_backend.device import cores
-from meta_backend.device.backend import Backend
-from meta_backend.device.executable import Timing
+from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.cuda_backend import CudaBackend
+from meta_backend.device.executable import Reply
 from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.device.open_backend import open_backend
 from meta_backend.device.probe import Case, Probe
 from meta_backend.device.runtime import Request, Runtime
 from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.native.ggml import gg
 from meta_backend.sharding.program import WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
+
+
+class Seat(NamedTuple):
+    rank: int
+    names: Sequence[str]
+    threads: int
+    cores: list[int]
+    segment: str
 
 
 class DeviceActor:
@@ -28,19 +41,47 @@ class DeviceActor:
     def locate(self) -> tuple[str, int]:
         return ray.get_runtime_context().get_node_id(), os.getpid()
 
-    def prepare_host(
-        self, devices: int, threads: int | None, allowed: list[int] | None
-    ) -> tuple[int, list[list[int]], str]:
-        """Called on rank 0 alone. Returns the threads and cores of each device, and the shared memory's path."""
-        self._shares = cores.share_cores(allowed or cores.allowed_cores(), devices, threads)
-        self._segment = Segment(devices)
-        return self._shares.threads, self._shares.cores, self._segment.path
+    def prepare_host(self, names: Sequence[str], threads: int | None, allowed: list[int] | None) -> list[Seat]:
+        """Called on rank 0 alone."""
+        allowed, cpus = allowed or cores.allowed_cores(), names.count("cpu")
+        self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
+        self._segment, own_cores = Segment(len(names)), iter(self._shares.cores)
+        return [
+            Seat(
+                rank,
+                names,
+                *((self._shares.threads, next(own_cores)) if name == "cpu" else (1, allowed)),
+                self._segment.path,
+            )
+            for rank, name in enumerate(names)
+        ]
 
-    def start(self, rank: int, devices: int, threads: int, allowed: list[int], segment: str, timeout: float) -> None:
-        cores.run_on(allowed)
-        backend = Backend(threads)
-        self._probe = Probe(threads)
-        self._runtime = Runtime(backend, SharedMemoryCommunicator(segment, rank, devices, timeout, backend.combiner))
+    def start(self, seat: Seat, timeout: float, card: str | None) -> str:
+        """Returns the hardware's name. `card` is the CUDA GPU to see, if Ray did not assign one."""
+        cores.run_on(seat.cores)
+        if card is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = card
+        self._seat, host = seat, CpuBackend(seat.threads)
+        self._backend = backend = open_backend(seat.names[seat.rank], host)
+        self._host_peers = SharedMemoryCommunicator(seat.segment, seat.rank, len(seat.names), timeout, host.combiner)
+        self._peers = self._host_peers if backend is host else StagedCommunicator(self._host_peers, backend)
+        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, self._peers)
+        nccl.configure(seat.rank, shares_a_card=len(set(seat.names)) < len(seat.names))
+        return gg.backend_dev_description(backend.device).decode()
+
+    def new_nccl_group(self) -> bytes | None:
+        return nccl.new_group_id()
+
+    def join_nccl_group(self, group_id: bytes) -> None:
+        assert isinstance(self._backend, CudaBackend)
+        place = (self._seat.rank, len(self._seat.names), self._backend.stream)
+        self._runtime = Runtime(self._backend, nccl.NcclCommunicator(group_id, *place, self._host_peers, self._peers))
+
+    def free_bytes(self) -> int:
+        return self._backend.free_bytes()
+
+    def speed(self, work: Mapping[Case, float], options: KernelOptions) -> float:
+        return self._probe.speed(work, options)
 
     def finish_host(self) -> None:
         self._segment.release()
@@ -56,5 +97,5 @@ class DeviceActor:
     def unload(self, model: int) -> None:
         self._runtime.unload(model)
 
-    def run(self, request: Request) -> tuple[dict[int, np.ndarray], list[Timing] | None]:
+    def run(self, request: Request) -> Reply:
         return self._runtime.run(request)

@@ -1,28 +1,32 @@
-"""Device lists such as "2xcpu". Importing this does not import Ray."""
+"""Device lists such as "2xcpu" and "cuda:0,cpu". Importing this does not import Ray."""
 
 import re
 
 from meta_backend.errors import InputError
+from meta_backend.native.gpus import KINDS, usable_gpus
 
 _ITEM = re.compile(r"(?:(\d+)\s*x\s*)?([a-z]+)(?::(\d+))?")
 
 
 def parse_devices(spec: str) -> list[str]:
-    """One name for each device."""
-    advice = 'write "auto", or a count and a kind such as "2xcpu"'
+    """One name for each device: "cpu", or a GPU's such as "cuda:0"."""
+    advice = 'write "auto", or a list such as "2xcpu" or "cuda:0,cpu"'
     if not isinstance(spec, str):
         raise InputError(f"devices is {spec!r}; {advice}")
     if spec.strip().lower() == "auto":
-        # One process with every core needs no collectives, and Ray's overhead only once.
-        return ["cpu"]
+        # On CPUs, one process with every core needs no collectives, and Ray's overhead only once.
+        return next(filter(None, ([gpu.name for gpu in usable_gpus(kind)] for kind in KINDS)), ["cpu"])
     names: list[str] = []
-    for item in spec.lower().split(","):
-        match = _ITEM.fullmatch(item.strip())
-        if not match or not 1 <= int(match[1] or 1) <= 4096:
-            raise InputError(f"cannot read {item.strip()!r} in the device list {spec!r}; {advice}")
-        if match[2] != "cpu" or match[3]:
-            raise InputError(f"{item.strip()!r} is not a supported device: only CPU devices are; {advice}")
-        names += ["cpu"] * int(match[1] or 1)
+    for item in map(str.strip, spec.lower().split(",")):
+        match = _ITEM.fullmatch(item)
+        if not match or not 1 <= (count := int(match[1] or 1)) <= 4096:
+            raise InputError(f"cannot read {item!r} in the device list {spec!r}; {advice}")
+        if match[2] in KINDS:
+            names += [f"{match[2]}:{int(match[3] or ordinal)}" for ordinal in range(count)]
+        elif match[2] == "cpu" and not match[3]:
+            names += ["cpu"] * count
+        else:
+            raise InputError(f"{item!r} is not a supported device: the kinds are cpu, {', '.join(KINDS)}; {advice}")
     return names
 
 

@@ -8,8 +8,9 @@ from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
 from meta_backend.cluster.group import ActorGroup
-from meta_backend.cluster.local_ray import ray_session
+from meta_backend.cluster.local_ray import ray_session, uses_users_ray
 from meta_backend.errors import DeviceError
+from meta_backend.native.gpus import require_gpu
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
@@ -30,6 +31,9 @@ class Dispatcher:
     def group(self) -> ActorGroup:
         """For jobs. The live actors: new ones if the last failed."""
         if self._group is None:
+            for name in self._names:
+                if name != "cpu" and not uses_users_ray():  # whose GPUs may be on other hosts
+                    require_gpu(name)
             self._resources.enter_context(ray_session(len(self._names)))
         if self._group is None or not self._group.alive:
             self._group = ActorGroup(self._names, self._threads, self._timeout, self._is_abandoned)

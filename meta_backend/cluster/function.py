@@ -43,6 +43,10 @@ class CompiledFunction:
             return results if isinstance(compiled.returned, list) else tuple(results)
         return results[0]
 
+    def sleep(self) -> None:
+        """Give the devices' memory back. The next call loads the weights again."""
+        self._model.sleep()
+
     def unload(self) -> None:
         """Free the weights on every device. Dropping the last reference does the same."""
         self._model.unload()

@@ -11,19 +11,21 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from meta_backend.cluster.actor import HEALTH, DeviceActor
+from meta_backend.cluster.local_ray import uses_users_ray
+from meta_backend.cluster.reservation import CPU_SHARE, reserve
 from meta_backend.device.cores import allowed_cores
 from meta_backend.errors import DeviceError, MetaBackendError
 
-# A token share: devices may outnumber cores, and meshes divide the real ones among themselves.
-_CPU_SHARE = 0.001
 _POLL_SECONDS = 0.25
 _STALL_SECONDS = 10.0
-_PLACEMENT_SECONDS = 60.0
+_PLACEMENT_SECONDS = 30.0
+_START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
+_TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
 _RESTART_NOTE = "the next call starts the devices again"
 
 _ACTOR_OPTIONS: dict[str, Any] = {
-    "num_cpus": _CPU_SHARE,
+    "num_cpus": CPU_SHARE,
     "concurrency_groups": {HEALTH: 1},
     "enable_task_events": False,
 }
@@ -39,8 +41,12 @@ class ActorGroup:
         self.actors: list[Any] = []
         self.pids: list[int] = []
         self._processes: list[psutil.Process] = []
+        self.held: dict[int, list[int]] = {}
+        """For each model that is loaded, the bytes of its weights on each device."""
         self._epoch = 0
-        self._placement = ray.util.placement_group([{"CPU": _CPU_SHARE}] * len(names), strategy="STRICT_PACK")
+        self.transport = "shared memory"
+        self._reservation = reserve(names, not uses_users_ray())
+        self._placement = ray.util.placement_group(self._reservation.bundles, strategy="STRICT_PACK")
         try:
             self._start(threads)
         except BaseException:
@@ -51,11 +57,19 @@ class ActorGroup:
         count, deadline = len(self.names), time.monotonic() + _PLACEMENT_SECONDS
         while not self._placement.wait(1):
             if time.monotonic() > deadline or self._abandoned():
-                free = ray.available_resources().get("CPU", 0)
-                raise DeviceError(f"Ray found no node with room for {count} devices ({free:g} CPUs are free); free one")
+                free, gpus = (
+                    ray.available_resources(),
+                    sum(bundle.get("GPU", 0) for bundle in self._reservation.bundles),
+                )
+                raise DeviceError(
+                    f"Ray found no node with room for {count} devices on {gpus:g} GPUs; {free.get('CPU', 0):g} CPUs "
+                    f"and {free.get('GPU', 0):g} GPUs are free"
+                )
         self.actors = [
-            _Actor.options(scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, rank)).remote()
-            for rank in range(count)
+            _Actor.options(
+                num_gpus=claim.gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, claim.bundle)
+            ).remote()
+            for claim in self._reservation.claims
         ]
         # A process that is still starting cannot answer a ping.
         places = self.wait([actor.locate.remote() for actor in self.actors], starting=True)
@@ -65,27 +79,37 @@ class ActorGroup:
             self._processes = [psutil.Process(pid) for pid in self.pids if is_here]
 
         first = self.actors[0]
-        ((self.threads, cores, segment),) = self.wait(
-            [first.prepare_host.remote(count, threads, allowed_cores() if is_here else None)]
-        )
-        self.wait(
-            [
-                actor.start.remote(rank, count, self.threads, cores[rank], segment, self._timeout)
-                for rank, actor in enumerate(self.actors)
-            ]
-        )
+        (seats,) = self.wait([first.prepare_host.remote(self.names, threads, allowed_cores() if is_here else None)])
+        self.threads: int = max(seat.threads for seat in seats)
+        starts = zip(self.actors, seats, self._reservation.claims, strict=True)
+        calls = [actor.start.remote(seat, self._timeout, claim.card) for actor, seat, claim in starts]
+        self.hardware: list[str] = self.wait(calls, starting=True)
         self.wait([first.finish_host.remote()])
+        if (
+            count > 1
+            and all(name.startswith("cuda:") for name in self.names)
+            and (group_id := self.wait([first.new_nccl_group.remote()])[0])
+        ):
+            self.wait([actor.join_nccl_group.remote(group_id) for actor in self.actors], collective=True, starting=True)
+            self.transport = "NCCL"
 
     def next_epoch(self) -> int:
         self._epoch += 1
         return self._epoch
+
+    def ask(self, name: str, method: str, *arguments: Any) -> Any:
+        """Call the first device of that name, on behalf of all like it."""
+        rank = self.names.index(name)
+        pings = [actor.ping.remote() for actor in self.actors[:rank]]  # so that positions are ranks
+        return self.wait([*pings, getattr(self.actors[rank], method).remote(*arguments)])[-1]
 
     def wait(self, calls: list[Any], collective: bool = False, starting: bool = False) -> list[Any]:
         """The results of one call on each of the first actors.
 
         If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
         """
-        deadline = time.monotonic() + (max(self._timeout, 60 + 5 * len(calls)) if starting else self._timeout)
+        limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
+        deadline = time.monotonic() + limit
         pings: list[Any] = []
         unanswered_polls = 0
         while True:
@@ -99,7 +123,9 @@ class ActorGroup:
             if self._abandoned():
                 raise self._fail("the call was interrupted, or the mesh was closed")
             if time.monotonic() > deadline:
-                raise self._fail(f"{self._pending(calls)} took over {self._timeout:g} s; raise the mesh's timeout")
+                raise self._fail(
+                    f"{self._pending(calls)} took over {limit:g} s {'to start' if starting else _TIMEOUT_NOTE}"
+                )
             # Counted in polls, not by the clock: a driver that was suspended must not blame its devices.
             unanswered_polls += 1
             if not starting and not self._pending(pings):

@@ -50,6 +50,15 @@ def ray_session(devices: int) -> Iterator[None]:
                 _owner = None
 
 
+def uses_users_ray() -> bool:
+    """Whether a mesh joins a Ray that the user started or named, rather than one of our own."""
+    return _user_named_a_cluster() or (ray.is_initialized() and _owner is None)
+
+
+def _user_named_a_cluster() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
 class _Owner:
     """Runs Ray from a thread of its own: Linux kills Ray's processes when the thread that started them ends."""
 
@@ -76,7 +85,7 @@ class _Owner:
     def _keep(self) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+                if not _user_named_a_cluster():
                     stack.enter_context(_quiet_environment())
                     _start_on_loopback(self._devices)
                     stack.enter_context(_start_reaper())
@@ -118,6 +127,7 @@ def _reread_auth_settings() -> None:
 
 
 def _start_reaper() -> subprocess.Popen[bytes]:
+    assert worker._global_node
     (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
     command = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "reaper.py"), *pids]

@@ -2,11 +2,12 @@
 
 import numbers
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
 
 from numpy.typing import ArrayLike
 
+from meta_backend.cluster.allowance import Allowance, Memory
 from meta_backend.cluster.devices import check_threads, parse_devices
 from meta_backend.cluster.dispatcher import Dispatcher
 from meta_backend.cluster.function import CompiledFunction, input_signature
@@ -18,14 +19,25 @@ from meta_backend.sharding.policy import Policy
 
 
 class Mesh:
-    """One Ray actor for each of `devices`, such as "2xcpu". Any thread may use it.
+    """One Ray actor for each of `devices`, such as "2xcpu" or "cuda:0,cuda:1". Any thread may use it.
 
-    `threads` is per CPU device; by default they share out the allowed cores. `timeout` is the most
-    seconds that one step of work may take. A dead or stopped device is noticed much sooner.
+    `threads` is per CPU device; by default they share out the allowed cores. `ratios` are the devices'
+    shares of a model; by default they follow speed and memory. `memory` is a budget such as "6GB", for
+    every device or as a list. `timeout` is the most seconds that one step of work may take. A dead or
+    stopped device is noticed much sooner.
     """
 
-    def __init__(self, devices: str = "auto", *, threads: int | None = None, timeout: float = 3600.0) -> None:
+    def __init__(
+        self,
+        devices: str = "auto",
+        *,
+        threads: int | None = None,
+        ratios: Sequence[float] | None = None,
+        memory: Memory | Sequence[Memory] = None,
+        timeout: float = 3600.0,
+    ) -> None:
         self._names = tuple(parse_devices(devices))
+        self._allowance = Allowance.of(self._names, ratios, memory)
         check_threads(threads)
         if not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above zero")
@@ -41,7 +53,7 @@ class Mesh:
 
     @property
     def devices(self) -> tuple[str, ...]:
-        """The kind of each device, by rank."""
+        """The name of each device, by rank."""
         return self._names
 
     def compile(
@@ -76,7 +88,7 @@ class Mesh:
     def _shard(
         self, weights: Mapping[str, LazyTensor], input_names: Collection[str], policy: Policy, options: KernelOptions
     ) -> ShardedModel:
-        return ShardedModel(self, self._dispatcher, len(self._names), weights, input_names, policy, options)
+        return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options)
 
     def _pids(self) -> list[int]:
         return self._dispatcher.call(self._dispatcher.group).pids

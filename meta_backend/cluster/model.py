@@ -1,31 +1,37 @@
 """One set of weights on a mesh, with a bounded cache of programs over them."""
 
+import functools
 import itertools
+import math
 import threading
 import weakref
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.dispatcher import Dispatcher
 from meta_backend.cluster.group import ActorGroup
-from meta_backend.device.executable import Timing
+from meta_backend.device.executable import Reply, Timing
 from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.device.probe import Case, case_of
+from meta_backend.device.probe import Case, case_of, check_pin
 from meta_backend.device.runtime import Request
 from meta_backend.errors import InputError
 from meta_backend.formats.lazy_tensor import LazyTensor
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.graph.ops import check_ids
+from meta_backend.sharding.capacity import Limit, fit
 from meta_backend.sharding.placement import Split
 from meta_backend.sharding.policy import Policy, Sharding
 from meta_backend.sharding.program import Plan, WeightKey
 
 CACHED_PROGRAMS = 64
 _LOAD_BATCH_BYTES = 64 << 20
+# Left free on a GPU, for its libraries' workspaces and two decoded weights.
+_HEADROOM_BYTES = 400 << 20
 
 Progress = Callable[[str, int, int], None]
 """Told the stage, the bytes loaded and the bytes in all."""
@@ -53,6 +59,7 @@ class _Residence:
     def vacate(self, model: int) -> None:
         group, self.group, self.weights, self.programs = self.group, None, set(), OrderedDict()
         if group and group.alive:
+            group.held.pop(model, None)
             group.wait([actor.unload.remote(model) for actor in group.actors])
 
 
@@ -63,16 +70,19 @@ class ShardedModel:
         self,
         mesh: object,
         dispatcher: Dispatcher,
-        devices: int,
+        allowance: Allowance,
         weights: Mapping[str, LazyTensor],
         input_names: Collection[str],
         policy: Policy,
         options: KernelOptions,
     ) -> None:
         self.types = {name: weight.type for name, weight in weights.items()}
-        self.sharding = Sharding(policy, self.types, input_names, devices)
-        self.kernels: dict[Case, str] = {}
-        self._kept_alive = mesh
+        self.sharding = Sharding(policy, self.types, input_names, len(allowance.names))
+        self.kernels: set[tuple[str, str]] = set()
+        """The kernels in use, each with a weight type."""
+        self.device_seconds = 0.0
+        """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
+        self._kept_alive, self._allowance = mesh, allowance
         self._dispatcher, self._weights, self._options = dispatcher, weights, options
         self._number = number = next(_numbers)
         self._residence = residence = _Residence()
@@ -85,6 +95,8 @@ class ShardedModel:
         with self._planning:
             if key not in self._compiled:
                 graph, returned = trace()
+                if not self._compiled:
+                    self.sharding.ratios = self._dispatcher.call(lambda: self._choose_ratios(graph))
                 self._compiled[key] = Compiled(
                     next(_numbers), self.sharding.plan(graph), graph.index_limits(), returned
                 )
@@ -102,21 +114,50 @@ class ShardedModel:
         """Given `timings`, one list for each device, the call runs op by op and extends them."""
         for name, limit in compiled.index_limits.items():
             check_ids(name, inputs[name], limit)
-        answers = self._dispatcher.call(lambda: self._run(compiled, inputs, timings is not None))
-        for collected, (_, measured) in zip(timings or (), answers, strict=False):
-            collected += measured
-        return compiled.plan.assemble([results for results, _ in answers])
+        replies = self._dispatcher.call(lambda: self._run(compiled, inputs, timings is not None))
+        for collected, reply in zip(timings or (), replies, strict=False):
+            collected += reply.timings
+        self.device_seconds = max(reply.feed_seconds + reply.compute_seconds for reply in replies)
+        return compiled.plan.assemble([reply.results for reply in replies])
 
-    def unload(self) -> None:
-        self._unloaded = True
+    def sleep(self) -> None:
+        """Free the weights until the next call."""
         # Unlike call, this does not mind a closed mesh, which holds nothing.
         vacated = threading.Event()
         future = self._dispatcher.submit(lambda: self._residence.vacate(self._number))
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
+
+    def unload(self) -> None:
+        self._unloaded = True
+        self.sleep()
         self._weights = {}
 
-    def _run(self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool) -> list[Any]:
+    def _choose_ratios(self, graph: Graph) -> tuple[float, ...]:
+        group, ratios = self._dispatcher.group(), self._allowance.ratios
+        work = Counter[Case]()
+        for (name, role), value in graph.weights.items():
+            if role is Role.MATMUL:
+                work[case_of(self.types[name])] += math.prod(value.shape)
+        # Equal hardware gets equal shares: a noisy measurement would only unbalance it.
+        if ratios is None and +work and len(set(group.hardware)) > 1:
+            named = dict(zip(group.hardware, group.names, strict=True))
+            speeds = {
+                hardware: group.ask(name, "speed", dict(+work), self._options) for hardware, name in named.items()
+            }
+            ratios = tuple(speeds[hardware] for hardware in group.hardware)
+
+        count, free = len(group.names), group.wait([actor.free_bytes.remote() for actor in group.actors])
+        limits = self._allowance.limits([sum(held[rank] for held in group.held.values()) for rank in range(count)])
+        for name in dict.fromkeys(group.names):
+            ranks = [rank for rank in range(count) if group.names[rank] == name]
+            limits.append(
+                Limit(f"{name} (free memory)", ranks, free[ranks[0]] - _HEADROOM_BYTES * len(ranks) * (name != "cpu"))
+            )
+        plan_for = functools.partial(self.sharding.try_plan, graph)
+        return fit(plan_for, ratios or (1.0,) * count, limits, adjustable=self._allowance.ratios is None)
+
+    def _run(self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool) -> list[Reply]:
         plan, group = compiled.plan, self._load(compiled.plan)
         resident, epoch = self._residence.programs, group.next_epoch()
         is_new = compiled.number not in resident
@@ -146,6 +187,7 @@ class ShardedModel:
                 residence.vacate(self._number)
                 raise
             residence.weights.update(missing)
+            group.held[self._number] = plan.weight_bytes()
         return group
 
     def _send_weights(self, group: ActorGroup, plan: Plan, keys: list[WeightKey], progress: Progress) -> None:
@@ -154,18 +196,21 @@ class ShardedModel:
         cases = {key: case_of(self.types[key[0]]) for key in keys if key[1] is Role.MATMUL}
         total, done = sum(sizes.values()), 0
         progress("choosing kernels", done, total)
-        (rankings,) = group.wait([group.actors[0].rank_kernels.remote(set(cases.values()), self._options)])
-        self.kernels |= {case: ranking[0] for case, ranking in rankings.items()}
+        rankings = {
+            name: group.ask(name, "rank_kernels", set(cases.values()), self._options) for name in set(group.names)
+        }
+        check_pin(rankings.values(), self._options)
+        self.kernels |= {(order[0], case.type) for found in rankings.values() for case, order in found.items()}
 
         batch: list[WeightKey] = []
         for key in keys:
             batch.append(key)
             if sum(map(sizes.__getitem__, batch)) >= _LOAD_BATCH_BYTES * len(group.actors) or key is keys[-1]:
                 progress("loading", done, total)
-                kernels = {key: rankings[cases[key]] for key in batch if key in cases}
+                kernels = [{key: rankings[name][cases[key]] for key in batch if key in cases} for name in group.names]
                 group.wait(
                     [
-                        actor.load.remote(self._number, self._parts(plan, rank, batch), kernels)
+                        actor.load.remote(self._number, self._parts(plan, rank, batch), kernels[rank])
                         for rank, actor in enumerate(group.actors)
                     ]
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from meta_backend.native.ggml import Pointer
 from meta_backend.sharding.program import Collective
 
 
@@ -10,5 +11,5 @@ class Communicator(Protocol):
     def begin(self, epoch: int) -> None:
         """Start a request. Every rank gives the same number, and no two requests share one."""
 
-    def prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        """A function that runs `step` from the address `source` to the address `result`."""
+    def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
+        """A function that runs `step` between two ggml tensors. An empty source has none."""

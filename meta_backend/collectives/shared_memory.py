@@ -16,6 +16,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from meta_backend.errors import DeviceError
+from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import CombineJob, CombinePiece, library
 from meta_backend.sharding.program import Collective
 
@@ -65,7 +66,11 @@ class SharedMemoryCommunicator:
     def begin(self, epoch: int) -> None:
         self._epoch, self._sequence = epoch, 0
 
-    def prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+    def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
+        return self.prepare_at(step, gg.get_data(source) if source else 0, gg.get_data(result))
+
+    def prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """The same between two addresses."""
         if step.group != tuple(range(self._ranks)):
             raise DeviceError(f"a collective over ranks {step.group} reached a group of {self._ranks}")
         # Layers repeat their exchanges at the same few addresses.
@@ -87,7 +92,7 @@ class SharedMemoryCommunicator:
         def run() -> None:
             publish, collect, _kept_mapped = turns[self._posted % 2]
             publish()
-            self._meet(size)
+            self.meet(size)
             collect()
 
         return run
@@ -113,7 +118,8 @@ class SharedMemoryCommunicator:
                     )
                 in_part += width
 
-    def _meet(self, size: int) -> None:
+    def meet(self, size: int = 0) -> None:
+        """Wait for every rank, and check that all are at the same step of the same request."""
         tag, tag_at = (self._epoch, self._sequence, size), _TAGS_AT + self._posted % 2 * _TAG.size
         self._posted, self._sequence = (self._posted + 1) % (1 << 32), self._sequence + 1
         _TAG.pack_into(self._headers, self._rank * _HEADER_BYTES + tag_at, *tag)

@@ -1,8 +1,6 @@
-"""A ggml backend, with the memory that all of its programs share."""
+"""What every kind of device has: a ggml backend, and the memory that all of its programs share."""
 
-import contextlib
 import ctypes
-import mmap
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -19,17 +17,6 @@ _ALL_THREADS = -1
 
 def ne(shape: Shape) -> Shape:
     return shape[::-1] + (1,) * (MAX_DIMS - len(shape))
-
-
-def zeroed_pages(nbytes: int) -> np.ndarray:
-    """Page-aligned memory that goes back to the system as soon as it is dropped."""
-    try:
-        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
-    except OSError:
-        raise DeviceError(f"out of memory for {nbytes:,} more bytes; use a quantized file or a smaller batch") from None
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
 
 
 class Context:
@@ -58,19 +45,20 @@ class Context:
         return graph
 
 
+Work = Pointer | Callable[[], None]
+"""A ggml graph, or a function that launches a kernel."""
+
+
 class Backend:
-    def __init__(self, threads: int) -> None:
-        ggml.quieten()
-        self.threads = threads
-        self.device: Pointer = gg.backend_dev_by_type(ggml.DEVICE_CPU)
-        self.handle: Pointer = gg.backend_dev_init(self.device, None)
-        gg.backend_cpu_set_n_threads(self.handle, threads)
+    def __init__(self, device: Pointer, name: str) -> None:
+        self.device, self.name = device, name
+        self._host_buffer = np.empty(0, np.uint8)
+        self.handle: Pointer = gg.backend_dev_init(device, None)
         self.buffer_type: Pointer = gg.backend_get_default_buffer_type(self.handle)
-        self.extra_buffer_types = dict(ggml.extra_buffer_types(self.device))
+        self.extra_buffer_types = dict(ggml.extra_buffer_types(device))
         self.arena_version = 0
         """Changes when the activations' memory moves, which spoils every graph placed before."""
         self._allocator = gg.gallocr_new(self.buffer_type)
-        self._workspace = kernels.Workspace()
 
     def place(self, graph: Pointer) -> None:
         """Give a graph's tensors addresses in the arena. Programs run one at a time, so they share it."""
@@ -86,25 +74,45 @@ class Backend:
         self._allocator = gg.gallocr_new(self.buffer_type)
         self.arena_version += 1
 
-    def scratch(self, bytes_per_thread: int) -> Pointer:
-        """The address of the workspace, grown if need be. That address stays the same."""
-        if bytes_per_thread > self._workspace.stride:
-            stride = -(-bytes_per_thread // mmap.PAGESIZE) * mmap.PAGESIZE
-            self._scratch = zeroed_pages(stride * self.threads)
-            self._workspace.base, self._workspace.stride = self._scratch.ctypes.data, stride
-        return ctypes.addressof(self._workspace)
+    def free_bytes(self) -> int:
+        return ggml.device_memory(self.device)[0]
+
+    def allocate(self, context: Pointer, tensor: Pointer, buffer_type: Pointer | None) -> tuple[Pointer, object]:
+        """Memory for the one weight in `context`: its ggml buffer or null, and whatever must outlive that."""
+        return gg.backend_alloc_ctx_tensors_from_buft(context, buffer_type or self.buffer_type), None
+
+    def supports(self, node: Pointer) -> bool:
+        return gg.backend_dev_supports_op(self.device, node)
 
     def compute(self, graph: Pointer) -> None:
         if status := gg.backend_graph_compute(self.handle, graph):
             raise DeviceError(f"ggml could not compute a graph (status {status})")
 
-    def combiner(self, job: kernels.CombineJob) -> Callable[[], None]:
-        """A function that runs a collective's copy or sum on this device's threads."""
-        context = Context(1, [1])
-        graph = gg.new_graph_custom(context.handle, 1, False)
-        gg.build_forward_expand(graph, context.custom("combine", job, (1,), ()))
+    def runner(self, work: Sequence[Work]) -> Callable[[], None]:
+        """A function that starts `work`, in order."""
 
-        def run(_kept_alive: object = (context, job)) -> None:
-            self.compute(graph)
+        def run() -> None:
+            for piece in work:
+                piece() if callable(piece) else self.compute(piece)
 
         return run
+
+    def synchronize(self) -> None:
+        """Wait for the work that was started, on a device that does not finish it at once."""
+
+    def host_buffer(self, nbytes: int) -> np.ndarray:
+        """For copies to and from the device. Each caller gets the same memory, until one needs more."""
+        if nbytes > self._host_buffer.size:
+            self._host_buffer = self._new_host_buffer(1 << (nbytes - 1).bit_length())
+        return self._host_buffer[:nbytes]
+
+    def _new_host_buffer(self, nbytes: int) -> np.ndarray:
+        return np.empty(nbytes, np.uint8)
+
+    def read(self, tensors: Sequence[Pointer]) -> list[np.ndarray]:
+        """The bytes of each tensor, valid until the device next runs anything."""
+        stops = np.cumsum([gg.nbytes(tensor) for tensor in tensors], dtype=np.int64)
+        pieces = np.split(self.host_buffer(int(stops[-1])), stops[:-1]) if tensors else []
+        for tensor, piece in zip(tensors, pieces, strict=True):
+            gg.backend_tensor_get(tensor, piece.ctypes.data, 0, piece.size)
+        return pieces

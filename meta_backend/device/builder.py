@@ -1,7 +1,7 @@
 """The ggml graph of one program, while it is being built."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -21,7 +21,10 @@ class Builder:
         self.graph: Pointer = gg.new_graph_custom(self.ctx, capacity, False)
         self.tensors = {v: w.address for v, w in weights.items() if not (w.kernel and w.kernel.engine)}
         self.constants: list[tuple[Pointer, np.ndarray]] = []
-        self.packed: dict[tuple[Value, Pointer], Pointer] = {}
+        self.shared: dict[Hashable, Pointer] = {}
+        """Tensors that are made once for several ops."""
+        self.launches: list[Callable[[], None]] = []
+        """Set by an op that runs outside ggml."""
         self._jobs: list[ctypes.Structure] = []
         self._links: list[tuple[ctypes.Structure, str, Pointer]] = []
 
@@ -57,7 +60,9 @@ class Builder:
 
     def placeholder(self, shape: Shape, dtype: DType, after: Sequence[Pointer]) -> Pointer:
         """A result that is written from outside ggml. Its node only tells the allocator what is alive."""
-        return self.context.custom(None, None, shape, after, dtype)
+        tensor = self.context.custom(None, None, shape, after, dtype)
+        gg.build_forward_expand(self.graph, tensor)
+        return tensor
 
     def link(self, job: ctypes.Structure, field: str, tensor: Pointer) -> None:
         self._links.append((job, field, tensor))

@@ -1,25 +1,31 @@
 """A program lowered for one device. Python runs between its steps, never between its ops."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from meta_backend.collectives.interface import Communicator
-from meta_backend.device.backend import Backend, Context
+from meta_backend.device.backend import Backend, Context, Work
 from meta_backend.device.builder import Builder
-from meta_backend.device.fusion import Projections, count_uses, fuse
-from meta_backend.device.lower_matmul import lower_projections
-from meta_backend.device.lower_ops import LOWERINGS, tensors_needed
+from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.cuda_backend import CudaBackend
+from meta_backend.device.ggml_gpu_backend import GgmlGpuBackend
+from meta_backend.device.lower_cpu import CpuLowering
+from meta_backend.device.lower_cuda import CudaLowering
+from meta_backend.device.lower_ggml_gpu import GgmlGpuLowering
+from meta_backend.device.lower_ops import tensors_needed
 from meta_backend.device.weights import Stored
+from meta_backend.errors import DeviceError
 from meta_backend.graph.dtypes import I32
-from meta_backend.graph.ir import Node
+from meta_backend.graph.ir import Node, Role
 from meta_backend.native import ggml
-from meta_backend.native.ggml import gg
+from meta_backend.native.ggml import Pointer, gg
 from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
 
 
@@ -31,18 +37,43 @@ class Timing(NamedTuple):
     flops: int
 
 
+class Reply(NamedTuple):
+    results: dict[int, np.ndarray]
+    """They lie in the device's own memory: copy them before it runs again."""
+    feed_seconds: float
+    compute_seconds: float
+    timings: list[Timing]
+    """For each op, if the run was profiled."""
+
+
 @dataclass(frozen=True)
 class _Span:
-    """The ggml nodes of one op, or one collective."""
+    """One op, as ggml nodes or as kernel launches, or one collective."""
 
     op: str
     detail: str
-    nodes: range
+    nodes: Sequence[Pointer] = ()
+    launches: Sequence[Callable[[], None]] = ()
     flops: int = 0
     collective: Collective | None = None
 
 
 class Executable:
+    """Lowers its program on first use, and again whenever the activations' memory has moved."""
+
+    def __init__(
+        self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Communicator | None
+    ) -> None:
+        self._backend, self._lower = backend, functools.partial(_Lowered, backend, program, weights, peers)
+        self._lowered: _Lowered | None = None
+
+    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False) -> Reply:
+        if self._lowered is None or self._lowered.arena_version != self._backend.arena_version:
+            self._lowered = self._lower()
+        return self._lowered.run(inputs, profile)
+
+
+class _Lowered:
     def __init__(
         self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Communicator | None
     ) -> None:
@@ -56,78 +87,110 @@ class Executable:
         for value in program.inputs.values():
             if value.nbytes:
                 b.define(value, b.input(value.shape, value.dtype))
-        kinds = {value: w.kernel.engine for value, w in stored.items() if w.kernel and w.kernel.engine}
-        uses = count_uses(program)
+        lowering = _lowering(b, program)
         self._spans = [
-            [self._lower(item) for item in fuse(step.nodes, kinds, uses)]
-            if isinstance(step, Compute)
-            else [self._reserve(step)]
+            list(self._lower(lowering.lower(step.nodes))) if isinstance(step, Compute) else [self._reserve(step)]
             for step in program.steps
         ]
         for value in program.outputs.values():
             gg.set_output(ggml.view_source(b.tensors[value]) or b.tensors[value])
         b.place()
-        self._arena_version = backend.arena_version
+        self.arena_version = backend.arena_version
         self._steps = [self._runner(spans) for spans in self._spans]
 
-    @property
-    def is_stale(self) -> bool:
-        return self._arena_version != self._builder.backend.arena_version
-
-    def run(self, inputs: Mapping[str, np.ndarray], timings: list[Timing] | None = None) -> dict[int, np.ndarray]:
-        """Given a list for `timings`, runs op by op and adds an entry for each."""
-        b = self._builder
+    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False) -> Reply:
+        b, timings, began = self._builder, [], time.perf_counter()
         fed = [(b.tensors[value], inputs[name]) for name, value in self._program.inputs.items() if value.nbytes]
         for tensor, data in fed + b.constants:
             data = np.ascontiguousarray(data)
             gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
-        if timings is None:
-            for step in self._steps:
-                step()
-        else:
-            for span, step in self._timed_steps:
-                start = time.perf_counter()
-                step()
-                timings.append(Timing(span.op, span.detail, start, time.perf_counter() - start, span.flops))
+        fed_at = time.perf_counter()
+        for span, step in self._timed_steps if profile else ():
+            start = time.perf_counter()
+            step()
+            b.backend.synchronize()
+            timings.append(Timing(span.op, span.detail, start, time.perf_counter() - start, span.flops))
+        for step in () if profile else self._steps:
+            step()
+        b.backend.synchronize()
+        ended, outputs = time.perf_counter(), self._program.outputs
 
-        results = {}
-        for index, value in self._program.outputs.items():
-            results[index] = np.empty(value.shape, np.int32 if value.dtype == I32 else np.float32)
-            gg.backend_tensor_get(b.tensors[value], results[index].ctypes.data, 0, value.nbytes)
-        return results
+        data_of = zip(outputs.items(), b.backend.read([b.tensors[value] for value in outputs.values()]), strict=True)
+        results = {i: raw.view(np.int32 if v.dtype == I32 else np.float32).reshape(v.shape) for (i, v), raw in data_of}
+        return Reply(results, fed_at - began, ended - fed_at, timings)
 
-    def _lower(self, item: Node | Projections) -> _Span:
+    def _lower(self, ops: Iterator[tuple[Node, ...]]) -> Iterator[_Span]:
         b, first = self._builder, self._builder.node_count()
-        if isinstance(item, Projections):
-            lower_projections(b, item)
-        else:
-            b.define(item.output, LOWERINGS[item.op](b, item))
-        nodes = item.linears if isinstance(item, Projections) else (item,)
-        op = nodes[0].op
-        if (weight := b.weights.get(nodes[0].inputs[1]) if op == "linear" else None) and weight.kernel:
-            op = f"linear {nodes[0].inputs[1].dtype} ({weight.kernel.name})"
-        names = " + ".join(value.name for node in nodes for value in node.inputs if value in b.weights)
-        return _Span(op, names, range(first, b.node_count()), sum(map(_flops, nodes)))
+        for nodes in ops:
+            op = nodes[0].op
+            if (weight := b.weights.get(nodes[0].inputs[1]) if op == "linear" else None) and weight.kernel:
+                op = f"linear {nodes[0].inputs[1].dtype} ({weight.kernel.name})"
+            names = " + ".join(value.name for node in nodes for value in node.inputs if value in b.weights)
+            added = [] if b.launches else [gg.graph_node(b.graph, index) for index in range(first, b.node_count())]
+            if self._gpu_lacks(nodes[0], added):
+                op, added, b.launches = f"{op} on the CPU", [], [self._on_host(nodes[0])]
+            yield _Span(op, names, added, b.launches, sum(map(_flops, nodes)))
+            first, b.launches = b.node_count(), []
+
+    def _gpu_lacks(self, node: Node, ggml_nodes: Sequence[Pointer]) -> bool:
+        b = self._builder
+        weight_is_on_host = any(b.weights[v].backend is not b.backend for v in node.inputs if v in b.weights)
+        if isinstance(b.backend, CpuBackend) or (all(map(b.backend.supports, ggml_nodes)) and not weight_is_on_host):
+            return False
+        if not isinstance(b.backend, GgmlGpuBackend):
+            raise DeviceError(f"ggml cannot run {node.op} on {node.output.dtype} tensors on this GPU; use CPUs")
+        return True
+
+    def _on_host(self, node: Node) -> Callable[[], None]:
+        """Run one op as a CPU program of its own. Its ggml nodes stay in the graph only to reserve its result."""
+        b = self._builder
+        assert isinstance(b.backend, GgmlGpuBackend)
+        held = {value: w for value in node.inputs if (w := b.weights.get(value)) and w.backend is b.backend.host}
+        copied = {str(index): value for index, value in enumerate(dict.fromkeys(node.inputs)) if value not in held}
+        keys = {(value.name, Role.MATMUL): value for value in held}
+        program = Program(copied, keys, [Compute([node])], {0: node.output})
+        runner = Executable(b.backend.host, program, {key: held[value] for key, value in keys.items()}, None)
+
+        def run() -> None:
+            operands = b.backend.read([b.tensors[value] for value in copied.values()])
+            result = runner.run(dict(zip(copied, operands, strict=True))).results[0]
+            gg.backend_tensor_set(b.tensors[node.output], result.ctypes.data, 0, result.nbytes)
+
+        return run
 
     def _reserve(self, step: Collective) -> _Span:
         b, result = self._builder, step.result
         sources = [b.tensors[step.source]] if step.source.nbytes else []
         b.define(result, b.placeholder(result.shape if result.nbytes else (1,), result.dtype, sources))
-        return _Span(step.kind, step.label, range(0), collective=step)
+        return _Span(step.kind, step.label, collective=step)
 
     def _runner(self, spans: list[_Span]) -> Callable[[], None]:
         b = self._builder
         if step := spans[0].collective:
             assert self._peers
-            source = gg.get_data(b.tensors[step.source]) if step.source.nbytes else 0
-            return self._peers.prepare(step, source, gg.get_data(b.tensors[step.result]))
-        nodes = [gg.graph_node(b.graph, index) for span in spans for index in span.nodes]
-        self._graph_contexts.append(context := Context(0, [len(nodes)]))
-        return functools.partial(b.backend.compute, context.graph(nodes))
+            return self._peers.prepare(
+                step, b.tensors[step.source] if step.source.nbytes else None, b.tensors[step.result]
+            )
+        work: list[Work] = []
+        for outside_ggml, run in itertools.groupby(spans, lambda span: bool(span.launches)):
+            if outside_ggml:
+                work += [launch for span in run for launch in span.launches]
+            elif nodes := [node for span in run for node in span.nodes]:
+                self._graph_contexts.append(context := Context(0, [len(nodes)]))
+                work.append(context.graph(nodes))
+        return b.backend.runner(work)
 
     @functools.cached_property
     def _timed_steps(self) -> list[tuple[_Span, Callable[[], None]]]:
         return [(span, self._runner([span])) for spans in self._spans for span in spans]
+
+
+def _lowering(builder: Builder, program: Program) -> CpuLowering | CudaLowering | GgmlGpuLowering:
+    if isinstance(builder.backend, CudaBackend):
+        return CudaLowering(builder, builder.backend, program)
+    if isinstance(builder.backend, CpuBackend):
+        return CpuLowering(builder, builder.backend, program)
+    return GgmlGpuLowering(builder)
 
 
 def _flops(node: Node) -> int:

@@ -1,6 +1,5 @@
-"""Each op as ggml nodes. Every result is contiguous, and no op is given an empty tensor."""
+"""The ops that ggml does on every device. Every result is contiguous, and no op is given an empty tensor."""
 
-import ctypes
 import functools
 import math
 from collections.abc import Callable
@@ -9,11 +8,9 @@ import numpy as np
 
 from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
-from meta_backend.device.lower_matmul import lower_linear
 from meta_backend.graph.dtypes import F32, I32, Shape
 from meta_backend.graph.ir import Node
-from meta_backend.native.ggml import Pointer, gg
-from meta_backend.native.kernels import AttentionJob, RowsJob, library
+from meta_backend.native.ggml import PRECISION_F32, Pointer, gg
 
 _ELEMENT_BYTES = 4
 
@@ -69,40 +66,29 @@ def _embedding(b: Builder, node: Node) -> Pointer:
     return b.reshape(functools.reduce(lambda a, c: gg.add(ctx, a, c), terms), node.output.shape)
 
 
-def _by_rows(b: Builder, node: Node) -> Pointer:
-    shape = node.output.shape
-    job = RowsJob(rows=math.prod(shape[:-1]), width=ne(shape)[0], eps=node.attrs.get("eps", 0))
-    operands = {field: b.tensors[value] for field, value in zip(("x", "gain"), node.inputs, strict=False)}
-    return b.native(node.op, job, shape, **operands)
+def _linear(b: Builder, node: Node) -> Pointer:
+    x, weight = node.inputs
+    product = gg.mul_mat(b.ctx, b.tensors[weight], b.reshape(b.tensors[x], (math.prod(x.shape[:-1]), x.shape[-1])))
+    stored = b.weights.get(weight)
+    if not (stored and stored.kernel) or stored.kernel.always_f32:
+        gg.mul_mat_set_prec(product, PRECISION_F32)
+    return b.reshape(product, node.output.shape)
 
 
-def _attention(b: Builder, node: Node) -> Pointer:
-    lengths, (offsets, heads) = node.attrs["lengths"], node.inputs[3].shape
-    job = AttentionJob(sequences=len(lengths), heads=heads, head_dim=node.output.shape[1] // heads, reach=offsets // 2)
-    job.lengths, job.scale = (ctypes.c_int64 * len(lengths))(*lengths), node.attrs["scale"]
-    job.scratch = b.backend.scratch(library().mb_attention_scratch(job.reach + 1, job.head_dim))
-    fields = ("query", "key", "value", "bias", "key_mask")
-    operands = {field: b.tensors[value] for field, value in zip(fields, node.inputs, strict=True)}
-    return b.native("attention", job, node.output.shape, **operands)
-
-
-LOWERINGS: dict[str, Callable[[Builder, Node], Pointer]] = {
+GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
     "constant": lambda b, node: b.constant(node.attrs["data"]),
     "zeros": _zeros,
     "slice": _slice,
     "add": _commutative,
     "multiply": _commutative,
     "relu": lambda b, node: gg.relu(b.ctx, b.tensors[node.inputs[0]]),
-    "gelu_tanh": _by_rows,
-    "rms_norm": _by_rows,
     "reshape": lambda b, node: b.reshape(b.tensors[node.inputs[0]], node.output.shape),
     "sum": _sum,
     "embedding": _embedding,
-    "linear": lower_linear,
-    "attention": _attention,
+    "linear": _linear,
 }
 
 
 def tensors_needed(node: Node) -> int:
     """At least as many as lowering `node` creates: ggml aborts when a context is full."""
-    return 6 + 12 * len(node.attrs.get("ranges", node.attrs.get("rows", ())))
+    return 6 + 12 * len(node.attrs.get("ranges", node.attrs.get("rows", ()))) + 24 * len(node.attrs.get("lengths", ()))

@@ -6,6 +6,8 @@ from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import F32, DType
 
 PRECISIONS = ("default", "exact")
+ON_CPU = "on-cpu"
+"""The last resort of a GPU that cannot do a matmul right: BLAS on the host."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Kernel:
     """The engine of our C library that it uses, on weights repacked into panels."""
     buffer_type: str | None = None
     """The repacking buffer type of ggml that it uses."""
+    cublas: str | None = None
+    """The arithmetic that it asks of cuBLAS, after decoding the weight if need be."""
 
     def is_exact(self, dtype: DType) -> bool:
         return self.always_f32 or (self.name == "ggml" and dtype == F32)
@@ -35,6 +39,11 @@ KERNELS = {
         Kernel("ggml"),
         Kernel("ggml-repack", buffer_type="CPU_REPACK"),
         Kernel("ggml-amx", buffer_type="AMX"),
+        Kernel("ggml-f32", always_f32=True),
+        Kernel(ON_CPU, always_f32=True),
+        Kernel("cublas-f32", always_f32=True, cublas="f32"),
+        Kernel("cublas-tf32", cublas="tf32"),
+        Kernel("cublas-bf16", cublas="bf16"),
     )
 }
 

@@ -5,10 +5,10 @@ import math
 import os
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from meta_backend.device.matmul_kernels import KERNELS, KernelOptions
+from meta_backend.device.matmul_kernels import KERNELS, ON_CPU, KernelOptions
 from meta_backend.device.probe_cache import Outcomes, ProbeCache, is_usable
 from meta_backend.errors import DeviceError, InputError
 from meta_backend.graph.dtypes import WEIGHT_TYPES, TensorType
@@ -33,30 +33,29 @@ def case_of(weight: TensorType) -> Case:
 
 
 class Probe:
-    def __init__(self, threads: int) -> None:
-        self._threads = threads
-        self._cache = ProbeCache(threads)
+    def __init__(self, threads: int, device: str = "cpu") -> None:
+        self._threads, self._device = threads, device
+        self._cache = ProbeCache(threads, device)
         self._known: dict[str, Outcomes] = {}
 
     def outcomes(self, cases: Collection[Case]) -> dict[Case, Outcomes]:
         if any(str(case) not in self._known for case in cases):
             self._known = self._cache.read() | self._known
         if missing := sorted({case for case in cases if str(case) not in self._known}):
-            measured = _measure(missing, self._threads)
+            measured = _measure(missing, self._threads, self._device)
             self._known |= measured
             self._cache.add(measured)
         return {case: self._known[str(case)] for case in cases}
 
+    def speed(self, work: Mapping[Case, float], options: KernelOptions) -> float:
+        """GFLOPS over a mix of cases."""
+        outcomes = self.outcomes(work)
+        best = {case: float(outcomes[case][rank(case, outcomes[case], options)[0]]) for case in work}
+        return sum(work.values()) / sum(amount / best[case] for case, amount in work.items())
+
     def rankings(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
         """For each case, the usable kernels in order of preference."""
-        rankings = {case: rank(case, outcomes, options) for case, outcomes in self.outcomes(cases).items()}
-        if options.pinned and rankings and not any(options.pinned in ranking for ranking in rankings.values()):
-            usable = sorted({name for ranking in rankings.values() for name in ranking})
-            raise InputError(
-                f"kernel {options.pinned!r} does not apply to {', '.join(sorted({case.type for case in cases}))} "
-                f"weights at precision {options.precision!r} on this CPU; these do: {', '.join(usable)}"
-            )
-        return rankings
+        return {case: rank(case, outcomes, options) for case, outcomes in self.outcomes(cases).items()}
 
 
 def rank(case: Case, outcomes: Outcomes, options: KernelOptions) -> list[str]:
@@ -68,15 +67,27 @@ def rank(case: Case, outcomes: Outcomes, options: KernelOptions) -> list[str]:
         if not isinstance(speed, str)
         and (options.precision != "exact" or KERNELS[name].is_exact(WEIGHT_TYPES[case.type]))
     }
-    return sorted(speeds, key=lambda name: (name != options.pinned, -speeds[name]))
+    return sorted(speeds, key=lambda name: (name != options.pinned, name == ON_CPU, -speeds[name]))
 
 
-def _measure(cases: list[Case], threads: int) -> dict[str, Outcomes]:
+def check_pin(rankings: Collection[Mapping[Case, list[str]]], options: KernelOptions) -> None:
+    """A pinned kernel must apply to some weight on some device. The probe chooses for the others."""
+    usable = sorted({name for by_case in rankings for ranking in by_case.values() for name in ranking})
+    if options.pinned and usable and options.pinned not in usable:
+        types = sorted({case.type for by_case in rankings for case in by_case})
+        raise InputError(
+            f"kernel {options.pinned!r} does not apply to {', '.join(types)} weights at precision "
+            f"{options.precision!r} on these devices; these do: {', '.join(usable)}"
+        )
+
+
+def _measure(cases: list[Case], threads: int, device: str) -> dict[str, Outcomes]:
     """Run the trials in a child. If it dies or hangs, blame the kernel that it was on and go on without it."""
     measured: dict[str, Outcomes] = {}
     crashed: dict[Case, list[str]] = {case: [] for case in cases}
     while pending := cases[len(measured) :]:
-        lines, complaint = _run_child([_describe(case, threads, crashed[case]) for case in pending], threads)
+        described = [_describe(case, threads, device, crashed[case]) for case in pending]
+        lines, complaint = _run_child({"threads": threads, "device": device, "cases": described})
         suspect = None
         for message in (json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")):
             suspect = message.get("trying")
@@ -92,15 +103,15 @@ def _measure(cases: list[Case], threads: int) -> dict[str, Outcomes]:
     return measured
 
 
-def _describe(case: Case, threads: int, crashed: list[str]) -> dict[str, object]:
+def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict[str, object]:
     rows, depth = _SIZE_CLASSES[case.size][1]
     if case.size == "large":
-        rows *= min(math.ceil(threads / 2), 4)  # enough for every thread to have work
+        rows *= min(math.ceil(threads / 2), 4) if device == "cpu" else 4  # enough for every core to have work
     return {"type": case.type, "rows": rows, "depth": depth, "crashed": crashed}
 
 
-def _run_child(cases: list[dict[str, object]], threads: int) -> tuple[list[str], str]:
-    request = json.dumps({"threads": threads, "cases": cases}).encode()
+def _run_child(task: dict[str, object]) -> tuple[list[str], str]:
+    request = json.dumps(task).encode()
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     try:
         done = subprocess.run(

@@ -13,7 +13,7 @@ import pydantic
 
 from meta_backend.device.matmul_kernels import KERNELS
 from meta_backend.graph.dtypes import WEIGHT_TYPES
-from meta_backend.native import ggml, kernels
+from meta_backend.native import cuda, ggml, gpus, kernels
 
 Outcomes = dict[str, pydantic.PositiveFloat | Literal["crashed", "inaccurate", "overflows"]]
 """For each kernel that applies to a case: its GFLOPS, or why it cannot be used."""
@@ -46,7 +46,7 @@ def is_usable(outcomes: Outcomes) -> bool:
 
 
 class ProbeCache:
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, device: str = "cpu") -> None:
         build = kernels.chosen_build()
         self._key = {package: _version(package) for package in ("meta-backend", "ggml-python", "scipy-openblas32")}
         self._key |= {
@@ -55,6 +55,9 @@ class ProbeCache:
             "cpu": ggml.cpu_name(),
             "threads": str(threads),
         }
+        if device != "cpu":
+            self._key["gpu"] = f"{device.partition(':')[0]} {gpus.require_gpu(device).description}"
+            self._key["gpu-kernels"] = hashlib.sha256(cuda.kernel_source()).hexdigest()[:16]
         self.path = cache_folder() / f"probe-{hashlib.sha256(repr(self._key).encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Outcomes]:

@@ -4,18 +4,20 @@ It reads a request from standard input, and writes one JSON line before it touch
 after each case.
 """
 
+import functools
 import json
 import math
 import sys
-import time
 from collections.abc import Callable
 
 import gguf
 import numpy as np
 
 from meta_backend.device.backend import Backend
-from meta_backend.device.executable import Executable
+from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.executable import Executable, Reply
 from meta_backend.device.matmul_kernels import KERNELS, Kernel
+from meta_backend.device.open_backend import open_backend
 from meta_backend.device.weights import can_multiply, store
 from meta_backend.formats.lazy_tensor import ArrayTensor
 from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, DType
@@ -35,21 +37,13 @@ def quantize(array: np.ndarray, dtype: DType) -> ArrayTensor:
     return ArrayTensor.from_bytes(data, array.shape, dtype)
 
 
-def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], np.ndarray]:
+def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], Reply]:
     """A function that computes `x @ weight.T` exactly as a model's program would."""
     key, shape = ("weight", Role.MATMUL), weight.type.shape
     data, matrix, result = Value(x.shape, F32), Value(shape, weight.type.dtype), Value((len(x), shape[0]), F32)
     program = Program({"x": data}, {key: matrix}, [Compute([Node("linear", (data, matrix), result)])], {0: result})
     weights = {key: store(backend, weight, Role.MATMUL, [kernel])}
-    executable = Executable(backend, program, weights, None)
-
-    def run() -> np.ndarray:
-        nonlocal executable
-        if executable.is_stale:
-            executable = Executable(backend, program, weights, None)
-        return executable.run({"x": x})[0]
-
-    return run
+    return functools.partial(Executable(backend, program, weights, None).run, {"x": x})
 
 
 def tolerance(kernel: Kernel, dtype: DType) -> float:
@@ -87,11 +81,10 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
         _say(trying=kernel.name)
         if can_multiply(backend, kernel, weight.type):
             run = multiplier(backend, kernel, weight, x)
-            start, result = time.perf_counter(), run()
-            seconds = time.perf_counter() - start
+            result = run().results[0]
             errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
             if np.all(errors <= tolerance(kernel, dtype)):
-                runs[kernel.name], best[kernel.name] = run, seconds
+                runs[kernel.name], best[kernel.name] = run, run().compute_seconds
             else:
                 outcomes[kernel.name] = "inaccurate" if np.isfinite(result).all() else "overflows"
 
@@ -101,15 +94,13 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
             rivals = [other for other in runs if KERNELS[other].is_exact(dtype) or not KERNELS[name].is_exact(dtype)]
             if turn == 0 or best[name] < _CONTENDER_RATIO * min(map(best.__getitem__, rivals)):
                 _say(trying=name)
-                start = time.perf_counter()
-                run()
-                best[name] = min(best[name], time.perf_counter() - start)
+                best[name] = min(best[name], run().compute_seconds)
     return outcomes | {name: round(2e-9 * math.prod((TOKENS, rows, depth)) / best[name], 2) for name in best}
 
 
 def main() -> None:
     request = json.load(sys.stdin)
-    backend = Backend(request["threads"])
+    backend = open_backend(request["device"], CpuBackend(request["threads"]))
     for case in request["cases"]:
         with np.errstate(all="ignore"):
             _say(outcomes=_try_case(backend, WEIGHT_TYPES[case["type"]], case["rows"], case["depth"], case["crashed"]))

@@ -1,5 +1,6 @@
 """Everything that one device holds and does. It knows nothing of Ray."""
 
+import gc
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,7 @@ import numpy as np
 
 from meta_backend.collectives.interface import Communicator
 from meta_backend.device.backend import Backend
-from meta_backend.device.executable import Executable, Timing
+from meta_backend.device.executable import Executable, Reply
 from meta_backend.device.matmul_kernels import KERNELS
 from meta_backend.device.weights import Stored, return_freed_memory, store
 from meta_backend.formats.lazy_tensor import LazyTensor
@@ -31,7 +32,6 @@ class Request:
 @dataclass
 class _Model:
     weights: dict[WeightKey, Stored] = field(default_factory=dict)
-    programs: dict[int, Program] = field(default_factory=dict)
     executables: dict[int, Executable] = field(default_factory=dict)
 
 
@@ -49,19 +49,16 @@ class Runtime:
 
     def unload(self, model: int) -> None:
         self._models.pop(model, None)
+        gc.collect()  # a GPU program's launches refer back to it, and so to its weights
         self._backend.release_arena()
         return_freed_memory()
 
-    def run(self, request: Request) -> tuple[dict[int, np.ndarray], list[Timing] | None]:
+    def run(self, request: Request) -> Reply:
         model, number = self._models[request.model], request.program_id
         for old in request.forget:
-            model.programs.pop(old, None)
             model.executables.pop(old, None)
         if request.program:
-            model.programs[number] = request.program
-        if number not in model.executables or model.executables[number].is_stale:
-            model.executables[number] = Executable(self._backend, model.programs[number], model.weights, self._peers)
+            model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
         if self._peers:
             self._peers.begin(request.epoch)
-        timings: list[Timing] | None = [] if request.profile else None
-        return model.executables[number].run(request.inputs, timings), timings
+        return model.executables[number].run(request.inputs, request.profile)

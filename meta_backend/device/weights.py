@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import gguf
 import numpy as np
 
-from meta_backend.device.backend import Backend, Context, zeroed_pages
-from meta_backend.device.matmul_kernels import Kernel
+from meta_backend.device.backend import Backend, Context
+from meta_backend.device.cpu_backend import zeroed_pages
+from meta_backend.device.cuda_backend import CudaBackend
+from meta_backend.device.ggml_gpu_backend import GgmlGpuBackend
+from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
 from meta_backend.formats.lazy_tensor import LazyTensor
-from meta_backend.graph.dtypes import F32, TensorType
+from meta_backend.graph.dtypes import F16, F32, I32, TensorType
 from meta_backend.graph.ir import Role
 from meta_backend.native import ggml
 from meta_backend.native.ggml import Pointer, gg
@@ -27,6 +30,7 @@ class Stored:
     address: Pointer
     """Of the panels if the kernel has an engine, and otherwise of a ggml tensor."""
     kernel: Kernel | None
+    backend: Backend
     owner: object
     """The memory lives as long as this does."""
 
@@ -36,22 +40,42 @@ def engine_of(kernel: Kernel) -> Pointer | None:
 
 
 def can_multiply(backend: Backend, kernel: Kernel, weight: TensorType) -> bool:
+    if isinstance(backend, CudaBackend):
+        if kernel.cublas in ("tf32", "bf16"):
+            return backend.has_bf16 and weight.dtype != F32 and (kernel.cublas, weight.dtype) != ("bf16", F16)
+        # On floats, ggml would only call cuBLAS with less care.
+        return bool(kernel.cublas) or (kernel.name == "ggml" and weight.dtype.block > 1)
+    if isinstance(backend, GgmlGpuBackend):
+        return kernel.name == ON_CPU or (
+            kernel.name in ("ggml", "ggml-f32") and ggml_supports(backend.device, weight, Role.MATMUL)
+        )
     if kernel.engine:
         engine = engine_of(kernel)
         return bool(engine and library().mb_supports(engine, weight.dtype.ggml_type))
     if not kernel.buffer_type:
-        return True
+        return kernel.name in ("blas", "ggml")
     if kernel.buffer_type not in backend.extra_buffer_types:
         return False
     # Ask first, with an empty buffer: loading a shape that the buffer type cannot repack crashes.
-    context = Context(3)
-    tensor = context.tensor(weight.shape, weight.dtype)
     buffer = gg.backend_buft_alloc_buffer(backend.extra_buffer_types[kernel.buffer_type], 0)
-    ggml.fields(tensor).buffer = buffer
-    product = gg.mul_mat(context.handle, tensor, context.tensor((256, weight.shape[1])))
-    supported = gg.backend_dev_supports_op(backend.device, product)
+    supported = ggml_supports(backend.device, weight, Role.MATMUL, buffer)
     gg.backend_buffer_free(buffer)
     return supported
+
+
+def ggml_supports(device: Pointer, weight: TensorType, role: Role, buffer: Pointer | None = None) -> bool:
+    context = Context(3)
+    tensor = context.tensor(weight.shape, weight.dtype)
+    ggml.fields(tensor).buffer = buffer
+    if role is Role.TABLE:
+        node = gg.get_rows(context.handle, tensor, context.tensor((256,), I32))
+    else:
+        node = gg.mul_mat(context.handle, tensor, context.tensor((256, weight.shape[1])))
+    return gg.backend_dev_supports_op(device, node)
+
+
+def _belongs_on_host(backend: Backend, weight: TensorType, role: Role, kernel: Kernel | None) -> bool:
+    return kernel.name == ON_CPU if kernel else role is Role.TABLE and not ggml_supports(backend.device, weight, role)
 
 
 def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
@@ -59,24 +83,20 @@ def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Ke
     kernel = next((kernel for kernel in ranking if can_multiply(backend, kernel, source.type)), None)
     if role is Role.MATMUL and kernel is None:
         raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")
+    if isinstance(backend, GgmlGpuBackend) and _belongs_on_host(backend, source.type, role, kernel):
+        backend = backend.host
     if kernel and kernel.engine:
         panels = _repack(source)
-        return Stored(panels.ctypes.data, kernel, panels)
+        return Stored(panels.ctypes.data, kernel, backend, panels)
 
     shape, dtype = source.type.shape, source.type.dtype
     context = Context(1)
     tensor = context.tensor(shape, F32 if role is Role.DENSE else dtype)
     repacking = backend.extra_buffer_types[kernel.buffer_type] if kernel and kernel.buffer_type else None
-    pages = None if repacking else zeroed_pages(gg.nbytes(tensor))
-    if pages is None:
-        buffer = gg.backend_alloc_ctx_tensors_from_buft(context.handle, repacking)
-    else:
-        # ggml would use malloc, which keeps much of what an unloaded model held.
-        buffer = gg.backend_cpu_buffer_from_ptr(pages.ctypes.data, pages.size)
-        gg.backend_tensor_alloc(buffer, tensor, pages.ctypes.data)
+    buffer, memory = backend.allocate(context.handle, tensor, repacking)
     if not buffer:
         raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
-    weakref.finalize(context, gg.backend_buffer_free, buffer)
+    weakref.finalize(context, gg.backend_buffer_free, buffer).atexit = False
 
     # A repacking buffer takes the tensor only in one piece.
     offset = 0
@@ -85,7 +105,7 @@ def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Ke
             chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
         gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
         offset += chunk.nbytes
-    return Stored(tensor, kernel, (context, pages))
+    return Stored(tensor, kernel, backend, (context, memory))
 
 
 def _rounded_chunk(unit: int) -> int:

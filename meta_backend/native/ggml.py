@@ -7,15 +7,22 @@ program that also uses ggml-python is not affected. Pointers are plain integers.
 
 import ctypes
 import functools
+import importlib.util
 import itertools
 import os
 from collections.abc import Callable, Iterator
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
+from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest import mock
+
+from meta_backend.errors import DeviceError
+from meta_backend.native import cuda_libraries
 
 Pointer = int
 DEVICE_CPU = 0
+PRECISION_F32 = 10
 
 
 class InitParams(ctypes.Structure):
@@ -76,8 +83,13 @@ _SIGNATURES = {
     "add": "pppp",
     "mul": "pppp",
     "mul_mat": "pppp",
+    "mul_mat_set_prec": "vpi",
     "get_rows": "pppp",
     "relu": "ppp",
+    "gelu": "ppp",
+    "soft_max": "ppp",
+    "rms_norm": "pppf",
+    "permute": "pppiiii",
     "step": "ppp",
     "sum_rows": "ppp",
     "clamp": "pppff",
@@ -104,15 +116,38 @@ _SIGNATURES = {
     "backend_tensor_get": "vppzz",
     "backend_graph_compute": "ipp",
     "backend_cpu_set_n_threads": "vpi",
+    "backend_graph_compute_async": "ipp",
+    "backend_reg_by_name": "ps",
+    "backend_reg_dev_count": "zp",
+    "backend_reg_dev_get": "ppz",
+    "backend_dev_memory": "vppp",
+    "backend_event_new": "pp",
+    "backend_event_record": "vpp",
+    "backend_event_wait": "vpp",
     "log_set": "vpp",
 }
+
+
+# Seeing this function, the binding would ask for another that the library lacks, and fail to import.
+_HIDDEN = {"ggml_backend_cuda_init": "no_such_function"}
+
+
+def was_built_with(backend: str) -> bool:
+    spec = importlib.util.find_spec("ggml")
+    return bool(spec and spec.origin and any(Path(spec.origin).parent.glob(f"lib/libggml-{backend}.*")))
 
 
 @functools.cache
 def _binding() -> ModuleType:
     os.environ.setdefault("GGML_NO_BACKTRACE", "1")  # or an abort would start gdb
-    import ggml.ggml
-
+    if was_built_with("cuda"):
+        cuda_libraries.preload()
+    find = ctypes.CDLL.__getitem__
+    with mock.patch.object(ctypes.CDLL, "__getitem__", lambda lib, name: find(lib, _HIDDEN.get(name) or name)):
+        try:
+            import ggml.ggml
+        except (OSError, RuntimeError) as error:
+            raise DeviceError(f"ggml cannot be loaded ({error}); install what it lacks, or reinstall it") from None
     return ggml.ggml
 
 
@@ -149,6 +184,18 @@ def fields(tensor: Pointer) -> Any:
 
 def view_source(tensor: Pointer) -> Pointer | None:
     return ctypes.cast(fields(tensor).view_src, c_void_p).value
+
+
+def native_event(event: Pointer) -> Pointer:
+    """The backend's own event inside a ggml_backend_event, which is {device, context}."""
+    return (c_size_t * 2).from_address(event)[1]
+
+
+def device_memory(device: Pointer) -> tuple[int, int]:
+    """Free and total bytes."""
+    free, total = c_size_t(), c_size_t()
+    gg.backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+    return free.value, total.value
 
 
 def to_float_function(ggml_type: int) -> Pointer | None:

@@ -4,7 +4,7 @@ import difflib
 import fnmatch
 import math
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -42,6 +42,8 @@ class Sharding:
             raise PolicyError(f"{min(clash)!r} names both a weight and an input; rename one")
         self.preset = policy if isinstance(policy, str) and policy in PRESETS else None
         self.reason = ""
+        self.ratios: Sequence[float] = (1.0,) * devices
+        """The shares of each split that gives neither sizes nor ratios."""
         self._weights = weights
         self._devices = devices
         self._function = _split_function(MIRRORED if self.preset else policy, weights, input_names)
@@ -50,6 +52,12 @@ class Sharding:
         self._fixed: dict[str, Placement] = {}
 
     def plan(self, graph: Graph) -> Plan:
+        plan = self.try_plan(graph, self.ratios)
+        self._fixed |= {name: plan.placements[name] for name, _ in graph.weights}
+        return plan
+
+    def try_plan(self, graph: Graph, ratios: Sequence[float]) -> Plan:
+        """The plan under other ratios. It fixes no placement."""
         if self.preset == "auto":
             self.preset, self.reason = choose_preset(graph, self._devices)
         types = {name: TensorType(value.shape, value.dtype) for name, value in graph.inputs.items()}
@@ -63,8 +71,7 @@ class Sharding:
         families = find_families(graph) if needs_families else {}
         if new and self.preset == "tensor":
             choices.update({name: cut for name, cut in tensor_splits(graph, families).items() if name in choices})
-        placements = _with_sizes(choices, {**self._weights, **types}, graph, families, self._devices)
-        self._fixed.update({name: placements[name] for name in new})
+        placements = _with_sizes(choices, {**self._weights, **types}, graph, families, tuple(ratios))
         return make_plan(graph, {**self._fixed, **placements}, tuple(range(self._devices)))
 
     def _ask(self, name: str, found: TensorType, is_input: bool) -> Choice:
@@ -115,17 +122,18 @@ def _with_sizes(
     types: Mapping[str, TensorType],
     graph: Graph,
     families: Mapping[Dimension, Family],
-    devices: int,
+    default_ratios: tuple[float, ...],
 ) -> dict[str, Placement]:
     """Give sizes to the splits that have none, one family at a time so that its members are cut alike."""
     values: dict[str, Value] = {value.name: value for value in (*graph.inputs.values(), *graph.weights.values())}
     placements: dict[str, Placement] = {}
+    devices = len(default_ratios)
     pending: dict[tuple[Family, tuple[float, ...]], list[tuple[str, int]]] = {}
     for name, choice in choices.items():
         if devices == 1:
             placements[name] = MIRRORED
         elif isinstance(choice, SplitRequest):
-            key = (families[values[name], choice.dim], choice.ratios or (1.0,) * devices)
+            key = (families[values[name], choice.dim], choice.ratios or default_ratios)
             pending.setdefault(key, []).append((name, choice.dim))
         else:
             placements[name] = choice

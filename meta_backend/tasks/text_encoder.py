@@ -63,6 +63,10 @@ class TextEncoder:
         ids, mask = self._recipe.batch(prompts, input_ids, attention_mask, pad_to)
         return self._encode(ids, mask, mask_padding, zero_padding)
 
+    def sleep(self) -> None:
+        """Give the devices' memory back. The next call loads the weights again."""
+        self._model.sleep()
+
     def unload(self) -> None:
         """Free the weights on every device. Dropping the last reference does the same."""
         self._model.unload()

@@ -1,0 +1,49 @@
+"""What the user allows each device: its share of the work, and its memory."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pydantic
+
+from meta_backend.errors import InputError
+from meta_backend.sharding.capacity import Limit
+
+Memory = int | str | None
+_BYTES = pydantic.TypeAdapter(pydantic.ByteSize)
+
+
+@dataclass(frozen=True)
+class Allowance:
+    names: Sequence[str]
+    ratios: tuple[float, ...] | None
+    budgets: tuple[float, ...]
+
+    @classmethod
+    def of(cls, names: Sequence[str], ratios: Sequence[float] | None, memory: Memory | Sequence[Memory]) -> "Allowance":
+        budgets = list(memory) if isinstance(memory, list | tuple) else [memory] * len(names)
+        if len(budgets) != len(names):
+            raise InputError(f"memory has {len(budgets)} entries for {len(names)} devices; give one, or one for each")
+        if ratios is not None and not (
+            hasattr(ratios, "__len__")
+            and len(ratios) == len(names)
+            and all(isinstance(ratio, numbers.Real) and 0 < float(ratio) < math.inf for ratio in ratios)
+        ):
+            raise InputError(f"ratios is {ratios!r}; give a number above zero for each of the {len(names)} devices")
+        return cls(names, None if ratios is None else tuple(map(float, ratios)), tuple(map(_bytes, budgets)))
+
+    def limits(self, held: Sequence[int]) -> list[Limit]:
+        """What is left of each budget, beside the `held` bytes of other models."""
+        return [
+            Limit(f"device {rank} ({self.names[rank]})", [rank], budget - held[rank])
+            for rank, budget in enumerate(self.budgets)
+            if budget < math.inf
+        ]
+
+
+def _bytes(budget: object) -> float:
+    try:
+        return math.inf if budget is None else int(_BYTES.validate_python(budget))
+    except pydantic.ValidationError:
+        raise InputError(f'memory is {budget!r}; give a number of bytes, or a size such as "6GB"') from None

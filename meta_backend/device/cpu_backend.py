@@ -1,0 +1,68 @@
+"""ggml's CPU backend, whose threads also run our C ops."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import psutil
+
+from meta_backend.device.backend import Backend, Context
+from meta_backend.errors import DeviceError
+from meta_backend.native import ggml, kernels
+from meta_backend.native.ggml import Pointer, gg
+
+
+def zeroed_pages(nbytes: int) -> np.ndarray:
+    """Page-aligned memory that goes back to the system as soon as it is dropped."""
+    try:
+        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise DeviceError(f"out of memory for {nbytes:,} more bytes; use a quantized file or a smaller batch") from None
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+class CpuBackend(Backend):
+    def __init__(self, threads: int) -> None:
+        ggml.quieten()
+        super().__init__(gg.backend_dev_by_type(ggml.DEVICE_CPU), "cpu")
+        gg.backend_cpu_set_n_threads(self.handle, threads)
+        self.threads = threads
+        self._workspace = kernels.Workspace()
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available + psutil.swap_memory().free
+
+    def allocate(self, context: Pointer, tensor: Pointer, buffer_type: Pointer | None) -> tuple[Pointer, object]:
+        if buffer_type:
+            return super().allocate(context, tensor, buffer_type)
+        # ggml would use malloc, which keeps much of what an unloaded model held.
+        pages = zeroed_pages(gg.nbytes(tensor))
+        buffer = gg.backend_cpu_buffer_from_ptr(pages.ctypes.data, pages.size)
+        gg.backend_tensor_alloc(buffer, tensor, pages.ctypes.data)
+        return buffer, pages
+
+    def read(self, tensors: Sequence[Pointer]) -> list[np.ndarray]:
+        return [np.frombuffer((ctypes.c_ubyte * gg.nbytes(t)).from_address(gg.get_data(t)), np.uint8) for t in tensors]
+
+    def scratch(self, bytes_per_thread: int) -> Pointer:
+        """The address of the workspace, grown if need be. That address stays the same."""
+        if bytes_per_thread > self._workspace.stride:
+            stride = -(-bytes_per_thread // mmap.PAGESIZE) * mmap.PAGESIZE
+            self._scratch = zeroed_pages(stride * self.threads)
+            self._workspace.base, self._workspace.stride = self._scratch.ctypes.data, stride
+        return ctypes.addressof(self._workspace)
+
+    def combiner(self, job: kernels.CombineJob) -> Callable[[], None]:
+        """A function that runs a collective's copy or sum on this device's threads."""
+        context = Context(1, [1])
+        graph = gg.new_graph_custom(context.handle, 1, False)
+        gg.build_forward_expand(graph, context.custom("combine", job, (1,), ()))
+
+        def run(_kept_alive: object = (context, job)) -> None:
+            self.compute(graph)
+
+        return run

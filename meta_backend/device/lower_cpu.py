@@ -1,0 +1,110 @@
+"""Ops for a CPU device. Ours are ggml custom ops, so a whole step is one ggml graph."""
+
+import ctypes
+import math
+from collections.abc import Iterator
+
+from meta_backend.device.backend import ne
+from meta_backend.device.builder import Builder
+from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.fusion import Projections, count_uses, fuse
+from meta_backend.device.lower_ops import GGML_OPS
+from meta_backend.device.matmul_kernels import ON_CPU
+from meta_backend.device.weights import engine_of
+from meta_backend.graph.dtypes import F32
+from meta_backend.graph.ir import Node, Value
+from meta_backend.native import blas, ggml
+from meta_backend.native.ggml import Pointer, gg
+from meta_backend.native.kernels import AttentionJob, BlasJob, MatmulJob, PackJob, RowsJob, library
+from meta_backend.sharding.program import Program
+
+_BLAS_PANEL_ROWS = 512
+_FLOAT_BYTES = 4
+
+
+class CpuLowering:
+    def __init__(self, builder: Builder, backend: CpuBackend, program: Program) -> None:
+        self._b, self._backend, self._uses = builder, backend, count_uses(program)
+        self._engines = {value: w.kernel.engine for value, w in builder.weights.items() if w.kernel and w.kernel.engine}
+
+    def lower(self, nodes: list[Node]) -> Iterator[tuple[Node, ...]]:
+        """Yields the nodes of each op after adding it."""
+        for item in fuse(nodes, self._engines, self._uses):
+            if isinstance(item, Projections):
+                _projections(self._b, self._backend, item)
+                yield item.linears
+            else:
+                self._b.define(item.output, self._single(item))
+                yield (item,)
+
+    def _single(self, node: Node) -> Pointer:
+        if node.op == "attention":
+            return _attention(self._b, self._backend, node)
+        if node.op == "linear":
+            stored = self._b.weights.get(node.inputs[1])
+            # A weight that was computed, not stored, has no kernel chosen for it.
+            if not (stored and stored.kernel) or stored.kernel.name in ("blas", ON_CPU):
+                return _blas_linear(self._b, self._backend, node)
+        return _OPS[node.op](self._b, node)
+
+
+def _blas_linear(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
+    x, weight = node.inputs
+    tokens, (rows, depth) = math.prod(x.shape[:-1]), weight.shape
+    panel_rows = min(_BLAS_PANEL_ROWS, rows)
+    job = BlasJob(blas.sgemm_address(), tokens=tokens, depth=depth, rows=rows, panel_rows=panel_rows)
+    job.row_bytes = weight.dtype.nbytes((depth,))
+    if weight.dtype != F32:
+        job.to_float = ggml.to_float_function(weight.dtype.ggml_type)
+    job.scratch = backend.scratch(panel_rows * depth * _FLOAT_BYTES if job.to_float else 0)
+    return b.native("blas_matmul", job, node.output.shape, weight=b.tensors[weight], x=b.tensors[x])
+
+
+def _projections(b: Builder, backend: CpuBackend, fused: Projections) -> None:
+    """For weights in panels."""
+    x, first_weight = fused.linears[0].inputs
+    kernel = b.weights[first_weight].kernel
+    engine = kernel and engine_of(kernel)
+    assert engine
+    job = MatmulJob(engine, tokens=math.prod(x.shape[:-1]), depth=x.shape[-1], n_parts=len(fused.linears))
+    job.gated, job.scratch = bool(fused.gated), backend.scratch(library().mb_matmul_scratch(engine))
+    for part, node in zip(job.parts, fused.linears, strict=False):
+        weight = node.inputs[1]
+        part.panels, part.type, part.rows = b.weights[weight].address, weight.dtype.ggml_type, weight.shape[0]
+
+    outputs = [fused.gated] if fused.gated else [node.output for node in fused.linears]
+    sizes = [math.prod(output.shape) for output in outputs]
+    joined = b.native("matmul", job, (sum(sizes),), packed=_packed(b, x, engine))
+    for index, output in enumerate(outputs):
+        piece = gg.view_1d(b.ctx, joined, sizes[index], sum(sizes[:index]) * _FLOAT_BYTES) if sizes[1:] else joined
+        b.define(output, b.reshape(piece, output.shape))
+        b.link(job.parts[index], "out", piece)
+
+
+def _packed(b: Builder, x: Value, engine: Pointer) -> Pointer:
+    """`x` in an engine's format, made once for all its users."""
+    if (x, engine) not in b.shared:
+        job = PackJob(engine, tokens=math.prod(x.shape[:-1]), depth=x.shape[-1])
+        words = library().mb_packed_bytes(engine, job.tokens, job.depth) // _FLOAT_BYTES
+        b.shared[x, engine] = b.native("pack", job, (words,), x=b.tensors[x])
+    return b.shared[x, engine]
+
+
+def _by_rows(b: Builder, node: Node) -> Pointer:
+    shape = node.output.shape
+    job = RowsJob(rows=math.prod(shape[:-1]), width=ne(shape)[0], eps=node.attrs.get("eps", 0))
+    operands = {field: b.tensors[value] for field, value in zip(("x", "gain"), node.inputs, strict=False)}
+    return b.native(node.op, job, shape, **operands)
+
+
+def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
+    lengths, (offsets, heads) = node.attrs["lengths"], node.inputs[3].shape
+    job = AttentionJob(sequences=len(lengths), heads=heads, head_dim=node.output.shape[1] // heads, reach=offsets // 2)
+    job.lengths, job.scale = (ctypes.c_int64 * len(lengths))(*lengths), node.attrs["scale"]
+    job.scratch = backend.scratch(library().mb_attention_scratch(job.reach + 1, job.head_dim))
+    fields = ("query", "key", "value", "bias", "key_mask")
+    operands = {field: b.tensors[value] for field, value in zip(fields, node.inputs, strict=True)}
+    return b.native("attention", job, node.output.shape, **operands)
+
+
+_OPS = GGML_OPS | {"gelu_tanh": _by_rows, "rms_norm": _by_rows}

@@ -1,0 +1,189 @@
+"""Ops for a CUDA device.
+
+ggml keeps every activation in F32 and converts around each 16-bit matmul. Here a tensor that only BF16
+kernels read is written in BF16 to begin with. The residual stream, norms, softmax and sums stay F32.
+"""
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+from meta_backend.device.builder import Builder
+from meta_backend.device.cuda_backend import CudaBackend
+from meta_backend.device.fusion import Projections, count_uses, fuse
+from meta_backend.device.lower_ops import GGML_OPS
+from meta_backend.errors import DeviceError
+from meta_backend.graph.dtypes import BF16, F32, DType
+from meta_backend.graph.ir import Node, Value
+from meta_backend.native import cuda
+from meta_backend.native.ggml import Pointer, gg
+from meta_backend.sharding.program import Compute, Program
+
+_THREADS = 256
+_FLASH_HEAD_DIM, _LARGEST_HEAD_DIM = 64, 256
+
+
+class _Tensor(int):
+    """Marks a kernel argument as a ggml tensor, whose address is known only once the graph is placed."""
+
+
+class CudaLowering:
+    def __init__(self, builder: Builder, backend: CudaBackend, program: Program) -> None:
+        self._b, self._backend, self._uses = builder, backend, count_uses(program)
+        self._narrow: dict[Value, Pointer] = {}
+        nodes = [node for step in program.steps if isinstance(step, Compute) for node in step.nodes]
+        from_bf16 = {node.output for node in nodes if self._mode(node) == "bf16"}
+        self._flash = {
+            node
+            for node in nodes
+            if node.op == "attention" and _head_dim(node) == _FLASH_HEAD_DIM and from_bf16.issuperset(node.inputs[:3])
+        }
+        self._narrow_uses: dict[Value, int] = defaultdict(int)
+        for node in nodes:
+            for value in node.inputs[: 3 if node in self._flash else self._mode(node) == "bf16"]:
+                self._narrow_uses[value] += 1
+
+    def lower(self, nodes: list[Node]) -> Iterator[tuple[Node, ...]]:
+        """Yields the nodes of each op after adding it."""
+        kinds = {node.inputs[1]: mode for node in nodes if (mode := self._mode(node))}
+        items = list(fuse(nodes, kinds, self._uses))
+        for before, item, after in zip([None, *items], items, [*items[1:], None], strict=False):
+            if isinstance(item, Projections):
+                self._projections(item)
+                yield item.linears
+                continue
+            if _is_residual(item, after):
+                continue
+            if item.op == "rms_norm":
+                self._rms_norm(item, before if isinstance(before, Node) and _is_residual(before, item) else None)
+            elif item.op == "attention":
+                self._attention(item)
+            elif item.op == "embedding":
+                self._embedding(item)
+            elif item.op == "gelu_tanh":
+                self._gelu(item.output, [self._b.tensors[item.inputs[0]]], F32)
+            else:
+                self._b.define(item.output, GGML_OPS[item.op](self._b, item))
+            yield (item,)
+
+    def _mode(self, node: Node) -> str | None:
+        """How cuBLAS is to do a matmul. None for other ops, and for matmuls that ggml does."""
+        if node.op != "linear":
+            return None
+        stored = self._b.weights.get(node.inputs[1])
+        return stored.kernel.cublas if stored and stored.kernel else "f32"
+
+    def _result(self, value: Value, after: list[Pointer], dtype: DType) -> Pointer:
+        tensor = self._b.placeholder(value.shape, dtype, after)
+        (self._narrow if dtype == BF16 else self._b.tensors)[value] = tensor
+        return tensor
+
+    def _best_type(self, value: Value) -> DType:
+        return BF16 if self._narrow_uses[value] == self._uses[value] else F32
+
+    def _operand(self, value: Value, dtype: DType) -> Pointer:
+        """`value` in `dtype`, converted at most once."""
+        forms, other = (self._narrow, self._b.tensors) if dtype == BF16 else (self._b.tensors, self._narrow)
+        if value not in forms:
+            source, count = other[value], math.prod(value.shape)
+            target, stored = self._result(value, [source], dtype), F32 if dtype == BF16 else BF16
+            self._b.launches.append(
+                lambda: self._backend.convert(gg.get_data(source), stored, gg.get_data(target), dtype, count)
+            )
+        return forms[value]
+
+    def _launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: float) -> None:
+        def launch() -> None:
+            values = (gg.get_data(int(a)) if isinstance(a, _Tensor) else a for a in arguments)
+            cuda.launch(name, grid, threads, stream, *values)
+
+        stream = self._backend.stream
+        self._b.launches.append(launch)
+
+    def _projections(self, fused: Projections) -> None:
+        dtype = BF16 if self._mode(fused.linears[0]) == "bf16" else F32
+        # The gate's factors are narrowed only if its result is.
+        gate_type = fused.gated and (self._best_type(fused.gated) if dtype == BF16 else F32)
+        x = self._operand(fused.linears[0].inputs[0], dtype)
+        results = [self._matmul(node, x, dtype, gate_type or self._best_type(node.output)) for node in fused.linears]
+        if fused.gated and gate_type:
+            self._gelu(fused.gated, results, gate_type)
+
+    def _matmul(self, node: Node, x: Pointer, operands: DType, wanted: DType) -> Pointer:
+        backend, mode, stored = self._backend, self._mode(node), node.inputs[1]
+        weight, result = self._b.tensors[stored], wanted if operands == BF16 else F32
+        out, sizes = self._result(node.output, [x, weight], result), (math.prod(node.output.shape[:-1]), *stored.shape)
+        if stored.dtype != operands:
+            backend.reserve_decoding(operands.nbytes(stored.shape))
+        assert mode
+        self._b.launches.append(
+            lambda: backend.matmul(
+                mode, gg.get_data(weight), stored.dtype, gg.get_data(x), operands, gg.get_data(out), result, *sizes
+            )
+        )
+        return out
+
+    def _gelu(self, value: Value, operands: list[Pointer], given: DType) -> None:
+        dtype, count = self._best_type(value), math.prod(value.shape)
+        out, up = _Tensor(self._result(value, operands, dtype)), _Tensor(operands[1]) if operands[1:] else 0
+        grid = (-(-count // (8 * _THREADS)), 1)
+        self._launch("gelu_tanh", grid, _THREADS, _Tensor(operands[0]), up, given == BF16, out, dtype == BF16, count)
+
+    def _rms_norm(self, node: Node, addition: Node | None) -> None:
+        tensors, dtype, width = self._b.tensors, self._best_type(node.output), node.output.shape[-1]
+        terms = [tensors[value] for value in (addition.inputs if addition else node.inputs[:1])]
+        if addition:
+            terms.append(self._result(addition.output, terms, F32))
+        gain = tensors[node.inputs[1]]
+        out = self._result(node.output, [*terms, gain], dtype)
+        arguments = [*map(_Tensor, terms), *[0] * (3 - len(terms)), _Tensor(gain), _Tensor(out), dtype == BF16, width]
+        threads = min(32 * -(-width // (8 * 32)), 512)
+        self._launch("rms_norm", (math.prod(node.output.shape[:-1]), 1), threads, *arguments, node.attrs["eps"])
+
+    def _embedding(self, node: Node) -> None:
+        (ids, table), stored = (self._b.tensors[value] for value in node.inputs), node.inputs[1]
+        out, held = self._result(node.output, [ids, table], F32), 0
+        for start, stop in node.attrs.get("rows", [(0, stored.shape[0])]):
+            arguments = (_Tensor(ids), _Tensor(table), stored.dtype.ggml_type, _Tensor(out), stored.shape[1])
+            self._launch("lookup", (math.prod(node.inputs[0].shape), 1), 128, *arguments, start, stop, held, held == 0)
+            held += stop - start
+
+    def _attention(self, node: Node) -> None:
+        if _head_dim(node) > _LARGEST_HEAD_DIM:
+            raise DeviceError(
+                f"heads of {_head_dim(node)} are wider than the {_LARGEST_HEAD_DIM} that GPUs take; use CPUs"
+            )
+        dtype, queries, threads = (BF16, 64, 128) if node in self._flash else (F32, 8, 256)
+        lengths, (offsets, heads) = node.attrs["lengths"], node.inputs[3].shape
+        starts = itertools.accumulate(lengths, initial=0)
+        tiles = [
+            (at, size, first) for size, at in zip(lengths, starts, strict=False) for first in range(0, size, queries)
+        ]
+        if (key := ("tiles", lengths, queries)) not in self._b.shared:
+            self._b.shared[key] = self._b.constant(np.array(tiles, np.int32))
+        operands = [self._operand(value, dtype) for value in node.inputs[:3]]
+        operands += [self._b.tensors[value] for value in node.inputs[3:]]
+        operands += [self._result(node.output, [*operands, self._b.shared[key]], dtype), self._b.shared[key]]
+        sizes = (_head_dim(node), offsets // 2, float(node.attrs["scale"]))
+        self._launch(f"attention_{dtype.name.lower()}", (len(tiles), heads), threads, *map(_Tensor, operands), *sizes)
+        if self._best_type(node.output) == F32:
+            self._operand(node.output, F32)
+
+
+def _head_dim(attention: Node) -> int:
+    return attention.output.shape[1] // attention.inputs[3].shape[1]
+
+
+def _is_residual(item: Node, after: Node | Projections | None) -> bool:
+    """An addition that the norm right after it can do on the way."""
+    return (
+        item.op == "add"
+        and item.inputs[0].shape == item.inputs[1].shape
+        and isinstance(after, Node)
+        and after.op == "rms_norm"
+        and after.inputs[0] is item.output
+        and after.inputs[1] is not item.output
+    )

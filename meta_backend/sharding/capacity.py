@@ -1,0 +1,60 @@
+"""Shares for unequal devices: by speed, as far as memory allows."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from meta_backend.errors import DeviceError
+from meta_backend.sharding.program import Plan
+
+_ATTEMPTS = 24
+
+
+class Limit(NamedTuple):
+    """Memory that some devices have between them."""
+
+    label: str
+    ranks: Sequence[int]
+    nbytes: float
+
+
+def _needs(plan: Plan) -> list[int]:
+    """For each device, its weights and the peak of its activations."""
+    return [held + p.peak_activation_bytes() for held, p in zip(plan.weight_bytes(), plan.programs, strict=True)]
+
+
+def fit(
+    plan_for: Callable[[Sequence[float]], Plan],
+    ratios: Sequence[float],
+    limits: Sequence[Limit],
+    adjustable: bool,
+) -> tuple[float, ...]:
+    """Ratios under which the plan is within every limit. Devices that overflow hand shares to the rest."""
+    shares, full, closest = [ratio / sum(ratios) for ratio in ratios], set[int](), None
+    for attempt in range(_ATTEMPTS if adjustable else 1):
+        needed = _needs(plan_for(shares))
+        totals = [sum(needed[rank] for rank in limit.ranks) for limit in limits]
+        over = [(limit, total) for limit, total in zip(limits, totals, strict=True) if total > limit.nbytes]
+        if not over:
+            return tuple(shares)
+        excess = sum(total - limit.nbytes for limit, total in over)
+        closest = min(closest or (excess, totals), (excess, totals))
+        for limit, total in over:
+            full.update(limit.ranks)
+            for rank in limit.ranks:
+                # A little more each time, because shares move in whole heads and blocks.
+                shares[rank] *= max(limit.nbytes, 0) / total * (1 - attempt / 200)
+        takers = [rank for rank in range(len(shares)) if rank not in full]
+        takers = takers or [rank for rank in range(len(shares)) if all(rank not in limit.ranks for limit, _ in over)]
+        if not takers:
+            break
+        spare, weight = 1 - sum(shares), sum(ratios[rank] for rank in takers)
+        for rank in takers:
+            shares[rank] += spare * ratios[rank] / weight
+
+    assert closest
+    lines = [
+        f"{limit.label} needs {total / 1e6:,.1f} MB of {max(limit.nbytes, 0) / 1e6:,.1f} MB"
+        for limit, total in zip(limits, closest[1], strict=True)
+    ]
+    fix = "add a device, or use a quantized file" if adjustable else "change the ratios, or use a quantized file"
+    raise DeviceError(f"the model does not fit: {'; '.join(lines)}. Free some memory, {fix}")
