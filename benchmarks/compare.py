@@ -68,7 +68,8 @@ def entries(files, arguments):
         if name == "F32" and "dtensor" in peers and cores > 1:
             yield Entry("dtensor", name, "dtensor", {"path": folder, "dtype": "float32", **pair})
         if name == "F32" and "ggml-meta" in peers and cores > 1:
-            yield Entry("ggml-meta", name, "ggml_meta", {"path": path, **pair})
+            for engine, package in (("ggml-meta", "ggml"), ("ggml-meta of llama.cpp", "llama_cpp")):
+                yield Entry(engine, name, "ggml_meta", {"path": path, "package": package, **pair})
 
 
 def peak_for(type_name, peaks):

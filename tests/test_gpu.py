@@ -19,6 +19,7 @@ from support import (
 )
 
 import meta_backend as mb
+from meta_backend.cluster.devices import parse_devices
 from meta_backend.native import ggml, gpus
 from meta_backend.sharding import planner
 
@@ -96,10 +97,32 @@ def test_every_weight_type_with_huge_activations(mesh, type_name):
 
 def test_smoke(mesh):
     if len(mesh.devices) == 1:
-        assert mesh.devices[0] in mb.Mesh("auto").devices
+        assert mesh.devices[0] in parse_devices("auto")
         return
     done = run_python(ROOT / "smoke/meta_smoke.py", ",".join(mesh.devices))
     assert done.stdout.endswith("RESULT: PASS\n"), done.stdout + done.stderr
+
+
+@needing("cuda")
+def test_a_gpu_takes_what_its_budget_allows_and_a_cpu_the_rest(folders):
+    ids, mask = batch()
+    expected = transformers_states(transformers_encoder(folders["float32"]), ids, mask)
+    with mb.Mesh("cuda:0,cpu", threads=1, memory=["8MB", None]) as mesh:
+        encoder = mb.load(folders["float32"], mesh, "tensor")
+        on_gpu, on_cpu = encoder._typical.plan.weight_bytes()
+        assert on_cpu < on_gpu < 8e6
+        assert relative_error(encoder.encode(input_ids=ids, attention_mask=mask).last_hidden_state, expected) < 1e-4
+
+
+@needing("vulkan")
+def test_what_a_gpu_cannot_do_runs_on_the_cpu():
+    rng = np.random.default_rng(0)
+    (weight, values), x = quantized(rng.normal(size=(70, 512)), "Q4_K"), np.float32(rng.normal(size=(20, 512)))
+    with mb.Mesh("vulkan:0") as mesh:
+        run = mesh.compile(lambda w, x: mb.ops.relu(mb.ops.linear(x + 1, w["w"])), {"w": weight}, kernel="on-cpu")
+        assert relative_error(run(x), np.maximum((x + 1) @ values.T, 0)) < 1e-5
+        run._model.run(*run._model._compiled.values(), {"x": x}, timings := [[]])
+    assert [timing.op.endswith("on the CPU") for timing in timings[0]] == [False, False, True, False]
 
 
 @needing("cuda")

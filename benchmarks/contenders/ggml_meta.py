@@ -1,21 +1,23 @@
-"""T5 on ggml's own meta backend, split by heads and FFN rows like ours.
+"""T5 on ggml's own meta backend, in one of two builds.
 
-It uses llama.cpp's build of ggml, which is newer and faster than ggml-python's. The shards of a CPU
-meta device run in turn, so each gets all the threads. x86-64 only: the split callback returns a
-structure, which ctypes can do only by filling in the hidden first argument.
+ggml-python's can split only the FFN. llama.cpp's is newer, has faster F32 kernels, and splits the heads
+too. The shards of a CPU meta device run in turn, so each gets all the threads. x86-64 only: the split
+callback returns a structure, which ctypes can do only by filling in the hidden first argument.
 """
 
 import contextlib
 import ctypes
 import functools
 from ctypes import c_bool, c_float, c_int, c_int64, c_uint32, c_void_p
+from importlib.util import find_spec
+from pathlib import Path
 
 import gguf
-import llama_cpp
 import numpy as np
 
 _MIRRORED, _NODES = 10, 8192
 _AXES = {"attn_q": 1, "attn_k": 1, "attn_v": 1, "attn_o": 0, "ffn_gate": 1, "ffn_up": 1, "ffn_down": 0, "bias": 2}
+_CPP_NAMES = {"backend_meta_simple_backend": "_Z32ggml_backend_meta_simple_backendP12ggml_backendm"}
 
 
 class _InitParams(ctypes.Structure):
@@ -26,9 +28,14 @@ class _SplitState(ctypes.Structure):
     _fields_ = (("axis", c_int), ("ne", c_int64 * 256), ("nr", c_uint32 * 16), ("n_segments", c_uint32))
 
 
+_library = None
+
+
 def g(name, *arguments):
     """Call ggml. Every integer or pointer travels in a 64-bit register."""
-    function = llama_cpp.llama_cpp._lib[f"ggml_{name}"]
+    function = _library[
+        _CPP_NAMES[name] if name in _CPP_NAMES and not hasattr(_library, f"ggml_{name}") else f"ggml_{name}"
+    ]
     function.restype = c_void_p
     return function(
         *(c_int64(a) if isinstance(a, int) else c_float(a) if isinstance(a, float) else a for a in arguments)
@@ -46,8 +53,8 @@ def _buckets(tokens):
 
 
 class _Model:
-    def __init__(self, path, threads, devices):
-        self.devices, self.splits = devices, {}
+    def __init__(self, path, threads, devices, axes):
+        self.devices, self.axes, self.splits = devices, axes, {}
         self.callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)(self._split)
         cpus = (c_void_p * devices)(*[g("backend_dev_by_type", 0)] * devices)
         self.backend = g("backend_dev_init", g("backend_meta_device", cpus, devices, self.callback, None), None)
@@ -69,7 +76,7 @@ class _Model:
         context, made = _context(), {}
         for name, (kind, ne, _) in described.items():
             made[name] = g("new_tensor_4d", context, kind, *[*ne, 1, 1, 1][:4])
-            if (axis := _AXES.get(name.split(".")[-1])) is not None:
+            if (axis := self.axes.get(name.split(".")[-1])) is not None:
                 self.splits[made[name]] = (axis, ne[axis])
         g("backend_alloc_ctx_tensors", context, self.backend)
         for name, (_, _, data) in described.items():
@@ -106,9 +113,11 @@ class _Model:
 
 
 @contextlib.contextmanager
-def load(path, threads, devices):
-    llama_cpp.llama_backend_init()
-    model = _Model(path, threads, devices)
+def load(path, threads, devices, package):
+    global _library
+    _library = ctypes.CDLL(str(Path(find_spec(package).origin).parent / "lib/libggml.so"))
+    axes = {name: axis for name, axis in _AXES.items() if package == "llama_cpp" or name.startswith("ffn")}
+    model = _Model(path, threads, devices, axes)
     built = functools.cache(model.build)
 
     def encode(batch):

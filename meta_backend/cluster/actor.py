@@ -1,9 +1,11 @@
 """The Ray actor that owns one device."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+import pickle
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
+import numpy as np
 import ray
 
 from meta_backend.collectives import nccl
@@ -23,6 +25,19 @@ from meta_backend.sharding.program import WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
+
+
+_SMALL_BYTES = 64 << 10
+Message = TypeVar("Message")
+
+
+def wrap(message: Message, arrays: Iterable[np.ndarray]) -> Message | bytes:
+    """Ray passes bytes straight through. Its serialiser spares large arrays a copy, but is slow for small ones."""
+    return pickle.dumps(message) if sum(array.nbytes for array in arrays) < _SMALL_BYTES else message
+
+
+def unwrap(message: Message | bytes) -> Message:
+    return pickle.loads(message) if isinstance(message, bytes) else message
 
 
 class Seat(NamedTuple):
@@ -97,5 +112,6 @@ class DeviceActor:
     def unload(self, model: int) -> None:
         self._runtime.unload(model)
 
-    def run(self, request: Request) -> Reply:
-        return self._runtime.run(request)
+    def run(self, request: Request | bytes) -> Reply | bytes:
+        reply = self._runtime.run(unwrap(request))
+        return wrap(reply, reply.results.values())

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from meta_backend.cluster.actor import unwrap, wrap
 from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.dispatcher import Dispatcher
 from meta_backend.cluster.group import ActorGroup
@@ -147,15 +148,18 @@ class ShardedModel:
             }
             ratios = tuple(speeds[hardware] for hardware in group.hardware)
 
-        count, free = len(group.names), group.wait([actor.free_bytes.remote() for actor in group.actors])
-        limits = self._allowance.limits([sum(held[rank] for held in group.held.values()) for rank in range(count)])
+        plan_for, equal = functools.partial(self.sharding.try_plan, graph), (1.0,) * len(group.names)
+        return fit(plan_for, ratios or equal, self._limits(group), adjustable=self._allowance.ratios is None)
+
+    def _limits(self, group: ActorGroup) -> list[Limit]:
+        """The budgets, less what other models hold, and the memory that is free now."""
+        ranks, free = range(len(group.names)), group.wait([actor.free_bytes.remote() for actor in group.actors])
+        limits = self._allowance.limits([sum(held[rank] for held in group.held.values()) for rank in ranks])
         for name in dict.fromkeys(group.names):
-            ranks = [rank for rank in range(count) if group.names[rank] == name]
-            limits.append(
-                Limit(f"{name} (free memory)", ranks, free[ranks[0]] - _HEADROOM_BYTES * len(ranks) * (name != "cpu"))
-            )
-        plan_for = functools.partial(self.sharding.try_plan, graph)
-        return fit(plan_for, ratios or (1.0,) * count, limits, adjustable=self._allowance.ratios is None)
+            sharers = [rank for rank in ranks if group.names[rank] == name]
+            headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)
+            limits.append(Limit(f"{name} (free memory)", sharers, free[sharers[0]] - headroom))
+        return limits
 
     def _run(self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool) -> list[Reply]:
         plan, group = compiled.plan, self._load(compiled.plan)
@@ -168,10 +172,9 @@ class ShardedModel:
         for rank, actor in enumerate(group.actors):
             shares = {name: plan.share(rank, name, array) for name, array in inputs.items()}
             program = plan.programs[rank] if is_new else None
-            calls.append(
-                actor.run.remote(Request(self._number, compiled.number, shares, program, forget, epoch, profile))
-            )
-        return group.wait(calls, collective=True)
+            request = Request(self._number, compiled.number, shares, program, forget, epoch, profile)
+            calls.append(actor.run.remote(wrap(request, shares.values())))
+        return list(map(unwrap, group.wait(calls, collective=True)))
 
     def _load(self, plan: Plan, progress: Progress | None = None) -> ActorGroup:
         if self._unloaded:
@@ -181,6 +184,8 @@ class ShardedModel:
             residence.vacate(self._number)
             residence.group = group
         if missing := [key for key in plan.programs[0].weights if key not in residence.weights]:
+            if not residence.weights:  # memory may have been taken while this model slept
+                fit(lambda _: plan, self.sharding.ratios, self._limits(group), adjustable=False)
             try:
                 self._send_weights(group, plan, missing, progress or (lambda stage, done, total: None))
             except Exception:

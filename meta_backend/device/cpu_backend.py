@@ -25,6 +25,13 @@ def zeroed_pages(nbytes: int) -> np.ndarray:
     return np.frombuffer(mapping, np.uint8)
 
 
+def _prefer_huge_pages(buffer: Pointer | None) -> None:
+    """Kernels walk down columns of activations, which with small pages is a TLB miss on every row."""
+    if buffer and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, size = gg.backend_buffer_get_base(buffer), gg.backend_buffer_get_size(buffer)
+        ctypes.CDLL(None).madvise(ctypes.c_size_t(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
 class CpuBackend(Backend):
     def __init__(self, threads: int) -> None:
         ggml.quieten()
@@ -32,6 +39,12 @@ class CpuBackend(Backend):
         gg.backend_cpu_set_n_threads(self.handle, threads)
         self.threads = threads
         self._workspace = kernels.Workspace()
+
+    def place(self, graph: Pointer) -> None:
+        version = self.arena_version
+        super().place(graph)
+        if version != self.arena_version and gg.graph_n_nodes(graph):
+            _prefer_huge_pages(ggml.fields(gg.graph_node(graph, -1)).buffer)
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available + psutil.swap_memory().free

@@ -111,6 +111,8 @@ _SIGNATURES = {
     "backend_alloc_ctx_tensors_from_buft": "ppp",
     "backend_cpu_buffer_from_ptr": "ppz",
     "backend_tensor_alloc": "ippp",
+    "backend_buffer_get_base": "pp",
+    "backend_buffer_get_size": "zp",
     "backend_buffer_free": "vp",
     "backend_tensor_set": "vppzz",
     "backend_tensor_get": "vppzz",

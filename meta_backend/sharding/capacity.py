@@ -56,5 +56,5 @@ def fit(
         f"{limit.label} needs {total / 1e6:,.1f} MB of {max(limit.nbytes, 0) / 1e6:,.1f} MB"
         for limit, total in zip(limits, closest[1], strict=True)
     ]
-    fix = "add a device, or use a quantized file" if adjustable else "change the ratios, or use a quantized file"
+    fix = f"{'add a device' if adjustable else 'load it with other ratios'}, or use a quantized file"
     raise DeviceError(f"the model does not fit: {'; '.join(lines)}. Free some memory, {fix}")

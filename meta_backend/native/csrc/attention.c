@@ -24,14 +24,19 @@ MB_API int64_t mb_attention_scratch(int64_t length, int64_t head_dim) {
 }
 
 static void gather_head(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head) {
-    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL);
-    memset(b->keys + (padded - PANEL) * d, 0, PANEL * d * sizeof(float));
-    for (int64_t j = 0; j < keys; j++) {
-        const float *key = job->key + (start + j) * stride + head * d, *value = job->value + (start + j) * stride + head * d;
-        float *column = b->keys + j / PANEL * PANEL * d + j % PANEL;
-        for (int64_t i = 0; i < d; i++) column[i * PANEL] = key[i];
-        for (int64_t i = 0; i < round_up(d, PANEL); i += LANES)
-            *(vf *)(b->values + (i / PANEL * keys + j) * PANEL + i % PANEL) = load_some(value + i, d - i);
+    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
+    const int64_t zeroed_from = d == depth ? padded - PANEL : 0;
+    memset(b->keys + zeroed_from * depth, 0, (padded - zeroed_from) * depth * sizeof(float));
+    for (int64_t j = 0; j < padded; j++) {
+        const int64_t at = (start + min64(j, keys - 1)) * stride + head * d, ahead = min64(4, keys - 1 - j) * stride;
+        float *column = b->keys + j / PANEL * PANEL * depth + j % PANEL;
+        for (int64_t i = 0; i < round_up(d, PANEL); i += LANES) {
+            /* Rows are too far apart for the hardware to see them coming. */
+            __builtin_prefetch(job->key + at + ahead + i);
+            __builtin_prefetch(job->value + at + ahead + i);
+            *(vf *)(b->values + (i / PANEL * padded + j) * PANEL + i % PANEL) = load_some(job->value + at + i, j < keys ? d - i : 0);
+        }
+        for (int64_t i = 0; i < d && j < keys; i++) column[i * PANEL] = job->key[at + i];
     }
     for (int64_t j = 0; j < padded; j++) b->mask[j] = j < keys ? job->key_mask[start + j] : -INFINITY;
     for (int64_t i = 0; i < length - 1 + padded; i++)
@@ -51,18 +56,23 @@ static void attend(const attention_job *job, const buffers *b, int64_t start, in
                    int64_t first) {
     const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), pitch = padded + PANEL;
     const int64_t count = min64(F32_TOKENS, length - first), at = (start + first) * stride + head * d;
+    const int64_t depth = round_up(d, STEP), width = round_up(d, PANEL);
     const float scale = job->scale;
     float normalise[F32_TOKENS], result[F32_TOKENS * PANEL];
 
     for (int64_t t = 0; t < F32_TOKENS; t++)
-        for (int64_t i = 0; i < d; i++) b->queries[i * F32_TOKENS + t] = t < count ? job->query[at + t * stride + i] * scale : 0;
+        for (int64_t i = 0; i < width; i += LANES) {
+            const float *query = job->query + at + min64(t, count - 1) * stride + i;
+            __builtin_prefetch(query + F32_TOKENS * stride);
+            *(vf *)(b->queries + t * width + i) = load_some(query, d - i) * scale;
+        }
     for (int64_t j = 0; j < padded; j += PANEL)
-        f32_tile(b->keys + j * d, b->queries, 1, F32_TOKENS, d, b->scores + j, pitch, true);
+        f32_tile(b->keys + j * depth, b->queries, width, STEP, depth, b->scores + j, pitch, true);
     for (int64_t t = 0; t < count; t++)
         normalise[t] = soften((vf *)(b->scores + t * pitch), (const vf *)(b->bias + length - 1 - (first + t)),
                               (const vf *)b->mask, padded / LANES);
     for (int64_t i = 0; i < d; i += PANEL) {
-        f32_tile(b->values + i * keys, b->scores, pitch, 1, keys, result, PANEL, true);
+        f32_tile(b->values + i * padded, b->scores, pitch, STEP, round_up(keys, STEP), result, PANEL, true);
         for (int64_t t = 0; t < count; t++)
             UNROLL for (int side = 0; side < 2; side++)
                 store_some(job->out + at + t * stride + i + side * LANES, ((vf *)result)[2 * t + side] * normalise[t],

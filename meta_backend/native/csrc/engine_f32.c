@@ -3,16 +3,15 @@
 
 static bool supports(int type __attribute__((unused))) { return true; }
 
+/* Layout: [step][token][STEP]. Short runs of each token need no transposing, and keep the tile's offsets constant. */
 static void pack(const float *x, int64_t stride, int tokens, int depth, void *packed) {
     float *out = packed;
-    if (tokens < F32_TOKENS || depth % GROUP) {
-        memset(out, 0, round_up(depth, GROUP) * F32_TOKENS * sizeof(float));
-        for (int t = 0; t < tokens; t++)
-            for (int k = 0; k < depth; k++) out[k * F32_TOKENS + t] = x[t * stride + k];
-        return;
+    if (tokens < F32_TOKENS || depth % GROUP) memset(out, 0, round_up(depth, GROUP) * F32_TOKENS * sizeof(float));
+    for (int t = 0; t < tokens; t++) {
+        int k = 0;
+        for (; k + STEP <= depth; k += STEP) memcpy(out + k * F32_TOKENS + t * STEP, x + t * stride + k, STEP * sizeof(float));
+        if (k < depth) memcpy(out + k * F32_TOKENS + t * STEP, x + t * stride + k, (depth - k) * sizeof(float));
     }
-    for (int k = 0; k < depth; k++)
-        UNROLL for (int t = 0; t < F32_TOKENS; t++) out[k * F32_TOKENS + t] = x[t * stride + k];
 }
 
 INLINE void dequantize(int type, const uint8_t *chunk, int groups, vf *out) {
@@ -43,10 +42,10 @@ static const void *unpack(int type, const uint8_t *chunk, int groups, void *scra
 
 static void tile(int type __attribute__((unused)), const void *weights, const void *activations, int groups,
                  float *sums, bool first) {
-    f32_tile(weights, activations, 1, F32_TOKENS, groups * GROUP, sums, PANEL, first);
+    f32_tile(weights, activations, STEP, STEP * F32_TOKENS, groups * GROUP, sums, PANEL, first);
 }
 
 engine engine_f32 = {
-    .tile_tokens = F32_TOKENS, .block_tokens = 288, .block_panels = 8, .chunk = 256, .token_bytes = 4 * GROUP,
+    .tile_tokens = F32_TOKENS, .block_tokens = 288, .block_panels = 16, .chunk = 256, .token_bytes = 4 * GROUP,
     .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
 };

@@ -88,17 +88,21 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
     }
 }
 
-static void write_results(const matmul_job *job, const panel *panels, int count, int64_t first_token,
+INLINE void write_results(const matmul_job *job, bool gated, const panel *panels, int count, int64_t first_token,
                           int64_t padded_tokens, const float *sums) {
-    for (int64_t t = 0; t < min64(padded_tokens, job->tokens - first_token); t++)
-        for (int p = 0; p < count; p += 1 + job->gated) {
-            const matmul_part *part = panels[p].part;
-            const vf *from = (const vf *)(sums + (p * padded_tokens + t) * PANEL);
-            float *to = part->out + (first_token + t) * part->rows + panels[p].row;
-            UNROLL for (int side = 0; side < 2; side++) {
-                const vf result = job->gated ? gelu_tanh(from[side]) * from[2 * padded_tokens + side] : from[side];
-                store_some(to + side * LANES, result, part->rows - panels[p].row - side * LANES);
-            }
+    /* A few tokens at a time, so that both the sums and the result rows are met in short runs. */
+    const int64_t run = 8, tokens = min64(padded_tokens, job->tokens - first_token);
+    for (int64_t first = 0; first < tokens; first += run)
+        for (int p = 0; p < count; p += 1 + gated) {
+            const int64_t rows = panels[p].part->rows, left = rows - panels[p].row;
+            const vf *from = (const vf *)(sums + (p * padded_tokens + first) * PANEL);
+            float *to = panels[p].part->out + (first_token + first) * rows + panels[p].row;
+            for (int64_t t = min64(run, tokens - first); t; t--, from += 2, to += rows)
+                UNROLL for (int side = 0; side < 2; side++) {
+                    __builtin_prefetch(to + run * rows + side * LANES, 1, 2);
+                    const vf result = gated ? gelu_tanh(from[side]) * from[2 * padded_tokens + side] : from[side];
+                    store_some(to + side * LANES, result, left - side * LANES);
+                }
         }
 }
 
@@ -123,7 +127,9 @@ MB_OP(mb_matmul, matmul_job) {
         panel panels[MAX_BLOCK_PANELS];
         for (int p = 0; p < count; p++) panels[p] = panel_at(job, first_panel + p);
         accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums);
-        write_results(job, panels, count, first_tile * e->tile_tokens, item_tiles * e->tile_tokens, sums);
+        const int64_t first_token = first_tile * e->tile_tokens, padded_tokens = item_tiles * e->tile_tokens;
+        if (job->gated) write_results(job, true, panels, count, first_token, padded_tokens, sums);
+        else write_results(job, false, panels, count, first_token, padded_tokens, sums);
     }
     if (e->end) e->end();
 }

@@ -23,6 +23,13 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
+/* Left to itself, GCC shuffles a tile's sums between registers and spills some. */
+#if LANES > 4
+#define MULTIPLY_ADD(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#else
+#define MULTIPLY_ADD(sum, a, b) ((sum) += (a) * (b))
+#endif
+
 typedef float vf __attribute__((vector_size(4 * LANES), aligned(1)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES), aligned(1)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES), aligned(1)));
@@ -106,18 +113,22 @@ INLINE void store_some(float *to, vf x, int64_t count) {
 /* Tokens in an F32 tile: two sums each, in as many registers as are left. */
 #define F32_TOKENS (LANES == 16 ? 12 : 6)
 
-/* out[t][0..PANEL) (+)= sum over k of a[t * a_token + k * a_step] * panel[k][0..PANEL) */
+#define STEP 8
+
+/* out[t][0..PANEL) (+)= sum over k of a[t * a_token + k / STEP * a_step + k % STEP] * panel[k][0..PANEL).
+ * The depth is a multiple of STEP. */
 INLINE void f32_tile(const float *panel, const float *a, int64_t a_token, int64_t a_step, int64_t depth,
                      float *out, int64_t out_token, bool first) {
     vf sums[F32_TOKENS][2] = {0};
-    _Pragma("GCC unroll 4") for (int64_t k = 0; k < depth; k++, a += a_step, panel += PANEL) {
-        vf left = *(const vf *)panel, right = *(const vf *)(panel + LANES);
-        UNROLL for (int t = 0; t < F32_TOKENS; t++) {
-            vf x = splat(a[t * a_token]);
-            sums[t][0] += x * left;
-            sums[t][1] += x * right;
+    for (; depth > 0; depth -= STEP, a += a_step)
+        UNROLL for (int k = 0; k < STEP; k++, panel += PANEL) {
+            vf left = *(const vf *)panel, right = *(const vf *)(panel + LANES);
+            UNROLL for (int t = 0; t < F32_TOKENS; t++) {
+                vf x = splat(a[t * a_token + k]);
+                MULTIPLY_ADD(sums[t][0], x, left);
+                MULTIPLY_ADD(sums[t][1], x, right);
+            }
         }
-    }
     UNROLL for (int t = 0; t < F32_TOKENS; t++) {
         vf *row = (vf *)(out + t * out_token);
         UNROLL for (int v = 0; v < 2; v++) row[v] = first ? sums[t][v] : row[v] + sums[t][v];
