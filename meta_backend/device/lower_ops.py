@@ -55,11 +55,12 @@ def _embedding(b: Builder, node: Node) -> Pointer:
         return b.reshape(gg.get_rows(ctx, table, ids), node.output.shape)
 
     # This device has only some rows. Any other id looks up one of them and is then zeroed.
+    # The halves are there because backends disagree on step(0).
     ids, terms, held = gg.cast(ctx, ids, F32.ggml_type), [], 0
     for start, stop in node.attrs["rows"]:
         local = gg.clamp(ctx, gg.scale_bias(ctx, ids, 1, held - start), held, held + stop - start - 1)
-        from_start = gg.step(ctx, gg.scale_bias(ctx, ids, 1, 1 - start))
-        before_stop = gg.step(ctx, gg.scale_bias(ctx, ids, -1, stop))
+        from_start = gg.step(ctx, gg.scale_bias(ctx, ids, 1, 0.5 - start))
+        before_stop = gg.step(ctx, gg.scale_bias(ctx, ids, -1, stop - 0.5))
         mine = b.reshape(gg.mul(ctx, from_start, before_stop), (count, 1))
         terms.append(gg.mul(ctx, gg.get_rows(ctx, table, gg.cast(ctx, local, I32.ggml_type)), mine))
         held += stop - start
