@@ -79,6 +79,7 @@ def peak_for(type_name, peaks):
 
 
 def measure(files, arguments, cores, peaks, failures):
+    """Yields the model's rows so far, after each turn."""
     shapes = [(batch, tokens) for batch in sorted(arguments.batch) for tokens in sorted(arguments.tokens)]
     inputs = [np.random.default_rng(shape).integers(3, 32000, shape) for shape in shapes]
     field = [(entry, []) for entry in entries(files, arguments)]
@@ -93,7 +94,10 @@ def measure(files, arguments, cores, peaks, failures):
                 )
             except RuntimeError as error:
                 failures.append(f"{files.name} {entry.type}: {error}")
+            yield list(summarise(files, field, shapes, peaks))
 
+
+def summarise(files, field, shapes, peaks):
     reference = next((found[0] for entry, found in field if found and entry[:2] == ("transformers", "F32")), None)
     for entry, outcomes in field:
         for index, (batch, tokens) in enumerate(shapes if outcomes else ()):
@@ -124,14 +128,16 @@ def main():
     arguments = parse_arguments()
     cores = sorted(os.sched_getaffinity(0))[: arguments.cores]
     found = {"version": 1, "command": sys.argv[1:], "machine": machine.describe(cores), "rows": [], "failures": []}
-    for name in arguments.models:
-        files = ModelFiles(name, arguments.work)
-        found["rows"] += measure(files, arguments, cores, found["machine"]["core_peak_gflops"], found["failures"])
-    report.add_ratios(found["rows"])
-
     arguments.out.mkdir(parents=True, exist_ok=True)
-    (arguments.out / "results.json").write_text(json.dumps(found, indent=1))
-    (arguments.out / "results.md").write_text(report.table(found))
+    peaks = found["machine"]["core_peak_gflops"]
+    for name in arguments.models:
+        earlier = found["rows"]
+        for rows in measure(ModelFiles(name, arguments.work), arguments, cores, peaks, found["failures"]):
+            # Saved as it goes, so that an interrupted run keeps what it has measured.
+            found["rows"] = earlier + rows
+            report.add_ratios(found["rows"])
+            (arguments.out / "results.json").write_text(json.dumps(found, indent=1))
+            (arguments.out / "results.md").write_text(report.table(found))
     print(report.table(found))
     if found["rows"]:
         report.plot(found, arguments.out / "results.png")
