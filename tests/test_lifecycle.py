@@ -54,7 +54,7 @@ def test_the_last_mesh_stops_ray_and_leaves_no_setting_behind():
 
 def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
     passes("""
-        import ray
+        import pytest, ray
         from meta_backend.cluster import local_ray
         with local_ray._quiet_environment():
             local_ray._start_on_loopback(2)
@@ -64,6 +64,12 @@ def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
                 assert [len(group["bundles"]) for group in ray.util.placement_group_table().values()] == [3]
             assert ray.get_runtime_context().get_job_id() == job
             assert ray.get(ray.remote(num_cpus=2)(lambda: 7).remote(), timeout=60) == 7
+            with mb.Mesh("1xcpu") as orphan:
+                run = use(orphan)
+                ray.shutdown()
+                with pytest.raises(mb.DeviceError, match="Ray was shut down"):
+                    run(np.ones(4))
+            assert not ray.is_initialized()
     """)
 
 

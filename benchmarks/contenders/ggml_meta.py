@@ -17,7 +17,6 @@ import numpy as np
 
 _MIRRORED, _NODES = 10, 8192
 _AXES = {"attn_q": 1, "attn_k": 1, "attn_v": 1, "attn_o": 0, "ffn_gate": 1, "ffn_up": 1, "ffn_down": 0, "bias": 2}
-_CPP_NAMES = {"backend_meta_simple_backend": "_Z32ggml_backend_meta_simple_backendP12ggml_backendm"}
 
 
 class _InitParams(ctypes.Structure):
@@ -33,9 +32,7 @@ _library = None
 
 def g(name, *arguments):
     """Call ggml. Every integer or pointer travels in a 64-bit register."""
-    function = _library[
-        _CPP_NAMES[name] if name in _CPP_NAMES and not hasattr(_library, f"ggml_{name}") else f"ggml_{name}"
-    ]
+    function = _library[f"ggml_{name}"]
     function.restype = c_void_p
     return function(
         *(c_int64(a) if isinstance(a, int) else c_float(a) if isinstance(a, float) else a for a in arguments)

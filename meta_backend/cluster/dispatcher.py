@@ -7,6 +7,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
+import ray
+
 from meta_backend.cluster.group import ActorGroup
 from meta_backend.cluster.local_ray import ray_session, uses_users_ray
 from meta_backend.errors import DeviceError
@@ -35,6 +37,8 @@ class Dispatcher:
                 if name != "cpu" and not uses_users_ray():  # whose GPUs may be on other hosts
                     require_gpu(name)
             self._resources.enter_context(ray_session(len(self._names)))
+        elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
+            raise DeviceError("Ray was shut down under this mesh; make a new mesh")
         if self._group is None or not self._group.alive:
             self._group = ActorGroup(self._names, self._threads, self._timeout, self._is_abandoned)
         return self._group

@@ -37,7 +37,7 @@ class ActorGroup:
         self, names: Sequence[str], threads: int | None, timeout: float, abandoned: Callable[[], bool]
     ) -> None:
         self.names, self._timeout, self._abandoned = names, timeout, abandoned
-        self.alive = True
+        self._killed = False
         self.actors: list[Any] = []
         self.pids: list[int] = []
         self._processes: list[psutil.Process] = []
@@ -92,6 +92,10 @@ class ActorGroup:
         ):
             self.wait([actor.join_nccl_group.remote(group_id) for actor in self.actors], collective=True, starting=True)
             self.transport = "NCCL"
+
+    @property
+    def alive(self) -> bool:
+        return not self._killed and ray.is_initialized()
 
     def next_epoch(self) -> int:
         self._epoch += 1
@@ -160,9 +164,9 @@ class ActorGroup:
         return DeviceError(f"{what}; {_RESTART_NOTE}")
 
     def kill(self) -> None:
-        if not self.alive:
+        if self._killed:
             return
-        self.alive = False
+        self._killed = True
         # Ray asks an actor to exit, which a stopped process never hears.
         for process in self._processes:
             with contextlib.suppress(psutil.Error):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import importlib.metadata
 import os
 from ctypes import c_char_p, c_double, c_int64, c_uint32, c_void_p
 from pathlib import Path
@@ -89,11 +90,13 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
 
 
 def build_path(build: str) -> Path:
-    # An editable install keeps the sources and the built libraries in different folders.
-    from meta_backend.native import __path__ as folders
-
-    paths = [Path(folder, f"kernels_{build}.so") for folder in folders]
-    return next((path for path in paths if path.exists()), paths[0])
+    path = Path(__file__).with_name(f"kernels_{build}.so")
+    if not path.exists():
+        # These sources are a checkout's: an editable install, or a program or Ray worker started inside it.
+        for installed in importlib.metadata.distributions(name="meta-backend"):
+            if (built := Path(str(installed.locate_file(f"meta_backend/native/{path.name}")))).exists():
+                return built
+    return path
 
 
 @functools.cache
