@@ -41,7 +41,7 @@ def run_trial(contender, options, inputs, cores, repeats):
         done = subprocess.run(
             [sys.executable, "-m", "benchmarks.trial", message],
             capture_output=True,
-            env=environment,
+            env=environment | {"GGML_NO_BACKTRACE": "1"},
             preexec_fn=lambda: os.sched_setaffinity(0, cores),
             timeout=_TRIAL_SECONDS,
             check=False,

@@ -58,7 +58,8 @@ class _Model:
         for index in range(devices):
             g("backend_cpu_set_n_threads", g("backend_meta_simple_backend", self.backend, index), threads * devices)
         tensors = {t.name.removesuffix(".weight"): t for t in gguf.GGUFReader(path).tensors if t.name[:4] != "dec."}
-        self.table = tensors.pop("enc.blk.0.attn_rel_b").data
+        table = tensors.pop("enc.blk.0.attn_rel_b")
+        self.table = gguf.dequantize(table.data, table.tensor_type)
         self.layers = sum(name.endswith("attn_q") for name in tensors)
         self.w = self._upload({name: (int(t.tensor_type), t.shape.tolist(), t.data) for name, t in tensors.items()})
         self.width = int(tensors["token_embd"].shape[0])
