@@ -57,10 +57,8 @@ class ActorGroup:
         count, deadline = len(self.names), time.monotonic() + _PLACEMENT_SECONDS
         while not self._placement.wait(1):
             if time.monotonic() > deadline or self._abandoned():
-                free, gpus = (
-                    ray.available_resources(),
-                    sum(bundle.get("GPU", 0) for bundle in self._reservation.bundles),
-                )
+                free = ray.available_resources()
+                gpus = sum(bundle.get("GPU", 0) for bundle in self._reservation.bundles)
                 raise DeviceError(
                     f"Ray found no node with room for {count} devices on {gpus:g} GPUs; {free.get('CPU', 0):g} CPUs "
                     f"and {free.get('GPU', 0):g} GPUs are free"

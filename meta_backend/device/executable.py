@@ -105,13 +105,15 @@ class _Lowered:
             data = np.ascontiguousarray(data)
             gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
         fed_at = time.perf_counter()
-        for span, step in self._timed_steps if profile else ():
-            start = time.perf_counter()
-            step()
-            b.backend.synchronize()
-            timings.append(Timing(span.op, span.detail, start, time.perf_counter() - start, span.flops))
-        for step in () if profile else self._steps:
-            step()
+        if profile:
+            for span, step in self._timed_steps:
+                start = time.perf_counter()
+                step()
+                b.backend.synchronize()
+                timings.append(Timing(span.op, span.detail, start, time.perf_counter() - start, span.flops))
+        else:
+            for step in self._steps:
+                step()
         b.backend.synchronize()
         ended, outputs = time.perf_counter(), self._program.outputs
 
@@ -134,8 +136,10 @@ class _Lowered:
 
     def _gpu_lacks(self, node: Node, ggml_nodes: Sequence[Pointer]) -> bool:
         b = self._builder
+        if isinstance(b.backend, CpuBackend):
+            return False
         weight_is_on_host = any(b.weights[v].backend is not b.backend for v in node.inputs if v in b.weights)
-        if isinstance(b.backend, CpuBackend) or (all(map(b.backend.supports, ggml_nodes)) and not weight_is_on_host):
+        if all(map(b.backend.supports, ggml_nodes)) and not weight_is_on_host:
             return False
         if not isinstance(b.backend, GgmlGpuBackend):
             raise DeviceError(f"ggml cannot run {node.op} on {node.output.dtype} tensors on this GPU; use CPUs")

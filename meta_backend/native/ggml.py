@@ -54,7 +54,6 @@ _CODES: dict[str, Any] = {
 
 # The result, then the arguments, as in ggml.h, ggml-alloc.h, ggml-backend.h and ggml-cpu.h.
 _SIGNATURES = {
-    "version": "s",
     "init": "pP",
     "free": "vp",
     "tensor_overhead": "z",
