@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import meta_backend as mb
-from meta_backend.collectives.shared_memory import Segment, SharedMemoryCommunicator
+from meta_backend.collectives.segment import Segment, new_segment
+from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
 from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.graph.dtypes import F32
 from meta_backend.graph.ir import Value
@@ -15,10 +16,10 @@ from meta_backend.sharding.program import Collective
 
 
 def group(ranks, timeout=20):
-    segment = Segment(ranks)
-    members = [SharedMemoryCommunicator(segment.path, r, ranks, timeout, CpuBackend(1).combiner) for r in range(ranks)]
-    segment.release()
-    return members
+    with new_segment(ranks) as path:
+        return [
+            SharedMemoryCommunicator(Segment(path, ranks), r, timeout, CpuBackend(1).combiner) for r in range(ranks)
+        ]
 
 
 def all_reduce(member, ranks, data, epoch=1):

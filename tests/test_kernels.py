@@ -5,6 +5,7 @@ AddressSanitizer sees any overrun.
 """
 
 import ctypes
+import math
 import os
 import subprocess
 import sys
@@ -44,16 +45,20 @@ def run_op(function, job, threads, scratch_bytes=0):
         list(pool.map(lambda thread: function(None, thread, threads, ctypes.byref(job)), range(threads)))
 
 
-def gelu(x):
-    return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+ACTIVATIONS = {
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu": lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)),
+    "quick_gelu": lambda x: x * np.exp(-np.logaddexp(0, -1.702 * x)),
+    "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
+}
 
 
-def multiply(lib, engine, x, weights, threads, gated=False):
+def multiply(lib, engine, x, weights, threads, gate=0):
     """`weights` holds (ggml type, bytes) pairs."""
     (tokens, depth), kept = x.shape, []
     packed = np.full(lib.mb_packed_bytes(engine, tokens, depth), 0xFF, np.uint8)
     run_op(lib.mb_pack, kernels.PackJob(engine, x.ctypes.data, packed.ctypes.data, tokens, depth), threads)
-    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gated)
+    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gate)
     for index, (kind, data) in enumerate(weights):
         panels = np.zeros(-(-len(data) // lib.mb_panel_rows()) * lib.mb_panel_bytes(kind, depth), np.uint8)
         lib.mb_repack(kind, data.ctypes.data, len(data), depth, data.shape[1], panels.ctypes.data)
@@ -110,15 +115,17 @@ def test_extreme_codes_do_not_overflow_a_narrow_sum(engine):
         assert relative_error(found, np.float64(x) @ values.T) < max(bound, 1e-5), kind.name
 
 
-def test_gated_matmul_of_mixed_types(engine):
+@pytest.mark.parametrize("name", kernels.GATES)
+def test_gated_matmul_of_mixed_types(engine, name):
     lib, address, kinds, bound = engine
     rng = np.random.default_rng(0)
     x = rng.standard_normal((37, 512), np.float32)
     (gate, gate_values), (up, up_values) = (
         quantize(rng.normal(size=(331, 512)) / 16, k.name) for k in (kinds[0], kinds[-1])
     )
-    found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gated=True)
-    assert relative_error(found, gelu(np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)) < 2 * bound
+    found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gate=kernels.ACTIVATIONS[name])
+    expected = ACTIVATIONS[name](np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)
+    assert relative_error(found, expected) < 2 * bound
 
 
 def test_nan_reaches_its_own_row_only(engine):
@@ -136,37 +143,55 @@ def test_attention(build):
         rng = np.random.default_rng(seed)
         lengths, heads = rng.integers(1, 100, rng.integers(1, 4)), int(rng.integers(1, 4))
         d, rows, reach = int(rng.choice([1, 7, 32, 64, 72])), int(lengths.sum()), int(lengths.max()) - 1
-        q, k, v = (rng.standard_normal((rows, heads, d), np.float32) * (1 + seed % 3) for _ in range(3))
-        bias = rng.standard_normal((2 * reach + 1, heads), np.float32) * 5
+        group, causal = int(rng.integers(1, 4)), bool(rng.integers(2))
+        counts = (heads * group, heads, heads)
+        q, k, v = (rng.standard_normal((rows, count, d), np.float32) * (1 + seed % 3) for count in counts)
+        bias = rng.standard_normal((2 * reach + 1, heads * group), np.float32) * 5
+        bias[reach + 1 :] += -np.inf if causal else 0
         mask = np.where(rng.random(rows) < seed % 4 / 4, np.float32(-np.inf), np.float32(0))
         starts = np.cumsum(lengths) - lengths
         mask[starts + lengths // 2] = 0
         found = np.full(q.shape, np.nan, np.float32)
         job = kernels.AttentionJob(*(array.ctypes.data for array in (q, k, v, bias, mask, found)))
         job.lengths, job.sequences = (ctypes.c_int64 * len(lengths))(*lengths), len(lengths)
-        job.heads, job.head_dim, job.reach, job.scale = heads, d, reach, 0.5
+        job.heads, job.head_dim, job.reach, job.scale = heads * group, d, reach, 0.5
+        job.group, job.causal = group, causal
         run_op(lib.mb_attention, job, 1 + seed % 4, lib.mb_attention_scratch(reach + 1, d))
 
+        k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
         for start, length in zip(starts, lengths, strict=True):
             own, position = slice(start, start + length), np.arange(length)
             scores = np.einsum("ihd,jhd->ijh", np.float64(q[own]), k[own]) / 2 + mask[own, None]
             scores += bias[reach + position[None] - position[:, None]]
-            weights = np.exp(scores - scores.max(1, keepdims=True))
-            expected = np.einsum("ijh,jhd->ihd", weights / weights.sum(1, keepdims=True), v[own])
+            weights = np.exp(scores - scores.max(1, keepdims=True, initial=-1e9))
+            expected = np.einsum("ijh,jhd->ihd", weights / weights.sum(1, keepdims=True).clip(1), v[own])
             assert relative_error(found[own], expected) < 1e-5, seed
 
 
 @pytest.mark.parametrize("build", kernels.BUILDS)
 @pytest.mark.parametrize("width", [1, 13, 64, 1001])
-def test_norm_gelu_and_sums(build, width):
+def test_norms_activations_rope_and_sums(build, width):
     lib, rng = open_build(build), np.random.default_rng(width)
     x = rng.standard_normal((7, width), np.float32) * np.float32([0, 1e-3, 1, 1, 3, 30, 1e5])[:, None]
     gain, found, x64 = rng.standard_normal(width, np.float32), np.empty_like(x), np.float64(x)
-    job = kernels.RowsJob(x.ctypes.data, gain.ctypes.data, found.ctypes.data, 7, width, 1e-6)
-    run_op(lib.mb_rms_norm, job, 3)
+    job = kernels.NormJob(x.ctypes.data, gain.ctypes.data, None, found.ctypes.data, 7, width, 1e-6)
+    run_op(lib.mb_norm, job, 3)
     np.testing.assert_allclose(found, x64 * gain / np.sqrt(np.mean(x64**2, 1, keepdims=True) + 1e-6), rtol=2e-6)
-    run_op(lib.mb_gelu_tanh, job, 3)
-    np.testing.assert_allclose(found, gelu(x64), rtol=2e-6, atol=1e-7)
+    job.bias = x[2].ctypes.data
+    run_op(lib.mb_norm, job, 3)
+    centred = (x64 - x64.mean(1, keepdims=True)) / np.sqrt(x64.var(1, keepdims=True) + 1e-6)
+    assert relative_error(found, centred * gain + x[2]) < 1e-6
+    for name, kind in kernels.ACTIVATIONS.items():
+        run_op(lib.mb_activation, kernels.ActivationJob(x.ctypes.data, found.ctypes.data, x.size, kind), 3)
+        np.testing.assert_allclose(found, ACTIVATIONS[name](x64), rtol=2e-6, atol=5e-7 if name == "gelu" else 1e-7)
+
+    pairs, turn = rng.normal(size=(7, 3, width, 2)) @ [1, 1j], np.exp(1j * rng.normal(size=(7, 1, width)))
+    for adjacent, axis in ((True, -1), (False, -2)):
+        heads, expected = (np.stack([z.real, z.imag], axis).astype(np.float32) for z in (pairs, pairs * turn))
+        turns, turned = np.concatenate([turn.real, turn.imag], -1).astype(np.float32), np.empty_like(heads)
+        addresses = (array.ctypes.data for array in (heads, turns, turned))
+        run_op(lib.mb_rope, kernels.RopeJob(*addresses, 7, 6 * width, 2 * width, adjacent), 3)
+        assert relative_error(turned, expected) < 1e-6
 
     terms = [rng.standard_normal((7, width + 2), np.float32) for _ in range(3)]
     sources = (ctypes.c_void_p * 3)(*(term[:, 2:].ctypes.data for term in terms))

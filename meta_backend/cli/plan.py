@@ -11,7 +11,7 @@ from typing import Any
 from meta_backend.cli.display import fold, layer_pattern, print_table, size
 from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.devices import parse_devices
-from meta_backend.device.weights import ggml_supports
+from meta_backend.device.backend import ggml_supports
 from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Role

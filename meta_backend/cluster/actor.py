@@ -1,5 +1,6 @@
 """The Ray actor that owns one device."""
 
+import contextlib
 import os
 import pickle
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -9,7 +10,8 @@ import numpy as np
 import ray
 
 from meta_backend.collectives import nccl
-from meta_backend.collectives.shared_memory import Segment, SharedMemoryCommunicator
+from meta_backend.collectives.segment import Segment, new_segment
+from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
 from meta_backend.collectives.staged import StagedCommunicator
 from meta_backend.device import cores
 from meta_backend.device.cpu_backend import CpuBackend
@@ -60,13 +62,14 @@ class DeviceActor:
         """Called on rank 0 alone."""
         allowed, cpus = allowed or cores.allowed_cores(), names.count("cpu")
         self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
-        self._segment, own_cores = Segment(len(names)), iter(self._shares.cores)
+        self._invitation, own_cores = contextlib.ExitStack(), iter(self._shares.cores)
+        path = self._invitation.enter_context(new_segment(len(names)))
         return [
             Seat(
                 rank,
                 names,
                 *((self._shares.threads, next(own_cores)) if name == "cpu" else (1, allowed)),
-                self._segment.path,
+                path,
             )
             for rank, name in enumerate(names)
         ]
@@ -78,7 +81,8 @@ class DeviceActor:
             os.environ["CUDA_VISIBLE_DEVICES"] = card
         self._seat, host = seat, CpuBackend(seat.threads)
         self._backend = backend = open_backend(seat.names[seat.rank], host)
-        self._host_peers = SharedMemoryCommunicator(seat.segment, seat.rank, len(seat.names), timeout, host.combiner)
+        self._segment = Segment(seat.segment, len(seat.names))
+        self._host_peers = SharedMemoryCommunicator(self._segment, seat.rank, timeout, host.combiner)
         self._peers = self._host_peers if backend is host else StagedCommunicator(self._host_peers, backend)
         self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, self._peers)
         nccl.configure(seat.rank, shares_a_card=len(set(seat.names)) < len(seat.names))
@@ -99,7 +103,7 @@ class DeviceActor:
         return self._probe.speed(work, options)
 
     def finish_host(self) -> None:
-        self._segment.release()
+        self._invitation.close()
 
     def rank_kernels(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
         return self._probe.rankings(cases, options)
@@ -113,5 +117,7 @@ class DeviceActor:
         self._runtime.unload(model)
 
     def run(self, request: Request | bytes) -> Reply | bytes:
-        reply = self._runtime.run(unwrap(request))
+        request = unwrap(request)
+        outbox = self._segment.outbox(self._seat.rank, request.outbox_bytes) if request.outbox_bytes else None
+        reply = self._runtime.run(request, outbox)
         return wrap(reply, reply.results.values())

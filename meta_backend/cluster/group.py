@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from meta_backend.cluster.actor import HEALTH, DeviceActor
 from meta_backend.cluster.local_ray import uses_users_ray
 from meta_backend.cluster.reservation import CPU_SHARE, reserve
+from meta_backend.collectives.segment import Segment
 from meta_backend.device.cores import allowed_cores
 from meta_backend.errors import DeviceError, MetaBackendError
 
@@ -43,6 +44,8 @@ class ActorGroup:
         self._processes: list[psutil.Process] = []
         self.held: dict[int, list[int]] = {}
         """For each model that is loaded, the bytes of its weights on each device."""
+        self.segment: Segment | None = None
+        """If the actors are on this host, and this process may share their memory."""
         self._epoch = 0
         self.transport = "shared memory"
         self._reservation = reserve(names, not uses_users_ray())
@@ -82,6 +85,8 @@ class ActorGroup:
         starts = zip(self.actors, seats, self._reservation.claims, strict=True)
         calls = [actor.start.remote(seat, self._timeout, claim.card) for actor, seat, claim in starts]
         self.hardware: list[str] = self.wait(calls, starting=True)
+        with contextlib.suppress(OSError):
+            self.segment = Segment(seats[0].segment, count) if is_here else None
         self.wait([first.finish_host.remote()])
         if (
             count > 1
@@ -102,11 +107,10 @@ class ActorGroup:
     def ask(self, name: str, method: str, *arguments: Any) -> Any:
         """Call the first device of that name, on behalf of all like it."""
         rank = self.names.index(name)
-        pings = [actor.ping.remote() for actor in self.actors[:rank]]  # so that positions are ranks
-        return self.wait([*pings, getattr(self.actors[rank], method).remote(*arguments)])[-1]
+        return self.wait([getattr(self.actors[rank], method).remote(*arguments)], first=rank)[0]
 
-    def wait(self, calls: list[Any], collective: bool = False, starting: bool = False) -> list[Any]:
-        """The results of one call on each of the first actors.
+    def wait(self, calls: list[Any], collective: bool = False, starting: bool = False, first: int = 0) -> list[Any]:
+        """The results of one call on each actor, from rank `first` on.
 
         If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
         """
@@ -120,13 +124,13 @@ class ActorGroup:
             except GetTimeoutError:
                 pass
             except RayError as error:
-                raise self._explain(calls, error, collective) from error
+                raise self._explain(calls, first, error, collective) from error
 
             if self._abandoned():
                 raise self._fail("the call was interrupted, or the mesh was closed")
             if time.monotonic() > deadline:
                 raise self._fail(
-                    f"{self._pending(calls)} took over {limit:g} s {'to start' if starting else _TIMEOUT_NOTE}"
+                    f"{self._pending(calls, first)} took over {limit:g} s {'to start' if starting else _TIMEOUT_NOTE}"
                 )
             # Counted in polls, not by the clock: a driver that was suspended must not blame its devices.
             unanswered_polls += 1
@@ -135,17 +139,17 @@ class ActorGroup:
             elif not starting and unanswered_polls * _POLL_SECONDS > _STALL_SECONDS:
                 raise self._fail(f"{self._pending(pings)} stopped answering for {_STALL_SECONDS:g} s")
 
-    def _pending(self, calls: list[Any]) -> str:
+    def _pending(self, calls: list[Any], first: int = 0) -> str:
         _, pending = ray.wait(calls, num_returns=len(calls), timeout=0) if calls else ((), ())
-        return " and ".join(self._label(calls.index(call)) for call in pending)
+        return " and ".join(self._label(first + calls.index(call)) for call in pending)
 
     def _label(self, rank: int) -> str:
         return f"device {rank} ({self.names[rank]}{f', pid {self.pids[rank]}' if self.pids else ''})"
 
-    def _explain(self, calls: list[Any], error: RayError, collective: bool) -> MetaBackendError:
+    def _explain(self, calls: list[Any], first: int, error: RayError, collective: bool) -> MetaBackendError:
         done, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
         for call in done:
-            label = self._label(calls.index(call))
+            label = self._label(first + calls.index(call))
             try:
                 ray.get(call, timeout=_EXIT_SECONDS)
             except RayTaskError as failure:
@@ -164,7 +168,7 @@ class ActorGroup:
     def kill(self) -> None:
         if self._killed:
             return
-        self._killed = True
+        self._killed, self.segment = True, None
         # Ray asks an actor to exit, which a stopped process never hears.
         for process in self._processes:
             with contextlib.suppress(psutil.Error):

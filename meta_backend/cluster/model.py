@@ -115,11 +115,11 @@ class ShardedModel:
         """Given `timings`, one list for each device, the call runs op by op and extends them."""
         for name, limit in compiled.index_limits.items():
             check_ids(name, inputs[name], limit)
-        replies = self._dispatcher.call(lambda: self._run(compiled, inputs, timings is not None))
+        replies, results = self._dispatcher.call(lambda: self._run(compiled, inputs, timings is not None))
         for collected, reply in zip(timings or (), replies, strict=False):
             collected += reply.timings
         self.device_seconds = max(reply.feed_seconds + reply.compute_seconds for reply in replies)
-        return compiled.plan.assemble([reply.results for reply in replies])
+        return results
 
     def sleep(self) -> None:
         """Free the weights until the next call."""
@@ -161,20 +161,29 @@ class ShardedModel:
             limits.append(Limit(f"{name} (free memory)", sharers, free[sharers[0]] - headroom))
         return limits
 
-    def _run(self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool) -> list[Reply]:
+    def _run(
+        self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool
+    ) -> tuple[list[Reply], list[np.ndarray]]:
         plan, group = compiled.plan, self._load(compiled.plan)
         resident, epoch = self._residence.programs, group.next_epoch()
         is_new = compiled.number not in resident
         resident[compiled.number] = None
         resident.move_to_end(compiled.number)
         forget = [resident.popitem(last=False)[0] for _ in range(len(resident) - CACHED_PROGRAMS)]
-        calls = []
+        calls, segment = [], group.segment
+        sizes = [program.output_bytes if segment else 0 for program in plan.programs]
         for rank, actor in enumerate(group.actors):
             shares = {name: plan.share(rank, name, array) for name, array in inputs.items()}
             program = plan.programs[rank] if is_new else None
-            request = Request(self._number, compiled.number, shares, program, forget, epoch, profile)
+            request = Request(self._number, compiled.number, shares, program, forget, epoch, profile, sizes[rank])
             calls.append(actor.run.remote(wrap(request, shares.values())))
-        return list(map(unwrap, group.wait(calls, collective=True)))
+        replies = list(map(unwrap, group.wait(calls, collective=True)))
+        # Assembled on this thread, because the next request overwrites the outboxes.
+        returned = [
+            program.view_outputs(segment.outbox(rank, size)) if segment and size else reply.results
+            for rank, (program, size, reply) in enumerate(zip(plan.programs, sizes, replies, strict=True))
+        ]
+        return replies, plan.assemble(returned)
 
     def _load(self, plan: Plan, progress: Progress | None = None) -> ActorGroup:
         if self._unloaded:

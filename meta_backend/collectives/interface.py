@@ -11,5 +11,11 @@ class Communicator(Protocol):
     def begin(self, epoch: int) -> None:
         """Start a request. Every rank gives the same number, and no two requests share one."""
 
+    def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
+        """Addresses at which the source and the result of a request's `index`th collective need no copy.
+
+        They are free from the end of the collective before until the start of the one after.
+        """
+
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         """A function that runs `step` between two ggml tensors. An empty source has none."""

@@ -50,6 +50,9 @@ class NcclCommunicator:
         self._host.begin(epoch)
         self._host.meet()
 
+    def homes(self, step: Collective, index: int) -> tuple[None, None]:
+        return None, None
+
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         if step.split and math.prod(step.whole.shape[: step.split.dim]) > 1:  # NCCL moves only contiguous pieces
             return self._staged.prepare(step, source, result)

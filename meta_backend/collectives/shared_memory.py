@@ -1,27 +1,25 @@
 """Collectives between the processes of one host.
 
-Each rank copies its tensor to its slot, advances its counter, waits for the others' and then reads
-their slots. Sums are in F32 and in rank order, so every rank gets the same bits. A rank has two
-slots, used in turn: once all have posted an exchange, all have finished reading the one before it.
+Each rank puts its tensor in its slot, advances its counter, waits for the others' and then reads
+their slots. Sums are in F32 and in rank order, so every rank gets the same bits. The parts of a
+gather go side by side in the first rank's slot. A rank has two slots, used in turn: once all have
+posted an exchange, all have finished reading the one before it.
 """
 
 import ctypes
 import math
 import mmap
-import os
 import struct
-import tempfile
 import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import CombineJob, CombinePiece, library
 from meta_backend.sharding.program import Collective
 
-# The file is sparse, so only what is written takes memory, and a slot never has to move.
-_SLOT_STRIDE = 1 << 36
 _HEADER_BYTES = 128
 _TAGS_AT = 64
 _TAG = struct.Struct("qqq")
@@ -31,22 +29,27 @@ Combiner = Callable[[CombineJob], Callable[[], None]]
 """Makes a function that runs a copy or a sum on the device's threads."""
 
 
-class Segment:
-    """The memory that a group shares. On Linux it never has a name, so no crash can leave it behind."""
+class _Run(NamedTuple):
+    """One piece of a rank's part, in each of `rows` rows. All else is in bytes."""
 
-    def __init__(self, ranks: int) -> None:
-        if hasattr(os, "memfd_create"):
-            self._descriptor = os.memfd_create("meta-backend")
-            self.path = f"/proc/{os.getpid()}/fd/{self._descriptor}"
-        else:
-            self._descriptor, self.path = tempfile.mkstemp(prefix="meta-backend-")
-        os.ftruncate(self._descriptor, (1 + 2 * ranks) * _SLOT_STRIDE)
+    rows: int
+    width: int
+    in_whole: int = 0
+    in_part: int = 0
+    whole_row: int = 0
+    part_row: int = 0
 
-    def release(self) -> None:
-        """Call once every rank has opened it."""
-        os.close(self._descriptor)
-        if not self.path.startswith("/proc/"):
-            os.unlink(self.path)
+
+def _runs(step: Collective, rank: int) -> Iterator[_Run]:
+    if step.split is None:
+        yield _Run(1, step.whole.nbytes)
+        return
+    shape, dim, in_part = step.whole.shape, step.split.dim, 0
+    rows, unit = math.prod(shape[:dim]), math.prod(shape[dim + 1 :]) * _ELEMENT_BYTES
+    for start, stop in step.split.ranges(rank):
+        width = (stop - start) * unit
+        yield _Run(rows, width, start * unit, in_part, shape[dim] * unit, step.split.sizes()[rank] * unit)
+        in_part += width
 
 
 def _address(mapping: mmap.mmap) -> int:
@@ -54,17 +57,25 @@ def _address(mapping: mmap.mmap) -> int:
 
 
 class SharedMemoryCommunicator:
-    def __init__(self, path: str, rank: int, ranks: int, timeout: float, combiner: Combiner) -> None:
-        self._descriptor = os.open(path, os.O_RDWR)
-        self._rank, self._ranks, self._timeout, self._combiner = rank, ranks, timeout, combiner
-        self._headers = mmap.mmap(self._descriptor, ranks * _HEADER_BYTES)
+    def __init__(self, segment: Segment, rank: int, timeout: float, combiner: Combiner) -> None:
+        self._segment, self._rank, self._ranks = segment, rank, segment.ranks
+        self._timeout, self._combiner = timeout, combiner
+        self._headers = segment.headers(segment.ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
-        self._slots: list[mmap.mmap] = []
         self._prepared: weakref.WeakValueDictionary[Hashable, Callable[[], None]] = weakref.WeakValueDictionary()
         self._posted = self._epoch = self._sequence = 0
 
     def begin(self, epoch: int) -> None:
         self._epoch, self._sequence = epoch, 0
+        if self._posted % 2:  # programs are laid out for starting in the first slots
+            self.meet()
+
+    def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
+        slots = self._slots(step, index % 2)
+        if step.kind != "all_gather":
+            return slots[self._rank], None
+        runs = list(_runs(step, self._rank))
+        return slots[0] + runs[0].in_whole if len(runs) == 1 and runs[0].rows == 1 else None, slots[0]
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         return self.prepare_at(step, gg.get_data(source) if source else 0, gg.get_data(result))
@@ -77,46 +88,40 @@ class SharedMemoryCommunicator:
         key = (step.kind, step.whole.shape, step.split, source, result)
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
 
+    def _slots(self, step: Collective, turn: int) -> list[int]:
+        return [_address(self._segment.slot(rank, turn, step.whole.nbytes)) for rank in range(self._ranks)]
+
     def _prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        size = step.whole.nbytes
-        if not self._slots or len(self._slots[0]) < size:
-            length = 1 << size.bit_length()
-            offsets = range(_SLOT_STRIDE, (1 + 2 * self._ranks) * _SLOT_STRIDE, _SLOT_STRIDE)
-            self._slots = [mmap.mmap(self._descriptor, length, offset=offset) for offset in offsets]
-        turns = []
-        for mappings in (self._slots[0::2], self._slots[1::2]):
-            slots = [_address(mapping) for mapping in mappings]
-            publish = self._job([_piece(slots[self._rank], [source], 1, step.source.nbytes)])
-            turns.append((publish, self._job(list(self._collect(step, slots, result))), mappings))
+        turns = [tuple(map(self._job, self._pieces(step, self._slots(step, turn), source, result))) for turn in (0, 1)]
 
         def run() -> None:
-            publish, collect, _kept_mapped = turns[self._posted % 2]
+            publish, collect = turns[self._posted % 2]
             publish()
-            self.meet(size)
+            self.meet(step.whole.nbytes)
             collect()
 
         return run
 
     def _job(self, pieces: list[CombinePiece]) -> Callable[[], None]:
-        return self._combiner(CombineJob(_array(CombinePiece, pieces), len(pieces)))
+        needed = [piece for piece in pieces if (piece.n_sources, piece.rows, piece.sources[0]) != (1, 1, piece.out)]
+        return self._combiner(CombineJob(_array(CombinePiece, needed), len(needed))) if needed else lambda: None
 
-    def _collect(self, step: Collective, slots: list[int], result: int) -> Iterator[CombinePiece]:
-        if step.split is None:
-            yield _piece(result, slots, 1, step.result.nbytes)
-            return
-        shape, dim, sizes = step.whole.shape, step.split.dim, step.split.sizes()
-        rows, unit = math.prod(shape[:dim]), math.prod(shape[dim + 1 :]) * _ELEMENT_BYTES
-        for member in range(self._ranks) if step.kind == "all_gather" else [self._rank]:
-            whole_row, part_row, in_part = shape[dim] * unit, sizes[member] * unit, 0
-            for start, stop in step.split.ranges(member):
-                in_whole, width = start * unit, (stop - start) * unit
-                if step.kind == "all_gather":
-                    yield _piece(result + in_whole, [slots[member] + in_part], rows, width, whole_row, part_row)
-                else:
-                    yield _piece(
-                        result + in_part, [slot + in_whole for slot in slots], rows, width, part_row, whole_row
-                    )
-                in_part += width
+    def _pieces(
+        self, step: Collective, slots: list[int], source: int, result: int
+    ) -> tuple[list[CombinePiece], list[CombinePiece]]:
+        """What to write before the ranks meet, and what after."""
+        size, runs = step.whole.nbytes, list(_runs(step, self._rank))
+        if step.kind == "all_gather":
+            parts = [
+                _piece(slots[0] + r.in_whole, [source + r.in_part], r.rows, r.width, r.whole_row, r.part_row)
+                for r in runs
+            ]
+            return parts, [_piece(result, slots[:1], 1, size)]
+        sums = [
+            _piece(result + r.in_part, [slot + r.in_whole for slot in slots], r.rows, r.width, r.part_row, r.whole_row)
+            for r in runs
+        ]
+        return [_piece(slots[self._rank], [source], 1, size)], sums
 
     def meet(self, size: int = 0) -> None:
         """Wait for every rank, and check that all are at the same step of the same request."""

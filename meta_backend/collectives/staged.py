@@ -22,6 +22,9 @@ class StagedCommunicator:
     def begin(self, epoch: int) -> None:
         self._host.begin(epoch)
 
+    def homes(self, step: Collective, index: int) -> tuple[None, None]:
+        return None, None
+
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         # One buffer serves both ways: the source has been published before the result is collected.
         buffer = self._device.host_buffer(step.whole.nbytes)

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from meta_backend.device.matmul_kernels import Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.graph.dtypes import F32, DType, Shape
-from meta_backend.graph.ir import MAX_DIMS
+from meta_backend.graph.dtypes import F32, I32, DType, Shape, TensorType
+from meta_backend.graph.ir import MAX_DIMS, Role
 from meta_backend.native import ggml, kernels
 from meta_backend.native.ggml import Pointer, gg
 
@@ -45,13 +46,26 @@ class Context:
         return graph
 
 
+def ggml_supports(device: Pointer, weight: TensorType, role: Role, buffer: Pointer | None = None) -> bool:
+    context = Context(3)
+    tensor = context.tensor(weight.shape, weight.dtype)
+    ggml.fields(tensor).buffer = buffer
+    if role is Role.TABLE:
+        node = gg.get_rows(context.handle, tensor, context.tensor((256,), I32))
+    else:
+        node = gg.mul_mat(context.handle, tensor, context.tensor((256, weight.shape[1])))
+    return gg.backend_dev_supports_op(device, node)
+
+
 Work = Pointer | Callable[[], None]
 """A ggml graph, or a function that launches a kernel."""
 
 
 class Backend:
-    def __init__(self, device: Pointer, name: str) -> None:
+    def __init__(self, device: Pointer, name: str, host: "Backend | None" = None) -> None:
         self.device, self.name = device, name
+        self.host = host or self
+        """The CPU, which runs the ops that a GPU lacks."""
         self._host_buffer = np.empty(0, np.uint8)
         self.handle: Pointer = gg.backend_dev_init(device, None)
         self.buffer_type: Pointer = gg.backend_get_default_buffer_type(self.handle)
@@ -84,6 +98,12 @@ class Backend:
     def supports(self, node: Pointer) -> bool:
         return gg.backend_dev_supports_op(self.device, node)
 
+    def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        raise NotImplementedError
+
+    def can_look_up(self, table: TensorType) -> bool:
+        return ggml_supports(self.device, table, Role.TABLE)
+
     def compute(self, graph: Pointer) -> None:
         if status := gg.backend_graph_compute(self.handle, graph):
             raise DeviceError(f"ggml could not compute a graph (status {status})")
@@ -109,10 +129,9 @@ class Backend:
     def _new_host_buffer(self, nbytes: int) -> np.ndarray:
         return np.empty(nbytes, np.uint8)
 
-    def read(self, tensors: Sequence[Pointer]) -> list[np.ndarray]:
-        """The bytes of each tensor, valid until the device next runs anything."""
-        stops = np.cumsum([gg.nbytes(tensor) for tensor in tensors], dtype=np.int64)
-        pieces = np.split(self.host_buffer(int(stops[-1])), stops[:-1]) if tensors else []
-        for tensor, piece in zip(tensors, pieces, strict=True):
-            gg.backend_tensor_get(tensor, piece.ctypes.data, 0, piece.size)
-        return pieces
+    def lock_pages(self, memory: np.ndarray) -> None:
+        """Make copies to `memory` faster, if that is possible. It must last as long as the backend."""
+
+    def read(self, tensor: Pointer, into: np.ndarray) -> np.ndarray:
+        gg.backend_tensor_get(tensor, into.ctypes.data, 0, into.nbytes)
+        return into

@@ -1,6 +1,7 @@
 """The ggml graph of one program, while it is being built."""
 
 import ctypes
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -9,7 +10,10 @@ from meta_backend.device.backend import Backend, Context, ne
 from meta_backend.device.weights import Stored
 from meta_backend.graph.dtypes import F32, I32, DType, Shape
 from meta_backend.graph.ir import Value
+from meta_backend.native import ggml
 from meta_backend.native.ggml import Pointer, gg
+
+_BUFFER_ALIGNMENT = 64
 
 
 class Builder:
@@ -63,6 +67,15 @@ class Builder:
         tensor = self.context.custom(None, None, shape, after, dtype)
         gg.build_forward_expand(self.graph, tensor)
         return tensor
+
+    def pin(self, value: Value, address: int) -> None:
+        """Give a CPU tensor memory outside the arena, unless it is part of another or has some."""
+        root = ggml.view_source(self.tensors[value]) or self.tensors[value]
+        if gg.nbytes(root) == value.nbytes and not gg.get_data(root):
+            before = address % _BUFFER_ALIGNMENT
+            buffer = gg.backend_cpu_buffer_from_ptr(address - before, before + value.nbytes)
+            weakref.finalize(self, gg.backend_buffer_free, buffer).atexit = False
+            gg.backend_tensor_alloc(buffer, root, address)
 
     def link(self, job: ctypes.Structure, field: str, tensor: Pointer) -> None:
         self._links.append((job, field, tensor))

@@ -3,13 +3,16 @@
 import contextlib
 import ctypes
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 import psutil
 
-from meta_backend.device.backend import Backend, Context
+from meta_backend.device.backend import Backend, Context, ggml_supports
+from meta_backend.device.matmul_kernels import Kernel
 from meta_backend.errors import DeviceError
+from meta_backend.graph.dtypes import TensorType
+from meta_backend.graph.ir import Role
 from meta_backend.native import ggml, kernels
 from meta_backend.native.ggml import Pointer, gg
 
@@ -30,6 +33,10 @@ def _prefer_huge_pages(buffer: Pointer | None) -> None:
     if buffer and hasattr(mmap, "MADV_HUGEPAGE"):
         start, size = gg.backend_buffer_get_base(buffer), gg.backend_buffer_get_size(buffer)
         ctypes.CDLL(None).madvise(ctypes.c_size_t(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+def engine_of(kernel: Kernel) -> Pointer | None:
+    return kernels.library().mb_engine(kernel.engine.encode()) if kernel.engine else None
 
 
 class CpuBackend(Backend):
@@ -58,8 +65,19 @@ class CpuBackend(Backend):
         gg.backend_tensor_alloc(buffer, tensor, pages.ctypes.data)
         return buffer, pages
 
-    def read(self, tensors: Sequence[Pointer]) -> list[np.ndarray]:
-        return [np.frombuffer((ctypes.c_ubyte * gg.nbytes(t)).from_address(gg.get_data(t)), np.uint8) for t in tensors]
+    def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        if kernel.engine:
+            engine = engine_of(kernel)
+            return bool(engine and kernels.library().mb_supports(engine, weight.dtype.ggml_type))
+        if not kernel.buffer_type:
+            return kernel.name in ("blas", "ggml")
+        if kernel.buffer_type not in self.extra_buffer_types:
+            return False
+        # Ask first, with an empty buffer: loading a shape that the buffer type cannot repack crashes.
+        buffer = gg.backend_buft_alloc_buffer(self.extra_buffer_types[kernel.buffer_type], 0)
+        supported = ggml_supports(self.device, weight, Role.MATMUL, buffer)
+        gg.backend_buffer_free(buffer)
+        return supported
 
     def scratch(self, bytes_per_thread: int) -> Pointer:
         """The address of the workspace, grown if need be. That address stays the same."""

@@ -1,5 +1,6 @@
 """ggml's CUDA backend, with a stream of our own for cuBLAS, our kernels and NCCL."""
 
+import contextlib
 import ctypes
 import itertools
 import os
@@ -9,9 +10,10 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from meta_backend.device.backend import Backend, Work
+from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.graph.dtypes import BF16, DType
-from meta_backend.native import cuda, ggml, gpus
+from meta_backend.graph.dtypes import BF16, F16, F32, QUANT_TYPES, DType, TensorType
+from meta_backend.native import cuda, cuda_kernels, ggml, gpus
 from meta_backend.native.cuda import cublas, driver, make
 from meta_backend.native.ggml import Pointer, gg
 
@@ -21,16 +23,22 @@ _CUBLAS_TYPES = {"F32": 0, "BF16": 14}
 _CUBLAS_COMPUTE = {"f32": 68, "bf16": 68, "tf32": 77}
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _CONVERTED_PER_BLOCK = 256 * 8 * 4
+_AMPERE = 80
+
+
+def decodes(dtype: DType) -> bool:
+    return dtype.block == 1 or dtype.name in QUANT_TYPES
 
 
 class CudaBackend(Backend):
     """Runs on the first visible GPU. Work is queued, and done only after `synchronize`."""
 
-    def __init__(self) -> None:
+    def __init__(self, host: Backend) -> None:
         os.environ["GGML_CUDA_DISABLE_GRAPHS"] = "1"  # ours take in ggml's nodes too
-        super().__init__(gpus.require_gpu("cuda:0").handle, "cuda:0")
+        super().__init__(gpus.require_gpu("cuda:0").handle, "cuda:0", host)
         driver.CtxSetCurrent(make(driver.DevicePrimaryCtxRetain, 0))
-        self.has_bf16 = cuda.compute_capability() >= 80
+        self._capability = cuda.compute_capability()
+        self._locked: set[int] = set()
         # Weights are decoded at low priority, in what the matmuls leave idle.
         self.stream, self._side_stream = (make(driver.StreamCreateWithPriority, _NON_BLOCKING, p) for p in (-5, 0))
         self._cublas = make(cublas.Create_v2)
@@ -41,6 +49,26 @@ class CudaBackend(Backend):
         self._decoded, *self._slot_free = (make(driver.EventCreate, _NO_TIMING) for _ in range(3))
         self._slots = self._slot_bytes = 0
         self._turns = itertools.cycle(range(2))
+
+    def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        dtype = weight.dtype
+        if not kernel.cublas:
+            # On floats, ggml would only call cuBLAS with less care.
+            return (kernel.name == "ggml" and dtype.block > 1) or (kernel.name == ON_CPU and not decodes(dtype))
+        if kernel.fused:
+            return self._capability == cuda_kernels.HOPPER and dtype.name in QUANT_TYPES
+        if kernel.cublas != "f32" and (self._capability < _AMPERE or dtype == F32):
+            return False
+        return decodes(dtype) and (kernel.cublas, dtype) != ("bf16", F16)
+
+    def can_look_up(self, table: TensorType) -> bool:
+        return decodes(table.dtype)
+
+    def lock_pages(self, memory: np.ndarray) -> None:
+        if memory.ctypes.data not in self._locked:
+            self._locked.add(memory.ctypes.data)
+            with contextlib.suppress(DeviceError):
+                driver.MemHostRegister_v2(memory.ctypes.data, memory.nbytes, 0)
 
     def release_arena(self) -> None:
         super().release_arena()
@@ -91,7 +119,7 @@ class CudaBackend(Backend):
 
     def convert(self, source: Pointer, dtype: DType, target: Pointer, into: DType, count: int, stream: int = 0) -> None:
         grid = (-(-count // _CONVERTED_PER_BLOCK), 1)
-        cuda.launch(f"convert_{dtype}", grid, 256, stream or self.stream, source, target, into == BF16, count)
+        cuda_kernels.launch(f"convert_{dtype}", grid, 256, stream or self.stream, source, target, into == BF16, count)
 
     def reserve_decoding(self, nbytes: int) -> None:
         if nbytes > self._slot_bytes:

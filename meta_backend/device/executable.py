@@ -15,15 +15,14 @@ from meta_backend.device.backend import Backend, Context, Work
 from meta_backend.device.builder import Builder
 from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.device.cuda_backend import CudaBackend
-from meta_backend.device.ggml_gpu_backend import GgmlGpuBackend
+from meta_backend.device.host_fallback import on_host
+from meta_backend.device.lifetimes import shared_homes
 from meta_backend.device.lower_cpu import CpuLowering
 from meta_backend.device.lower_cuda import CudaLowering
 from meta_backend.device.lower_ggml_gpu import GgmlGpuLowering
 from meta_backend.device.lower_ops import tensors_needed
 from meta_backend.device.weights import Stored
-from meta_backend.errors import DeviceError
-from meta_backend.graph.dtypes import I32
-from meta_backend.graph.ir import Node, Role
+from meta_backend.graph.ir import Node
 from meta_backend.native import ggml
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
@@ -39,7 +38,7 @@ class Timing(NamedTuple):
 
 class Reply(NamedTuple):
     results: dict[int, np.ndarray]
-    """They lie in the device's own memory: copy them before it runs again."""
+    """They lie in the backend's own memory: copy them before it runs again."""
     feed_seconds: float
     compute_seconds: float
     timings: list[Timing]
@@ -56,6 +55,7 @@ class _Span:
     launches: Sequence[Callable[[], None]] = ()
     flops: int = 0
     collective: Collective | None = None
+    on_host: Callable[[], None] | None = None
 
 
 class Executable:
@@ -67,10 +67,11 @@ class Executable:
         self._backend, self._lower = backend, functools.partial(_Lowered, backend, program, weights, peers)
         self._lowered: _Lowered | None = None
 
-    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False) -> Reply:
+    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
+        """Given an `outbox`, the results go there and not into the reply."""
         if self._lowered is None or self._lowered.arena_version != self._backend.arena_version:
             self._lowered = self._lower()
-        return self._lowered.run(inputs, profile)
+        return self._lowered.run(inputs, profile, outbox)
 
 
 class _Lowered:
@@ -94,11 +95,15 @@ class _Lowered:
         ]
         for value in program.outputs.values():
             gg.set_output(ggml.view_source(b.tensors[value]) or b.tensors[value])
+        for value, address in shared_homes(program, peers) if peers else ():
+            b.pin(value, address)
         b.place()
         self.arena_version = backend.arena_version
-        self._steps = [self._runner(spans) for spans in self._spans]
+        # A GPU records its work for replay, which cannot take in the host's.
+        runs = (run for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host))
+        self._steps = [self._runner(list(run)) for run in runs]
 
-    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False) -> Reply:
+    def run(self, inputs: Mapping[str, np.ndarray], profile: bool, outbox: np.ndarray | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
         fed = [(b.tensors[value], inputs[name]) for name, value in self._program.inputs.items() if value.nbytes]
         for tensor, data in fed + b.constants:
@@ -115,11 +120,15 @@ class _Lowered:
             for step in self._steps:
                 step()
         b.backend.synchronize()
-        ended, outputs = time.perf_counter(), self._program.outputs
+        ended = time.perf_counter()
 
-        data_of = zip(outputs.items(), b.backend.read([b.tensors[value] for value in outputs.values()]), strict=True)
-        results = {i: raw.view(np.int32 if v.dtype == I32 else np.float32).reshape(v.shape) for (i, v), raw in data_of}
-        return Reply(results, fed_at - began, ended - fed_at, timings)
+        if outbox is not None:
+            b.backend.lock_pages(outbox)
+        memory = b.backend.host_buffer(self._program.output_bytes) if outbox is None else outbox
+        results = self._program.view_outputs(memory)
+        for index, value in self._program.outputs.items():
+            b.backend.read(b.tensors[value], results[index])
+        return Reply(results if outbox is None else {}, fed_at - began, ended - fed_at, timings)
 
     def _lower(self, ops: Iterator[tuple[Node, ...]]) -> Iterator[_Span]:
         b, first = self._builder, self._builder.node_count()
@@ -129,38 +138,17 @@ class _Lowered:
                 op = f"linear {nodes[0].inputs[1].dtype} ({weight.kernel.name})"
             names = " + ".join(value.name for node in nodes for value in node.inputs if value in b.weights)
             added = [] if b.launches else [gg.graph_node(b.graph, index) for index in range(first, b.node_count())]
+            flops = sum(map(_flops, nodes))
             if self._gpu_lacks(nodes[0], added):
-                op, added, b.launches = f"{op} on the CPU", [], [self._on_host(nodes[0])]
-            yield _Span(op, names, added, b.launches, sum(map(_flops, nodes)))
+                yield _Span(f"{op} on the CPU", names, flops=flops, on_host=on_host(b, nodes[0], Executable))
+            else:
+                yield _Span(op, names, added, b.launches, flops)
             first, b.launches = b.node_count(), []
 
     def _gpu_lacks(self, node: Node, ggml_nodes: Sequence[Pointer]) -> bool:
         b = self._builder
-        if isinstance(b.backend, CpuBackend):
-            return False
         weight_is_on_host = any(b.weights[v].backend is not b.backend for v in node.inputs if v in b.weights)
-        if all(map(b.backend.supports, ggml_nodes)) and not weight_is_on_host:
-            return False
-        if not isinstance(b.backend, GgmlGpuBackend):
-            raise DeviceError(f"ggml cannot run {node.op} on {node.output.dtype} tensors on this GPU; use CPUs")
-        return True
-
-    def _on_host(self, node: Node) -> Callable[[], None]:
-        """Run one op as a CPU program of its own. Its ggml nodes stay in the graph only to reserve its result."""
-        b = self._builder
-        assert isinstance(b.backend, GgmlGpuBackend)
-        held = {value: w for value in node.inputs if (w := b.weights.get(value)) and w.backend is b.backend.host}
-        copied = {str(index): value for index, value in enumerate(dict.fromkeys(node.inputs)) if value not in held}
-        keys = {(value.name, Role.MATMUL): value for value in held}
-        program = Program(copied, keys, [Compute([node])], {0: node.output})
-        runner = Executable(b.backend.host, program, {key: held[value] for key, value in keys.items()}, None)
-
-        def run() -> None:
-            operands = b.backend.read([b.tensors[value] for value in copied.values()])
-            result = runner.run(dict(zip(copied, operands, strict=True))).results[0]
-            gg.backend_tensor_set(b.tensors[node.output], result.ctypes.data, 0, result.nbytes)
-
-        return run
+        return b.backend.host is not b.backend and (weight_is_on_host or not all(map(b.backend.supports, ggml_nodes)))
 
     def _reserve(self, step: Collective) -> _Span:
         b, result = self._builder, step.result
@@ -175,6 +163,8 @@ class _Lowered:
             return self._peers.prepare(
                 step, b.tensors[step.source] if step.source.nbytes else None, b.tensors[step.result]
             )
+        if spans[0].on_host:
+            return spans[0].on_host
         work: list[Work] = []
         for outside_ggml, run in itertools.groupby(spans, lambda span: bool(span.launches)):
             if outside_ggml:

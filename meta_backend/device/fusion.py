@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 from meta_backend.graph.ir import Node, Value
-from meta_backend.native.kernels import MAX_PARTS
+from meta_backend.native.kernels import ACTIVATIONS, GATES, MAX_PARTS
 from meta_backend.sharding.program import Compute, Program
 
 
@@ -15,7 +15,8 @@ class Projections:
 
     linears: tuple[Node, ...]
     gated: Value | None = None
-    """If set, only this is wanted: gelu(first) * second."""
+    """If set, only this is wanted: activation(first) * second."""
+    activation: int = 0
 
 
 def count_uses(program: Program) -> Counter[Value]:
@@ -51,9 +52,10 @@ def _gated(linears: list[Node], only_user: Mapping[Value, Node]) -> tuple[Projec
         if (
             activation
             and product
-            and (activation.op, product.op) == ("gelu_tanh", "multiply")
+            and activation.op in GATES
+            and product.op == "multiply"
             and only_user.get(activation.output) is product
             and gate.output.shape == up.output.shape
         ):
-            return Projections((gate, up), product.output), [activation, product]
+            return Projections((gate, up), product.output, ACTIVATIONS[activation.op]), [activation, product]
     return None

@@ -2,8 +2,10 @@
 
 import os
 
-from meta_backend.device.backend import Backend
-from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.backend import Backend, ggml_supports
+from meta_backend.device.matmul_kernels import ON_CPU, Kernel
+from meta_backend.graph.dtypes import TensorType
+from meta_backend.graph.ir import Role
 from meta_backend.native import gpus
 
 # With these, ggml's Vulkan matmuls round through F16, which T5's activations overflow.
@@ -11,9 +13,11 @@ _VULKAN_SHORTCUTS = ("F16", "COOPMAT", "COOPMAT2", "BFLOAT16", "INTEGER_DOT_PROD
 
 
 class GgmlGpuBackend(Backend):
-    def __init__(self, name: str, host: CpuBackend) -> None:
+    def __init__(self, name: str, host: Backend) -> None:
         for shortcut in _VULKAN_SHORTCUTS:
             os.environ.setdefault(f"GGML_VK_DISABLE_{shortcut}", "1")
-        super().__init__(gpus.require_gpu(name).handle, name)
-        self.host = host
-        """Runs the ops that the GPU lacks."""
+        super().__init__(gpus.require_gpu(name).handle, name, host)
+
+    def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        on_gpu = kernel.name in ("ggml", "ggml-f32") and ggml_supports(self.device, weight, Role.MATMUL)
+        return on_gpu or kernel.name == ON_CPU

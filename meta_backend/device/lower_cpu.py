@@ -4,18 +4,27 @@ import ctypes
 import math
 from collections.abc import Iterator
 
-from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
-from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.cpu_backend import CpuBackend, engine_of
 from meta_backend.device.fusion import Projections, count_uses, fuse
-from meta_backend.device.lower_ops import GGML_OPS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS
 from meta_backend.device.matmul_kernels import ON_CPU
-from meta_backend.device.weights import engine_of
 from meta_backend.graph.dtypes import F32
+from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
 from meta_backend.native import blas, ggml
 from meta_backend.native.ggml import Pointer, gg
-from meta_backend.native.kernels import AttentionJob, BlasJob, MatmulJob, PackJob, RowsJob, library
+from meta_backend.native.kernels import (
+    ACTIVATIONS,
+    ActivationJob,
+    AttentionJob,
+    BlasJob,
+    MatmulJob,
+    NormJob,
+    PackJob,
+    RopeJob,
+    library,
+)
 from meta_backend.sharding.program import Program
 
 _BLAS_PANEL_ROWS = 512
@@ -67,7 +76,7 @@ def _projections(b: Builder, backend: CpuBackend, fused: Projections) -> None:
     engine = kernel and engine_of(kernel)
     assert engine
     job = MatmulJob(engine, tokens=math.prod(x.shape[:-1]), depth=x.shape[-1], n_parts=len(fused.linears))
-    job.gated, job.scratch = bool(fused.gated), backend.scratch(library().mb_matmul_scratch(engine))
+    job.gate, job.scratch = fused.activation, backend.scratch(library().mb_matmul_scratch(engine))
     for part, node in zip(job.parts, fused.linears, strict=False):
         weight = node.inputs[1]
         part.panels, part.type, part.rows = b.weights[weight].address, weight.dtype.ggml_type, weight.shape[0]
@@ -90,21 +99,37 @@ def _packed(b: Builder, x: Value, engine: Pointer) -> Pointer:
     return b.shared[x, engine]
 
 
-def _by_rows(b: Builder, node: Node) -> Pointer:
-    shape = node.output.shape
-    job = RowsJob(rows=math.prod(shape[:-1]), width=ne(shape)[0], eps=node.attrs.get("eps", 0))
-    operands = {field: b.tensors[value] for field, value in zip(("x", "gain"), node.inputs, strict=False)}
-    return b.native(node.op, job, shape, **operands)
+def _native(b: Builder, op: str, job: ctypes.Structure, node: Node, fields: str) -> Pointer:
+    """`fields` names the job's field for each of the node's operands."""
+    operands = {field: b.tensors[value] for field, value in zip(fields.split(), node.inputs, strict=False)}
+    return b.native(op, job, node.output.shape, **operands)
+
+
+def _norm(b: Builder, node: Node) -> Pointer:
+    (width,) = node.inputs[1].shape
+    job = NormJob(rows=math.prod(node.output.shape) // width, width=width, eps=node.attrs["eps"])
+    return _native(b, "norm", job, node, "x gain bias")
+
+
+def _activation(b: Builder, node: Node) -> Pointer:
+    return _native(
+        b, "activation", ActivationJob(count=math.prod(node.output.shape), kind=ACTIVATIONS[node.op]), node, "x"
+    )
+
+
+def _rope(b: Builder, node: Node) -> Pointer:
+    (rows, width), head_dim = node.output.shape, node.inputs[1].shape[1]
+    job = RopeJob(rows=rows, width=width, head_dim=head_dim, adjacent=node.attrs["adjacent"])
+    return _native(b, "rope", job, node, "x turns")
 
 
 def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
-    lengths, (offsets, heads) = node.attrs["lengths"], node.inputs[3].shape
-    job = AttentionJob(sequences=len(lengths), heads=heads, head_dim=node.output.shape[1] // heads, reach=offsets // 2)
-    job.lengths, job.scale = (ctypes.c_int64 * len(lengths))(*lengths), node.attrs["scale"]
-    job.scratch = backend.scratch(library().mb_attention_scratch(job.reach + 1, job.head_dim))
-    fields = ("query", "key", "value", "bias", "key_mask")
-    operands = {field: b.tensors[value] for field, value in zip(fields, node.inputs, strict=True)}
-    return b.native("attention", job, node.output.shape, **operands)
+    lengths, reach = node.attrs["lengths"], node.inputs[3].shape[0] // 2
+    job = AttentionJob(sequences=len(lengths), reach=reach, causal=node.attrs["causal"], scale=node.attrs["scale"])
+    job.heads, job.head_dim, job.group = head_sizes(node)
+    job.lengths = (ctypes.c_int64 * len(lengths))(*lengths)
+    job.scratch = backend.scratch(library().mb_attention_scratch(reach + 1, job.head_dim))
+    return _native(b, "attention", job, node, "query key value bias key_mask")
 
 
-_OPS = GGML_OPS | {"gelu_tanh": _by_rows, "rms_norm": _by_rows}
+_OPS = GGML_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm) | {"rope": _rope}

@@ -14,16 +14,20 @@ import numpy as np
 from meta_backend.device.builder import Builder
 from meta_backend.device.cuda_backend import CudaBackend
 from meta_backend.device.fusion import Projections, count_uses, fuse
-from meta_backend.device.lower_ops import GGML_OPS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS
 from meta_backend.errors import DeviceError
 from meta_backend.graph.dtypes import BF16, F32, DType
+from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
-from meta_backend.native import cuda
+from meta_backend.native import cuda_kernels
 from meta_backend.native.ggml import Pointer, gg
+from meta_backend.native.kernels import ACTIVATIONS
 from meta_backend.sharding.program import Compute, Program
 
 _THREADS = 256
-_FLASH_HEAD_DIM, _LARGEST_HEAD_DIM = 64, 256
+_FLASH_HEAD_DIMS, _LARGEST_HEAD_DIM = (64, 128), 256
+# Past this, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
+_MOST_FUSED_TOKENS = 1536
 
 
 class _Tensor(int):
@@ -35,11 +39,11 @@ class CudaLowering:
         self._b, self._backend, self._uses = builder, backend, count_uses(program)
         self._narrow: dict[Value, Pointer] = {}
         nodes = [node for step in program.steps if isinstance(step, Compute) for node in step.nodes]
-        from_bf16 = {node.output for node in nodes if self._mode(node) == "bf16"}
+        to_bf16 = {node.inputs[0] for node in nodes if self._mode(node) == "bf16"}
         self._flash = {
             node
             for node in nodes
-            if node.op == "attention" and _head_dim(node) == _FLASH_HEAD_DIM and from_bf16.issuperset(node.inputs[:3])
+            if node.op == "attention" and head_sizes(node)[1] in _FLASH_HEAD_DIMS and node.output in to_bf16
         }
         self._narrow_uses: dict[Value, int] = defaultdict(int)
         for node in nodes:
@@ -57,14 +61,16 @@ class CudaLowering:
                 continue
             if _is_residual(item, after):
                 continue
-            if item.op == "rms_norm":
-                self._rms_norm(item, before if isinstance(before, Node) and _is_residual(before, item) else None)
+            if item.op in NORMS:
+                self._norm(item, before if isinstance(before, Node) and _is_residual(before, item) else None)
             elif item.op == "attention":
                 self._attention(item)
             elif item.op == "embedding":
                 self._embedding(item)
-            elif item.op == "gelu_tanh":
-                self._gelu(item.output, [self._b.tensors[item.inputs[0]]], F32)
+            elif item.op == "rope":
+                self._rope(item)
+            elif item.op in ACTIVATIONS:
+                self._activation(ACTIVATIONS[item.op], item.output, [self._b.tensors[item.inputs[0]]], F32)
             else:
                 self._b.define(item.output, GGML_OPS[item.op](self._b, item))
             yield (item,)
@@ -95,10 +101,10 @@ class CudaLowering:
             )
         return forms[value]
 
-    def _launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: float) -> None:
+    def _launch(self, name: str, grid: tuple[int, int], threads: int, *arguments: float, shared: int = 0) -> None:
         def launch() -> None:
             values = (gg.get_data(int(a)) if isinstance(a, _Tensor) else a for a in arguments)
-            cuda.launch(name, grid, threads, stream, *values)
+            cuda_kernels.launch(name, grid, threads, stream, *values, shared=shared)
 
         stream = self._backend.stream
         self._b.launches.append(launch)
@@ -108,9 +114,46 @@ class CudaLowering:
         # The gate's factors are narrowed only if its result is.
         gate_type = fused.gated and (self._best_type(fused.gated) if dtype == BF16 else F32)
         x = self._operand(fused.linears[0].inputs[0], dtype)
+        if all(map(self._decodes_on_the_way, fused.linears)):
+            if not fused.gated:
+                for _, alike in itertools.groupby(fused.linears, lambda node: node.inputs[1].dtype):
+                    self._quantized_matmul(Projections(tuple(alike)), x)
+                return
+            if len({node.inputs[1].dtype for node in fused.linears}) == 1:
+                return self._quantized_matmul(fused, x)
         results = [self._matmul(node, x, dtype, gate_type or self._best_type(node.output)) for node in fused.linears]
         if fused.gated and gate_type:
-            self._gelu(fused.gated, results, gate_type)
+            self._activation(fused.activation, fused.gated, results, gate_type)
+
+    def _decodes_on_the_way(self, linear: Node) -> bool:
+        weight, stored = linear.inputs[1], self._b.weights.get(linear.inputs[1])
+        return (
+            bool(stored and stored.kernel and stored.kernel.fused)
+            and math.prod(linear.output.shape[:-1]) <= _MOST_FUSED_TOKENS
+            and weight.shape[1] % cuda_kernels.MATMUL_DEPTH_STEP == 0
+            and weight.dtype.nbytes(weight.shape[1:]) % cuda_kernels.MATMUL_ROW_ALIGNMENT == 0
+        )
+
+    def _quantized_matmul(self, fused: Projections, x: Pointer) -> None:
+        (*batch, depth), dtype = fused.linears[0].inputs[0].shape, fused.linears[0].inputs[1].dtype
+        weights, stream = [self._b.tensors[node.inputs[1]] for node in fused.linears], self._backend.stream
+        values = [fused.gated] if fused.gated else [node.output for node in fused.linears]
+        outs: list[Pointer] = []
+        for value in values:  # each names those before, which are written at the same time
+            outs.append(self._result(value, [x, *outs], self._best_type(value)))
+        parts = [
+            (weight, value.shape[-1], out, self._best_type(value) == BF16)
+            for weight, value, out in zip(weights, itertools.cycle(values), itertools.cycle(outs))
+        ]
+
+        def launch() -> None:
+            placed = [cuda_kernels.MatmulPart(gg.get_data(w), rows, gg.get_data(out), n) for w, rows, out, n in parts]
+            operand = (gg.get_data(x), math.prod(batch), depth)
+            cuda_kernels.quantized_matmul(
+                stream, dtype.name, dtype.nbytes((depth,)), *operand, placed, fused.activation
+            )
+
+        self._b.launches.append(launch)
 
     def _matmul(self, node: Node, x: Pointer, operands: DType, wanted: DType) -> Pointer:
         backend, mode, stored = self._backend, self._mode(node), node.inputs[1]
@@ -126,22 +169,31 @@ class CudaLowering:
         )
         return out
 
-    def _gelu(self, value: Value, operands: list[Pointer], given: DType) -> None:
+    def _activation(self, kind: int, value: Value, operands: list[Pointer], given: DType) -> None:
         dtype, count = self._best_type(value), math.prod(value.shape)
         out, up = _Tensor(self._result(value, operands, dtype)), _Tensor(operands[1]) if operands[1:] else 0
         grid = (-(-count // (8 * _THREADS)), 1)
-        self._launch("gelu_tanh", grid, _THREADS, _Tensor(operands[0]), up, given == BF16, out, dtype == BF16, count)
+        self._launch(
+            "activation", grid, _THREADS, kind, _Tensor(operands[0]), up, given == BF16, out, dtype == BF16, count
+        )
 
-    def _rms_norm(self, node: Node, addition: Node | None) -> None:
-        tensors, dtype, width = self._b.tensors, self._best_type(node.output), node.output.shape[-1]
+    def _norm(self, node: Node, addition: Node | None) -> None:
+        tensors, dtype, (width,) = self._b.tensors, self._best_type(node.output), node.inputs[1].shape
         terms = [tensors[value] for value in (addition.inputs if addition else node.inputs[:1])]
         if addition:
             terms.append(self._result(addition.output, terms, F32))
-        gain = tensors[node.inputs[1]]
-        out = self._result(node.output, [*terms, gain], dtype)
-        arguments = [*map(_Tensor, terms), *[0] * (3 - len(terms)), _Tensor(gain), _Tensor(out), dtype == BF16, width]
-        threads = min(32 * -(-width // (8 * 32)), 512)
-        self._launch("rms_norm", (math.prod(node.output.shape[:-1]), 1), threads, *arguments, node.attrs["eps"])
+        factors = [tensors[value] for value in node.inputs[1:]]
+        out = _Tensor(self._result(node.output, [*terms, *factors], dtype))
+        operands = [*[*map(_Tensor, terms), 0, 0][:3], *[*map(_Tensor, factors), 0][:2], out]
+        grid, threads = (math.prod(node.output.shape) // width, 1), min(32 * -(-width // (8 * 32)), 512)
+        self._launch("normalise", grid, threads, *operands, dtype == BF16, width, node.attrs["eps"])
+
+    def _rope(self, node: Node) -> None:
+        operands, dtype = [self._b.tensors[value] for value in node.inputs], self._best_type(node.output)
+        operands.append(self._result(node.output, operands, dtype))
+        (rows, width), head_dim = node.output.shape, node.inputs[1].shape[1]
+        sizes = (dtype == BF16, width, head_dim, node.attrs["adjacent"])
+        self._launch("rope", (rows, 1), _THREADS, *map(_Tensor, operands), *sizes)
 
     def _embedding(self, node: Node) -> None:
         (ids, table), stored = (self._b.tensors[value] for value in node.inputs), node.inputs[1]
@@ -152,12 +204,11 @@ class CudaLowering:
             held += stop - start
 
     def _attention(self, node: Node) -> None:
-        if _head_dim(node) > _LARGEST_HEAD_DIM:
-            raise DeviceError(
-                f"heads of {_head_dim(node)} are wider than the {_LARGEST_HEAD_DIM} that GPUs take; use CPUs"
-            )
+        heads, head_dim, group = head_sizes(node)
+        if head_dim > _LARGEST_HEAD_DIM:
+            raise DeviceError(f"heads of {head_dim} are wider than the {_LARGEST_HEAD_DIM} that GPUs take; use CPUs")
         dtype, queries, threads = (BF16, 64, 128) if node in self._flash else (F32, 8, 256)
-        lengths, (offsets, heads) = node.attrs["lengths"], node.inputs[3].shape
+        lengths, reach = node.attrs["lengths"], node.inputs[3].shape[0] // 2
         starts = itertools.accumulate(lengths, initial=0)
         tiles = [
             (at, size, first) for size, at in zip(lengths, starts, strict=False) for first in range(0, size, queries)
@@ -167,14 +218,14 @@ class CudaLowering:
         operands = [self._operand(value, dtype) for value in node.inputs[:3]]
         operands += [self._b.tensors[value] for value in node.inputs[3:]]
         operands += [self._result(node.output, [*operands, self._b.shared[key]], dtype), self._b.shared[key]]
-        sizes = (_head_dim(node), offsets // 2, float(node.attrs["scale"]))
-        self._launch(f"attention_{dtype.name.lower()}", (len(tiles), heads), threads, *map(_Tensor, operands), *sizes)
+        sizes = (head_dim, group, node.attrs["causal"], reach, float(node.attrs["scale"]))
+        # Flash attention holds two tiles of keys and two of values, with padded rows.
+        name, shared = (
+            (f"flash_{head_dim}", BF16.nbytes((4, 64, head_dim + 8))) if dtype == BF16 else ("attention_f32", 0)
+        )
+        self._launch(name, (len(tiles), heads), threads, *map(_Tensor, operands), *sizes, shared=shared)
         if self._best_type(node.output) == F32:
             self._operand(node.output, F32)
-
-
-def _head_dim(attention: Node) -> int:
-    return attention.output.shape[1] // attention.inputs[3].shape[1]
 
 
 def _is_residual(item: Node, after: Node | Projections | None) -> bool:
@@ -183,7 +234,7 @@ def _is_residual(item: Node, after: Node | Projections | None) -> bool:
         item.op == "add"
         and item.inputs[0].shape == item.inputs[1].shape
         and isinstance(after, Node)
-        and after.op == "rms_norm"
+        and after.op in NORMS
         and after.inputs[0] is item.output
-        and after.inputs[1] is not item.output
+        and item.output not in after.inputs[1:]
     )

@@ -2,16 +2,20 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 
 import numpy as np
 
 from meta_backend.device.builder import Builder
-from meta_backend.device.lower_ops import GGML_OPS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS
+from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
 from meta_backend.native.ggml import Pointer, gg
 
 _FLOAT_BYTES = 4
+_HIDDEN = -1e30
+_ACTIVATIONS = {"gelu_tanh": "gelu", "gelu": "gelu_erf", "quick_gelu": "gelu_quick", "silu": "silu"}
 
 
 class GgmlGpuLowering:
@@ -25,9 +29,33 @@ class GgmlGpuLowering:
             yield (node,)
 
 
-def _rms_norm(b: Builder, node: Node) -> Pointer:
-    x, gain = (b.tensors[value] for value in node.inputs)
-    return gg.mul(b.ctx, gg.rms_norm(b.ctx, x, node.attrs["eps"]), gain)
+def _norm(b: Builder, node: Node) -> Pointer:
+    x, gain, *bias = (b.tensors[value] for value in node.inputs)
+    (width,), shape = node.inputs[1].shape, node.output.shape
+    rows = b.reshape(x, (math.prod(shape) // width, width))
+    scaled = gg.mul(b.ctx, (gg.norm if bias else gg.rms_norm)(b.ctx, rows, node.attrs["eps"]), gain)
+    return b.reshape(gg.add(b.ctx, scaled, *bias) if bias else scaled, shape)
+
+
+def _rope(b: Builder, node: Node) -> Pointer:
+    ctx, (rows, width), half = b.ctx, node.output.shape, node.inputs[1].shape[1] // 2
+
+    def halves(tensor: Pointer, size: int, apart: int) -> list[Pointer]:
+        """Each row of `size` is made of pairs of runs of `apart`."""
+        run = apart * _FLOAT_BYTES
+        sides = (
+            gg.view_3d(ctx, tensor, apart, size // apart // 2, rows, 2 * run, size * _FLOAT_BYTES, at)
+            for at in (0, run)
+        )
+        return [b.reshape(gg.cont(ctx, side), (rows, size // half // 2, half)) for side in sides]
+
+    apart = 1 if node.attrs["adjacent"] else half
+    x, y = halves(b.tensors[node.inputs[0]], width, apart)
+    cos, sin = halves(b.tensors[node.inputs[1]], 2 * half, half)
+    first = gg.sub(ctx, gg.mul(ctx, x, cos), gg.mul(ctx, y, sin))
+    second = gg.add(ctx, gg.mul(ctx, y, cos), gg.mul(ctx, x, sin))
+    runs = (rows, width // apart // 2, apart)
+    return b.reshape(gg.concat(ctx, b.reshape(first, runs), b.reshape(second, runs), 0), node.output.shape)
 
 
 def _square_bias(b: Builder, bias: Value, length: int) -> Pointer:
@@ -40,21 +68,29 @@ def _square_bias(b: Builder, bias: Value, length: int) -> Pointer:
 
 
 def _attention(b: Builder, node: Node) -> Pointer:
-    ctx, lengths, heads, width = b.ctx, node.attrs["lengths"], node.inputs[3].shape[1], node.output.shape[1]
-    head_dim, row_bytes, results = width // heads, width * _FLOAT_BYTES, []
+    ctx, lengths, (_, head_dim, _), results = b.ctx, node.attrs["lengths"], head_sizes(node), []
+
+    def by_head(value: Value, start: int, length: int) -> Pointer:
+        width, row = value.shape[1], value.shape[1] * _FLOAT_BYTES
+        strides = (row, head_dim * _FLOAT_BYTES, start * row)
+        return gg.cont(ctx, gg.view_3d(ctx, b.tensors[value], head_dim, length, width // head_dim, *strides))
+
     for length, start in zip(lengths, itertools.accumulate(lengths, initial=0), strict=False):
-        by_head = (head_dim, length, heads, row_bytes, head_dim * _FLOAT_BYTES, start * row_bytes)
-        q, k, v = (gg.cont(ctx, gg.view_3d(ctx, b.tensors[value], *by_head)) for value in node.inputs[:3])
+        q, k, v = (by_head(value, start, length) for value in node.inputs[:3])
         scores = gg.scale_bias(ctx, gg.mul_mat(ctx, k, q), node.attrs["scale"], 0)
         mask = gg.cont(ctx, gg.view_1d(ctx, b.tensors[node.inputs[4]], length, start * _FLOAT_BYTES))
-        weights = gg.soft_max(ctx, gg.add(ctx, gg.add(ctx, scores, _square_bias(b, node.inputs[3], length)), mask))
+        scores = gg.add(ctx, gg.add(ctx, scores, _square_bias(b, node.inputs[3], length)), mask)
+        # Kept finite and zeroed afterwards, or a query that sees no key would give NaN.
+        scores = gg.clamp(ctx, scores, 2 * _HIDDEN, -_HIDDEN)
+        weights = gg.mul(ctx, gg.soft_max(ctx, scores), gg.step(ctx, gg.scale_bias(ctx, scores, 1, -_HIDDEN)))
         mixed = gg.mul_mat(ctx, gg.cont(ctx, gg.transpose(ctx, v)), weights)
-        results.append(b.reshape(gg.cont(ctx, gg.permute(ctx, mixed, 0, 2, 1, 3)), (length, width)))
+        results.append(b.reshape(gg.cont(ctx, gg.permute(ctx, mixed, 0, 2, 1, 3)), (length, node.output.shape[1])))
     return functools.reduce(lambda first, second: gg.concat(ctx, first, second, 1), results)
 
 
-_OPS = GGML_OPS | {
-    "gelu_tanh": lambda b, node: gg.gelu(b.ctx, b.tensors[node.inputs[0]]),
-    "rms_norm": _rms_norm,
-    "attention": _attention,
-}
+def _activation(b: Builder, node: Node) -> Pointer:
+    return getattr(gg, _ACTIVATIONS[node.op])(b.ctx, b.tensors[node.inputs[0]])
+
+
+_OPS = GGML_OPS | dict.fromkeys(_ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
+_OPS |= {"rope": _rope, "attention": _attention}

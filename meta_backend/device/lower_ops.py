@@ -12,6 +12,7 @@ from meta_backend.graph.dtypes import F32, I32, Shape
 from meta_backend.graph.ir import Node
 from meta_backend.native.ggml import PRECISION_F32, Pointer, gg
 
+NORMS = ("rms_norm", "head_norm", "layer_norm")
 _ELEMENT_BYTES = 4
 
 
@@ -92,4 +93,5 @@ GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
 
 def tensors_needed(node: Node) -> int:
     """At least as many as lowering `node` creates: ggml aborts when a context is full."""
-    return 6 + 12 * len(node.attrs.get("ranges", node.attrs.get("rows", ()))) + 24 * len(node.attrs.get("lengths", ()))
+    pieces = len(node.attrs.get("ranges", node.attrs.get("rows", ())))
+    return 6 + 12 * pieces + 32 * (len(node.attrs.get("lengths", ())) + (node.op == "rope"))

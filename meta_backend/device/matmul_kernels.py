@@ -21,6 +21,8 @@ class Kernel:
     """The repacking buffer type of ggml that it uses."""
     cublas: str | None = None
     """The arithmetic that it asks of cuBLAS, after decoding the weight if need be."""
+    fused: bool = False
+    """Where the shape suits, our own GPU kernel decodes and multiplies in one go instead."""
 
     def is_exact(self, dtype: DType) -> bool:
         return self.always_f32 or (self.name == "ggml" and dtype == F32)
@@ -44,6 +46,7 @@ KERNELS = {
         Kernel("cublas-f32", always_f32=True, cublas="f32"),
         Kernel("cublas-tf32", cublas="tf32"),
         Kernel("cublas-bf16", cublas="bf16"),
+        Kernel("wgmma-bf16", cublas="bf16", fused=True),
     )
 }
 

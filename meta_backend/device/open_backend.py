@@ -9,4 +9,4 @@ from meta_backend.device.ggml_gpu_backend import GgmlGpuBackend
 def open_backend(name: str, host: CpuBackend) -> Backend:
     if name == "cpu":
         return host
-    return CudaBackend() if name.startswith("cuda:") else GgmlGpuBackend(name, host)
+    return CudaBackend(host) if name.startswith("cuda:") else GgmlGpuBackend(name, host)

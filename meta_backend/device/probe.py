@@ -106,7 +106,7 @@ def _measure(cases: list[Case], threads: int, device: str) -> dict[str, Outcomes
 def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict[str, object]:
     rows, depth = _SIZE_CLASSES[case.size][1]
     if case.size == "large":
-        rows *= min(math.ceil(threads / 2), 4) if device == "cpu" else 4  # enough for every core to have work
+        rows *= min(math.ceil(threads / 2), 4) if device == "cpu" else 8  # enough for every core to have work
     return {"type": case.type, "rows": rows, "depth": depth, "crashed": crashed}
 
 

@@ -13,7 +13,7 @@ import pydantic
 
 from meta_backend.device.matmul_kernels import KERNELS
 from meta_backend.graph.dtypes import WEIGHT_TYPES
-from meta_backend.native import cuda, ggml, gpus, kernels
+from meta_backend.native import cuda_kernels, ggml, gpus, kernels
 
 Outcomes = dict[str, pydantic.PositiveFloat | Literal["crashed", "inaccurate", "overflows"]]
 """For each kernel that applies to a case: its GFLOPS, or why it cannot be used."""
@@ -57,7 +57,7 @@ class ProbeCache:
         }
         if device != "cpu":
             self._key["gpu"] = f"{device.partition(':')[0]} {gpus.require_gpu(device).description}"
-            self._key["gpu-kernels"] = hashlib.sha256(cuda.kernel_source()).hexdigest()[:16]
+            self._key["gpu-kernels"] = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()[:16]
         self.path = cache_folder() / f"probe-{hashlib.sha256(repr(self._key).encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Outcomes]:

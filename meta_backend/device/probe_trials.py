@@ -18,11 +18,11 @@ from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.device.executable import Executable, Reply
 from meta_backend.device.matmul_kernels import KERNELS, Kernel
 from meta_backend.device.open_backend import open_backend
-from meta_backend.device.weights import can_multiply, store
+from meta_backend.device.weights import store
 from meta_backend.formats.lazy_tensor import ArrayTensor
 from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, DType
 from meta_backend.graph.ir import Node, Role, Value
-from meta_backend.native.ggml import gg
+from meta_backend.native import ggml
 from meta_backend.sharding.program import Compute, Program
 
 TOKENS = 256
@@ -32,9 +32,7 @@ _CONTENDER_RATIO = 1.5
 
 
 def quantize(array: np.ndarray, dtype: DType) -> ArrayTensor:
-    source, data = np.ascontiguousarray(array, np.float32), np.empty(dtype.nbytes(array.shape), np.uint8)
-    gg.quantize_chunk(dtype.ggml_type, source.ctypes.data, data.ctypes.data, 0, *array.shape, None)
-    return ArrayTensor.from_bytes(data, array.shape, dtype)
+    return ArrayTensor.from_bytes(ggml.quantize(array, dtype.ggml_type), array.shape, dtype)
 
 
 def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], Reply]:
@@ -79,7 +77,7 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
         if kernel.name in crashed:
             continue
         _say(trying=kernel.name)
-        if can_multiply(backend, kernel, weight.type):
+        if backend.can_multiply(kernel, weight.type):
             run = multiplier(backend, kernel, weight, x)
             result = run().results[0]
             errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)

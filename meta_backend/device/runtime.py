@@ -27,6 +27,8 @@ class Request:
     """Programs that have left the driver's cache."""
     epoch: int = 0
     profile: bool = False
+    outbox_bytes: int = 0
+    """If set, the results go to shared memory instead of into the reply."""
 
 
 @dataclass
@@ -53,7 +55,7 @@ class Runtime:
         self._backend.release_arena()
         return_freed_memory()
 
-    def run(self, request: Request) -> Reply:
+    def run(self, request: Request, outbox: np.ndarray | None = None) -> Reply:
         model, number = self._models[request.model], request.program_id
         for old in request.forget:
             model.executables.pop(old, None)
@@ -61,4 +63,4 @@ class Runtime:
             model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
         if self._peers:
             self._peers.begin(request.epoch)
-        return model.executables[number].run(request.inputs, request.profile)
+        return model.executables[number].run(request.inputs, request.profile, outbox)

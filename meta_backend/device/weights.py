@@ -11,14 +11,11 @@ import numpy as np
 
 from meta_backend.device.backend import Backend, Context
 from meta_backend.device.cpu_backend import zeroed_pages
-from meta_backend.device.cuda_backend import CudaBackend
-from meta_backend.device.ggml_gpu_backend import GgmlGpuBackend
 from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
 from meta_backend.formats.lazy_tensor import LazyTensor
-from meta_backend.graph.dtypes import F16, F32, I32, TensorType
+from meta_backend.graph.dtypes import F32
 from meta_backend.graph.ir import Role
-from meta_backend.native import ggml
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import library
 
@@ -35,55 +32,12 @@ class Stored:
     """The memory lives as long as this does."""
 
 
-def engine_of(kernel: Kernel) -> Pointer | None:
-    return library().mb_engine(kernel.engine.encode()) if kernel.engine else None
-
-
-def can_multiply(backend: Backend, kernel: Kernel, weight: TensorType) -> bool:
-    if isinstance(backend, CudaBackend):
-        if kernel.cublas in ("tf32", "bf16"):
-            return backend.has_bf16 and weight.dtype != F32 and (kernel.cublas, weight.dtype) != ("bf16", F16)
-        # On floats, ggml would only call cuBLAS with less care.
-        return bool(kernel.cublas) or (kernel.name == "ggml" and weight.dtype.block > 1)
-    if isinstance(backend, GgmlGpuBackend):
-        return kernel.name == ON_CPU or (
-            kernel.name in ("ggml", "ggml-f32") and ggml_supports(backend.device, weight, Role.MATMUL)
-        )
-    if kernel.engine:
-        engine = engine_of(kernel)
-        return bool(engine and library().mb_supports(engine, weight.dtype.ggml_type))
-    if not kernel.buffer_type:
-        return kernel.name in ("blas", "ggml")
-    if kernel.buffer_type not in backend.extra_buffer_types:
-        return False
-    # Ask first, with an empty buffer: loading a shape that the buffer type cannot repack crashes.
-    buffer = gg.backend_buft_alloc_buffer(backend.extra_buffer_types[kernel.buffer_type], 0)
-    supported = ggml_supports(backend.device, weight, Role.MATMUL, buffer)
-    gg.backend_buffer_free(buffer)
-    return supported
-
-
-def ggml_supports(device: Pointer, weight: TensorType, role: Role, buffer: Pointer | None = None) -> bool:
-    context = Context(3)
-    tensor = context.tensor(weight.shape, weight.dtype)
-    ggml.fields(tensor).buffer = buffer
-    if role is Role.TABLE:
-        node = gg.get_rows(context.handle, tensor, context.tensor((256,), I32))
-    else:
-        node = gg.mul_mat(context.handle, tensor, context.tensor((256, weight.shape[1])))
-    return gg.backend_dev_supports_op(device, node)
-
-
-def _belongs_on_host(backend: Backend, weight: TensorType, role: Role, kernel: Kernel | None) -> bool:
-    return kernel.name == ON_CPU if kernel else role is Role.TABLE and not ggml_supports(backend.device, weight, role)
-
-
 def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
     """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
-    kernel = next((kernel for kernel in ranking if can_multiply(backend, kernel, source.type)), None)
+    kernel = next((kernel for kernel in ranking if backend.can_multiply(kernel, source.type)), None)
     if role is Role.MATMUL and kernel is None:
         raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")
-    if isinstance(backend, GgmlGpuBackend) and _belongs_on_host(backend, source.type, role, kernel):
+    if kernel.name == ON_CPU if kernel else role is Role.TABLE and not backend.can_look_up(source.type):
         backend = backend.host
     if kernel and kernel.engine:
         panels = _repack(source)

@@ -30,8 +30,11 @@ def _dtype(name: str) -> DType:
 
 _FLOAT_NAMES = ("F32", "F16", "BF16")
 _QUANT_NAMES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K")
+_CODEBOOK_NAMES = ("IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
 
-WEIGHT_TYPES = {name: _dtype(name) for name in _FLOAT_NAMES + _QUANT_NAMES}
+WEIGHT_TYPES = {name: _dtype(name) for name in _FLOAT_NAMES + _QUANT_NAMES + _CODEBOOK_NAMES}
+QUANT_TYPES = {name: WEIGHT_TYPES[name] for name in _QUANT_NAMES}
+"""The block formats that our own kernels decode. The IQ types are left to ggml."""
 F32, F16, BF16 = (WEIGHT_TYPES[name] for name in _FLOAT_NAMES)
 I32 = _dtype("I32")
 

@@ -1,5 +1,6 @@
 """Each op in numpy, so that a graph or a plan can run with no device."""
 
+import math
 from collections.abc import Callable, Iterable
 
 import numpy as np
@@ -25,19 +26,34 @@ def _embedding(ids: Array, table: Array, rows: Ranges | None = None) -> Array:
 
 
 def _attention(
-    query: Array, key: Array, value: Array, bias: Array, key_mask: Array, lengths: tuple[int, ...], scale: float
-) -> Array:
+    query: Array, key: Array, value: Array, bias: Array, key_mask: Array,
+    lengths: tuple[int, ...], scale: float, causal: bool,
+) -> Array:  # fmt: skip
     reach, heads = bias.shape[0] // 2, bias.shape[1]
     results, start = [], 0
     for length in lengths:
         rows, position = slice(start, start + length), np.arange(length)
-        q, k, v = (x[rows].reshape(length, heads, -1).swapaxes(0, 1) for x in (query, key, value))
+        by_head = [x[rows].reshape(length, -1, query.shape[1] // heads).swapaxes(0, 1) for x in (query, key, value)]
+        q, k, v = (np.repeat(x, heads // len(x), 0) for x in by_head)
         scores = q @ k.swapaxes(1, 2) * scale + key_mask[rows]
         scores += bias[reach + position - position[:, None]].transpose(2, 0, 1)
-        weights = np.exp(scores - scores.max(-1, keepdims=True))
-        results.append((weights / weights.sum(-1, keepdims=True) @ v).swapaxes(0, 1).reshape(length, -1))
+        weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e30))
+        mixed = weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ v
+        results.append(mixed.swapaxes(0, 1).reshape(length, -1))
         start += length
     return np.concatenate(results)
+
+
+def _rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    x = x.reshape(-1, len(gain))
+    return np.asarray(x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * gain)
+
+
+def _rope(x: Array, turns: Array, adjacent: bool) -> Array:
+    cos, sin = np.split(turns[:, None], 2, -1)
+    axis, pairs = (-1, (cos.shape[-1], 2)) if adjacent else (-2, (2, cos.shape[-1]))
+    first, second = np.moveaxis(x.reshape(len(x), -1, *pairs), axis, 0)
+    return np.stack([first * cos - second * sin, second * cos + first * sin], axis)
 
 
 _OPS: dict[str, Callable[..., Array]] = {
@@ -48,9 +64,15 @@ _OPS: dict[str, Callable[..., Array]] = {
     "multiply": np.multiply,
     "relu": lambda x: np.maximum(x, 0),
     "gelu_tanh": lambda x: 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
+    "gelu": lambda x: 0.5 * x * (1 + np.vectorize(math.erf)(x / np.sqrt(2))),
+    "quick_gelu": lambda x: 0.5 * x * (1 + np.tanh(0.851 * x)),
+    "silu": lambda x: 0.5 * x * (1 + np.tanh(0.5 * x)),
     "linear": lambda x, weight: x @ weight.T,
     "embedding": _embedding,
-    "rms_norm": lambda x, gain, eps: x / np.sqrt(np.mean(x * x, -1, keepdims=True) + eps) * gain,
+    "rms_norm": _rms_norm,
+    "head_norm": _rms_norm,
+    "layer_norm": lambda x, gain, bias, eps: _rms_norm(x - x.mean(-1, keepdims=True), gain, eps) + bias,
+    "rope": _rope,
     "reshape": lambda x: x,
     "sum": lambda x, dim: x.sum(dim),
     "attention": _attention,

@@ -68,6 +68,27 @@ def gelu_tanh(x: Tensor) -> Tensor:
     return _unary("gelu_tanh", x)
 
 
+def gelu(x: Tensor) -> Tensor:
+    """GELU in its exact form."""
+    return _unary("gelu", x)
+
+
+def quick_gelu(x: Tensor) -> Tensor:
+    """`x * sigmoid(1.702 * x)`."""
+    return _unary("quick_gelu", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
+    return _unary("silu", x)
+
+
+def constant(data: np.ndarray, beside: Tensor) -> Tensor:
+    """Floats that several ops of the same trace as `beside` share."""
+    graph = graph_of(beside)
+    return Tensor(graph, _constant(graph, data, np.float32))
+
+
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of [..., in] and `weight` of [out, in]."""
     graph = graph_of(x, weight, bias)
@@ -123,6 +144,15 @@ def rms_norm(x: Tensor, weight: Operand, eps: float = 1e-6) -> Tensor:
     return record(graph, "rms_norm", (data, gain), data.shape, eps=float(eps))
 
 
+def layer_norm(x: Tensor, weight: Operand, bias: Operand, eps: float = 1e-5) -> Tensor:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last dimension."""
+    graph = graph_of(x, weight, bias)
+    data, gain, offset = (_floats("layer_norm", graph, operand) for operand in (x, weight, bias))
+    if not data.shape or not gain.shape == offset.shape == data.shape[-1:]:
+        raise InputError(f"layer_norm: x has shape {data.shape}, so the weight and bias need {data.shape[-1:]}")
+    return record(graph, "layer_norm", (data, gain, offset), data.shape, eps=float(eps))
+
+
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
     """The same elements in a new shape. One size may be -1."""
     graph, data = graph_of(x), value_of(x)
@@ -144,22 +174,3 @@ def mean(x: Tensor, dim: int | None = None) -> Tensor:
         shape = total.shape[:summed] + total.shape[summed + 1 :]
         total = record(graph, "sum", (_floats("mean", graph, total),), shape, dim=summed)
     return multiply(total, 1 / count if count else math.nan)
-
-
-def attention(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, key_mask: Tensor, *, lengths: Sequence[int], scale: float
-) -> Tensor:
-    """Self-attention over sequences of `lengths` rows, packed one after another.
-
-    `query`, `key` and `value` are [rows, heads * head_dim]. `bias` is [2 * reach + 1, heads], where
-    `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score of key j for query i.
-    `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
-    """
-    graph = graph_of(query, key, value, bias, key_mask)
-    operands = tuple(_floats("attention", graph, operand) for operand in (query, key, value, bias, key_mask))
-    rows, width, heads = sum(lengths), query.shape[-1], bias.shape[-1]
-    expected = [(rows, width)] * 3 + [(2 * max(lengths) - 1, heads), (rows,)]
-    if [operand.shape for operand in operands] != expected or width % heads or min(lengths) < 1:
-        found = [operand.shape for operand in operands]
-        raise InputError(f"attention: got shapes {found}, but {heads} heads and lengths {lengths} need {expected}")
-    return record(graph, "attention", operands, (rows, width), lengths=tuple(lengths), scale=scale)

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from meta_backend.errors import ModelFileError
 from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.graph import ops
+from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
 
 _ARCHITECTURES = {"huggingface": ("t5", "mt5", "umt5"), "gguf": ("t5", "t5encoder")}
@@ -130,7 +130,7 @@ class T5Encoder:
                 biases[names["bias"]] = ops.embedding(buckets, layer["bias"])
             h = ops.rms_norm(x, layer["attention_norm"], eps)
             q, k, v = (ops.linear(h, layer[part]) for part in "qkv")
-            h = ops.attention(q, k, v, biases[names["bias"]], key_mask, lengths=lengths, scale=1.0)
+            h = head_ops.attention(q, k, v, biases[names["bias"]], key_mask, lengths=lengths, scale=1.0)
             x = x + ops.linear(h, layer["o"])
 
             h = ops.rms_norm(x, layer["ffn_norm"], eps)

@@ -1,10 +1,8 @@
 """The CUDA driver, NVRTC, cuBLAS and NCCL. Each call raises DeviceError unless it returns zero."""
 
 import ctypes
-import functools
 from collections.abc import Callable
-from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_void_p
-from pathlib import Path
+from ctypes import byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
 
 from meta_backend.errors import DeviceError
@@ -65,37 +63,6 @@ def compute_capability() -> int:
     """Of the first visible GPU: 90 for 9.0."""
     major, minor = 75, 76
     return 10 * make(driver.DeviceGetAttribute, major, 0) + make(driver.DeviceGetAttribute, minor, 0)
-
-
-def kernel_source() -> bytes:
-    return Path(__file__).with_name("cuda_kernels.cu").read_bytes()
-
-
-@functools.cache
-def _module() -> int:
-    """Our kernels, compiled for this card. That takes about a second, and spares users a second build."""
-    program, size = make(nvrtc.CreateProgram, kernel_source(), b"cuda_kernels.cu", 0, None, None), c_size_t()
-    try:
-        nvrtc.CompileProgram(program, 1, (c_char_p * 1)(b"--gpu-architecture=sm_%d" % compute_capability()))
-    except DeviceError as error:
-        nvrtc.GetProgramLogSize(program, byref(size))
-        nvrtc.GetProgramLog(program, log := ctypes.create_string_buffer(size.value))
-        raise DeviceError(f"{error}: {log.value.decode()}") from None
-    nvrtc.GetCUBINSize(program, byref(size))
-    nvrtc.GetCUBIN(program, image := ctypes.create_string_buffer(size.value))
-    return make(driver.ModuleLoadData, image)
-
-
-@functools.cache
-def _kernel(name: str) -> int:
-    return make(driver.ModuleGetFunction, _module(), name.encode())
-
-
-def launch(name: str, grid: tuple[int, int], threads: int, stream: int, *arguments: float) -> None:
-    """Every parameter of our kernels is a pointer, a 64-bit integer or a float."""
-    values = [ctypes.c_float(a) if isinstance(a, float) else c_int64(a) for a in arguments]
-    pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-    driver.LaunchKernel(_kernel(name), *grid, 1, threads, 1, 1, 0, stream, pointers, None)
 
 
 class NcclId(ctypes.Structure):

@@ -17,6 +17,8 @@ from types import ModuleType
 from typing import Any
 from unittest import mock
 
+import numpy as np
+
 from meta_backend.errors import DeviceError
 from meta_backend.native import cuda_libraries
 
@@ -62,6 +64,8 @@ _SIGNATURES = {
     "nbytes": "zp",
     "get_data": "pp",
     "quantize_chunk": "zipplllp",
+    "quantize_requires_imatrix": "bi",
+    "row_size": "zil",
     "set_input": "vp",
     "set_output": "vp",
     "new_graph_custom": "ppzb",
@@ -86,6 +90,11 @@ _SIGNATURES = {
     "get_rows": "pppp",
     "relu": "ppp",
     "gelu": "ppp",
+    "gelu_erf": "ppp",
+    "gelu_quick": "ppp",
+    "silu": "ppp",
+    "norm": "pppf",
+    "sub": "pppp",
     "soft_max": "ppp",
     "rms_norm": "pppf",
     "permute": "pppiiii",
@@ -201,6 +210,15 @@ def device_memory(device: Pointer) -> tuple[int, int]:
 
 def to_float_function(ggml_type: int) -> Pointer | None:
     return TypeTraits.from_address(gg.get_type_traits(ggml_type)).to_float
+
+
+def quantize(rows: np.ndarray, ggml_type: int) -> np.ndarray:
+    """The bytes of a matrix in one of ggml's types. Other threads may run meanwhile."""
+    source, (count, depth) = np.ascontiguousarray(rows, np.float32), rows.shape
+    data, importance = np.empty((count, gg.row_size(ggml_type, depth)), np.uint8), np.ones(depth, np.float32)
+    given = importance.ctypes.data if gg.quantize_requires_imatrix(ggml_type) else None
+    gg.quantize_chunk(ggml_type, source.ctypes.data, data.ctypes.data, 0, count, depth, given)
+    return data
 
 
 def extra_buffer_types(device: Pointer) -> Iterator[tuple[str, Pointer]]:

@@ -11,6 +11,9 @@ from meta_backend.errors import DeviceError
 
 BUILDS = ("avx512", "avx2", "generic")
 MAX_PARTS = 4
+ACTIVATIONS = {"gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4}
+GATES = ("gelu_tanh", "silu")
+"""The activations that a matmul can apply itself."""
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -32,7 +35,7 @@ class MatmulPart(ctypes.Structure):
 class MatmulJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "engine packed"),
-        *_fields(c_int64, "tokens depth n_parts gated"),
+        *_fields(c_int64, "tokens depth n_parts gate"),
         ("parts", MatmulPart * MAX_PARTS),
         ("scratch", c_void_p),
         ("next", c_int64),
@@ -51,15 +54,23 @@ class AttentionJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "query key value bias key_mask out"),
         ("lengths", ctypes.POINTER(c_int64)),
-        *_fields(c_int64, "sequences heads head_dim reach"),
+        *_fields(c_int64, "sequences heads head_dim reach group causal"),
         ("scale", c_double),
         ("scratch", c_void_p),
         ("next", c_int64),
     )
 
 
-class RowsJob(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "x gain out"), *_fields(c_int64, "rows width"), ("eps", c_double))
+class NormJob(ctypes.Structure):
+    _fields_ = (*_fields(c_void_p, "x gain bias out"), *_fields(c_int64, "rows width"), ("eps", c_double))
+
+
+class ActivationJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "count kind")
+
+
+class RopeJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x turns out") + _fields(c_int64, "rows width head_dim adjacent")
 
 
 class CombinePiece(ctypes.Structure):

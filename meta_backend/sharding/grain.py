@@ -20,6 +20,8 @@ class Family:
     """The most equal pieces that every member can be cut into without cutting through a head."""
     whole_somewhere: bool = False
     """Some op needs a member whole, so cutting the family costs a gather."""
+    shared: bool = False
+    """It is best kept whole on every device."""
     boundaries: list[frozenset[Fraction]] = field(default_factory=list)
     """Sets of positions, as fractions of the size, to which some op restricts the cuts."""
 
@@ -38,6 +40,7 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
             large.members += small.members
             large.pieces = math.gcd(large.pieces, small.pieces)
             large.whole_somewhere |= small.whole_somewhere
+            large.shared |= small.shared
             large.boundaries += small.boundaries
             families.update(dict.fromkeys(small.members, large))
         return large
@@ -47,6 +50,8 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
             family_of(value, dim)
     for node in graph.nodes:
         rule, first_seen = rule_for(node), {}
+        for index in rule.shared:
+            family_of(node.inputs[index], len(node.inputs[index].shape) - 1).shared = True
         for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):
             for dim, factor in enumerate(dims):
                 family = family_of(value, dim)

@@ -31,7 +31,7 @@ def tensor_splits(graph: Graph, families: Mapping[Dimension, Family]) -> dict[st
     chosen: dict[str, SplitRequest] = {}
     for role in (Role.MATMUL, Role.TABLE):
         for (name, used_as), weight in graph.weights.items():
-            if used_as is not role or name in chosen:
+            if used_as is not role or name in chosen or families[weight, 0].shared:
                 continue
             family = families[weight, 0]
             members = [(value.name, dim) for value, dim in family.members if value in weights]

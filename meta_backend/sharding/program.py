@@ -47,6 +47,18 @@ class Program:
     outputs: dict[int, Value] = field(default_factory=dict)
     """The results that this device sends back, by their position among the graph's outputs."""
 
+    @property
+    def output_bytes(self) -> int:
+        return sum(value.nbytes for value in self.outputs.values())
+
+    def view_outputs(self, memory: np.ndarray) -> dict[int, np.ndarray]:
+        """The results as they lie one after another in `memory`."""
+        views, start = {}, 0
+        for index, value in self.outputs.items():
+            views[index] = np.ndarray(value.shape, np.int32 if value.dtype == I32 else np.float32, memory.data, start)
+            start += value.nbytes
+        return views
+
     def peak_activation_bytes(self) -> int:
         """The most that inputs and intermediate tensors need at once, if none is computed in place."""
         uses = [

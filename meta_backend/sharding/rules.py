@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from meta_backend.graph.dtypes import Shape
+from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node
 
 
@@ -34,6 +35,8 @@ class Rule:
     """Applied to partial sums, the op gives a partial sum."""
     cuts: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     """Factors that may be cut only at these positions."""
+    shared: tuple[int, ...] = ()
+    """Operands that every part of the op needs, and that cost less to compute everywhere than to gather."""
 
 
 @functools.cache
@@ -62,9 +65,16 @@ def _embedding(node: Node) -> Rule:
     return Rule((batch, (Factor("table_rows"), width)), (*batch, width), anchor=1)
 
 
-def _rms_norm(node: Node) -> Rule:
+def _norm(node: Node) -> Rule:
     dims = (*_free(len(node.output.shape) - 1), None)
-    return Rule((dims, (None,)), dims)
+    return Rule((dims, *[(None,)] * len(node.inputs[1:])), dims)
+
+
+def _each_head(node: Node) -> Rule:
+    """The second operand is as wide as a head: a norm's gain, or for each row a rotation."""
+    rows, other = Factor("rows"), node.inputs[1].shape
+    dims = (rows, Factor("heads", other[-1]))
+    return Rule((dims, (rows, None)[-len(other) :]), dims)
 
 
 def _sum(node: Node) -> Rule:
@@ -85,10 +95,17 @@ def _reshape(node: Node) -> Rule:
 
 
 def _attention(node: Node) -> Rule:
-    rows, heads = Factor("sequences"), node.inputs[3].shape[1]
-    states = (rows, Factor("heads", node.output.shape[1] // heads))
-    boundaries = tuple(itertools.accumulate(node.attrs["lengths"], initial=0))
-    return Rule((states, states, states, (None, Factor("heads")), (rows,)), states, cuts={rows.name: boundaries})
+    """A step is one key head with its queries. If there is only one, every device has it and some queries."""
+    rows, (heads, head_dim, group) = Factor("sequences"), head_sizes(node)
+    lone = group == heads > 1
+    step = 1 if lone else group
+    queries, keys = (rows, Factor("heads", step * head_dim)), (rows, None if lone else Factor("heads", head_dim))
+    return Rule(
+        (queries, keys, keys, (None, Factor("heads", step)), (rows,)),
+        queries,
+        cuts={rows.name: tuple(itertools.accumulate(node.attrs["lengths"], initial=0))},
+        shared=(1, 2) if lone else (),
+    )
 
 
 def _constant(node: Node) -> Rule:
@@ -101,9 +118,15 @@ _RULES: dict[str, Callable[[Node], Rule]] = {
     "multiply": _elementwise,
     "relu": _elementwise,
     "gelu_tanh": _elementwise,
+    "gelu": _elementwise,
+    "quick_gelu": _elementwise,
+    "silu": _elementwise,
     "linear": _linear,
     "embedding": _embedding,
-    "rms_norm": _rms_norm,
+    "rms_norm": _norm,
+    "layer_norm": _norm,
+    "head_norm": _each_head,
+    "rope": _each_head,
     "sum": _sum,
     "reshape": _reshape,
     "attention": _attention,

@@ -1,7 +1,8 @@
 /* F32 attention over packed sequences, with a bias that depends on key position minus query position.
  *
  * One head's keys and values become panels once. Each tile of queries then goes from scores to result
- * inside the cache, so neither the scores nor the bias ever exist as a square. */
+ * inside the cache, so neither the scores nor the bias ever exist as a square. A query that sees no
+ * key gives zeros. */
 #include <math.h>
 
 #include "simd.h"
@@ -23,8 +24,8 @@ MB_API int64_t mb_attention_scratch(int64_t length, int64_t head_dim) {
     return lay_out(NULL, length, head_dim).floats * sizeof(float);
 }
 
-static void gather_head(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head) {
-    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
+static void gather_keys(const attention_job *job, const buffers *b, int64_t start, int64_t keys, int64_t head) {
+    const int64_t d = job->head_dim, stride = job->heads / job->group * d, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
     const int64_t zeroed_from = d == depth ? padded - PANEL : 0;
     memset(b->keys + zeroed_from * depth, 0, (padded - zeroed_from) * depth * sizeof(float));
     for (int64_t j = 0; j < padded; j++) {
@@ -39,17 +40,21 @@ static void gather_head(const attention_job *job, const buffers *b, int64_t star
         for (int64_t i = 0; i < d && j < keys; i++) column[i * PANEL] = job->key[at + i];
     }
     for (int64_t j = 0; j < padded; j++) b->mask[j] = j < keys ? job->key_mask[start + j] : -INFINITY;
-    for (int64_t i = 0; i < length - 1 + padded; i++)
+}
+
+static void gather_bias(const attention_job *job, const buffers *b, int64_t length, int64_t keys, int64_t head) {
+    for (int64_t i = 0; i < length - 1 + round_up(keys, PANEL); i++)
         b->bias[i] = i < length - 1 + keys ? job->bias[(job->reach - (length - 1) + i) * job->heads + head] : 0;
 }
 
 /* Turns a row of scores into unnormalised weights, and returns one over their sum. */
 INLINE float soften(vf *scores, const vf *bias, const vf *mask, int64_t vectors) {
-    vf top = splat(-INFINITY), sum = {0};
+    vf top = splat(-1e30f), sum = {0};
     for (int64_t i = 0; i < vectors; i++) top = larger(top, scores[i] += bias[i] + mask[i]);
     const float shift = lane_max(top);
     for (int64_t i = 0; i < vectors; i++) sum += scores[i] = exp_negative(scores[i] - shift);
-    return 1.0f / lane_sum(sum);
+    const float total = lane_sum(sum);
+    return total == 0 ? 0 : 1.0f / total;
 }
 
 static void attend(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head,
@@ -57,6 +62,7 @@ static void attend(const attention_job *job, const buffers *b, int64_t start, in
     const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), pitch = padded + PANEL;
     const int64_t count = min64(F32_TOKENS, length - first), at = (start + first) * stride + head * d;
     const int64_t depth = round_up(d, STEP), width = round_up(d, PANEL);
+    const int64_t seen = job->causal ? min64(keys, first + count) : keys;
     const float scale = job->scale;
     float normalise[F32_TOKENS], result[F32_TOKENS * PANEL];
 
@@ -66,13 +72,13 @@ static void attend(const attention_job *job, const buffers *b, int64_t start, in
             __builtin_prefetch(query + F32_TOKENS * stride);
             *(vf *)(b->queries + t * width + i) = load_some(query, d - i) * scale;
         }
-    for (int64_t j = 0; j < padded; j += PANEL)
+    for (int64_t j = 0; j < seen; j += PANEL)
         f32_tile(b->keys + j * depth, b->queries, width, STEP, depth, b->scores + j, pitch, true);
     for (int64_t t = 0; t < count; t++)
         normalise[t] = soften((vf *)(b->scores + t * pitch), (const vf *)(b->bias + length - 1 - (first + t)),
-                              (const vf *)b->mask, padded / LANES);
+                              (const vf *)b->mask, ceil_div(seen, PANEL) * 2);
     for (int64_t i = 0; i < d; i += PANEL) {
-        f32_tile(b->values + i * padded, b->scores, pitch, STEP, round_up(keys, STEP), result, PANEL, true);
+        f32_tile(b->values + i * padded, b->scores, pitch, STEP, round_up(seen, STEP), result, PANEL, true);
         for (int64_t t = 0; t < count; t++)
             UNROLL for (int side = 0; side < 2; side++)
                 store_some(job->out + at + t * stride + i + side * LANES, ((vf *)result)[2 * t + side] * normalise[t],
@@ -83,15 +89,17 @@ static void attend(const attention_job *job, const buffers *b, int64_t start, in
 MB_OP(mb_attention, attention_job) {
     const int64_t heads = job->sequences * job->heads, shares = nth > 1 ? ceil_div(2 * nth, heads) : 1;
     const buffers b = lay_out((float *)(job->scratch->base + ith * job->scratch->stride), job->reach + 1, job->head_dim);
-    int64_t sequence = 0, start = 0;
+    int64_t sequence = 0, start = 0, gathered = -1;
     for (int64_t item; (item = next_item(&job->next, heads * shares, nth)) >= 0;) {
         const int64_t head = item / shares % job->heads, share = item % shares;
         while (sequence < item / shares / job->heads) start += job->lengths[sequence++];
         const int64_t length = job->lengths[sequence], tiles = ceil_div(length, F32_TOKENS);
         int64_t keys = length;
         while (keys > 1 && job->key_mask[start + keys - 1] == -INFINITY) keys--;
-        gather_head(job, &b, start, length, keys, head);
-        for (int64_t tile = tiles * share / shares; tile < tiles * (share + 1) / shares; tile++)
+        if (gathered != item / shares / job->group) gather_keys(job, &b, start, keys, head / job->group);
+        gathered = item / shares / job->group;
+        gather_bias(job, &b, length, keys, head);
+        for (int64_t tile = share; tile < tiles; tile += shares)
             attend(job, &b, start, length, keys, head, tile * F32_TOKENS);
     }
 }

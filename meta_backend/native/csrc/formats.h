@@ -26,6 +26,8 @@ INLINE format format_of(int type) {
     }
 }
 
+INLINE bool has_decoder(int type) { return type <= Q6_K || type == BF16; }
+
 INLINE int64_t panel_bytes(int type, int64_t depth) {
     format f = format_of(type);
     return ceil_div(depth, f.elements) * f.bytes * PANEL;

@@ -16,6 +16,8 @@
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
 
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU };
+
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
 #define MAX_PARTS 4
@@ -29,6 +31,8 @@ typedef struct {
     int64_t block_tokens; /* tokens that share one unpacking of the weights */
     int64_t block_panels; /* panels that share one pass over the activations */
     int64_t chunk;        /* depth per pass; a multiple of 256 */
+    int64_t shares;       /* work items for each thread: more finish together, fewer read less */
+    int64_t look_ahead;
     int64_t token_bytes;  /* packed activations per token and group */
     bool (*supports)(int type);
     /* Packs one tile. Tokens past `tokens` and elements past `depth` are zero. */
@@ -45,12 +49,12 @@ typedef struct { const engine *engine; const float *x; char *out; int64_t tokens
 
 typedef struct { const uint8_t *panels; int64_t type, rows; float *out; } matmul_part;
 
-/* Multiplies one set of activations by up to MAX_PARTS weights. If `gated`, there are two, and the
- * first one's `out` gets gelu(first) * second. */
+/* Multiplies one set of activations by up to MAX_PARTS weights. If `gate` is GELU_TANH or SILU, there are
+ * two, and the first one's `out` gets gate(first) * second. */
 typedef struct {
     const engine *engine;
     const char *packed;
-    int64_t tokens, depth, n_parts, gated;
+    int64_t tokens, depth, n_parts, gate;
     matmul_part parts[MAX_PARTS];
     const workspace *scratch;
     _Atomic int64_t next;
@@ -71,12 +75,20 @@ typedef struct {
     float *out;
     const int64_t *lengths;
     int64_t sequences, heads, head_dim, reach;
+    int64_t group;  /* heads that share their keys and values */
+    int64_t causal; /* the bias hides every later key */
     double scale;
     const workspace *scratch;
     _Atomic int64_t next;
 } attention_job;
 
-typedef struct { const float *x, *gain; float *out; int64_t rows, width; double eps; } rows_job;
+/* Layer norm if there is a bias, and otherwise RMS norm. */
+typedef struct { const float *x, *gain, *bias; float *out; int64_t rows, width; double eps; } norm_job;
+
+typedef struct { const float *x; float *out; int64_t count, kind; } activation_job;
+
+/* `turns` has each row's cosines and then its sines. A pair is `adjacent`, or half a head apart. */
+typedef struct { const float *x, *turns; float *out; int64_t rows, width, head_dim, adjacent; } rope_job;
 
 /* out = the F32 sum of the sources, in order; with one source, a copy of any type. Sizes in bytes. */
 typedef struct {

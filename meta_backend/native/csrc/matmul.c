@@ -9,7 +9,7 @@
 
 MB_API int64_t mb_panel_rows(void) { return PANEL; }
 MB_API int64_t mb_panel_bytes(int64_t type, int64_t depth) { return panel_bytes(type, depth); }
-MB_API int64_t mb_supports(const engine *e, int64_t type) { return e->supports(type); }
+MB_API int64_t mb_supports(const engine *e, int64_t type) { return has_decoder(type) && e->supports(type); }
 
 /* Interleaves `rows` rows in ggml's layout into panels. `out` must start as zeros. */
 MB_API void mb_repack(int64_t type, const uint8_t *from, int64_t rows, int64_t depth, int64_t row_bytes, uint8_t *out) {
@@ -57,7 +57,7 @@ typedef struct { const matmul_part *part; const uint8_t *data; int64_t row; } pa
 /* Gated jobs alternate between the two parts, so that an item has both factors of each result. */
 static panel panel_at(const matmul_job *job, int64_t index) {
     const matmul_part *part = job->parts;
-    if (job->gated) part += index % 2, index /= 2;
+    if (job->gate) part += index % 2, index /= 2;
     else for (; index >= ceil_div(part->rows, PANEL); part++) index -= ceil_div(part->rows, PANEL);
     return (panel){part, part->panels + index * panel_bytes(part->type, job->depth), index * PANEL};
 }
@@ -68,6 +68,9 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
     const int64_t all_tiles = ceil_div(job->tokens, e->tile_tokens);
     for (int64_t k = 0; k < job->depth; k += e->chunk) {
         const int64_t groups = ceil_div(min64(e->chunk, job->depth - k), GROUP);
+        const int64_t later_k = min64(k + e->chunk, job->depth), later_groups = ceil_div(min64(e->chunk, job->depth - later_k), GROUP);
+        const char *later = job->packed + packed_offset(e, all_tiles, later_k, later_groups, first_tile);
+        const int64_t later_lines = e->look_ahead * later_groups * e->tile_tokens * e->token_bytes / (CACHE_LINE * count);
         for (int p = 0; p < count; p++) {
             const int type = panels[p].part->type;
             const void *weights = e->unpack(type, panels[p].data + panel_bytes(type, k), groups, unpacked);
@@ -81,6 +84,7 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
 
             for (int64_t tile = 0; tile < tiles; tile++) {
                 for (int64_t i = 0; i < lines && ahead < stop; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
+                for (int64_t i = 0; i < later_lines; i++, later += CACHE_LINE) __builtin_prefetch(later, 0, 2);
                 e->tile(type, weights, job->packed + packed_offset(e, all_tiles, k, groups, first_tile + tile), groups,
                         sums + (p * tiles + tile) * e->tile_tokens * PANEL, k == 0);
             }
@@ -88,19 +92,19 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
     }
 }
 
-INLINE void write_results(const matmul_job *job, bool gated, const panel *panels, int count, int64_t first_token,
+INLINE void write_results(const matmul_job *job, int gate, const panel *panels, int count, int64_t first_token,
                           int64_t padded_tokens, const float *sums) {
     /* A few tokens at a time, so that both the sums and the result rows are met in short runs. */
     const int64_t run = 8, tokens = min64(padded_tokens, job->tokens - first_token);
     for (int64_t first = 0; first < tokens; first += run)
-        for (int p = 0; p < count; p += 1 + gated) {
+        for (int p = 0; p < count; p += gate ? 2 : 1) {
             const int64_t rows = panels[p].part->rows, left = rows - panels[p].row;
             const vf *from = (const vf *)(sums + (p * padded_tokens + first) * PANEL);
             float *to = panels[p].part->out + (first_token + first) * rows + panels[p].row;
             for (int64_t t = min64(run, tokens - first); t; t--, from += 2, to += rows)
                 UNROLL for (int side = 0; side < 2; side++) {
                     __builtin_prefetch(to + run * rows + side * LANES, 1, 2);
-                    const vf result = gated ? gelu_tanh(from[side]) * from[2 * padded_tokens + side] : from[side];
+                    const vf result = gate ? activate(gate, from[side]) * from[2 * padded_tokens + side] : from[side];
                     store_some(to + side * LANES, result, left - side * LANES);
                 }
         }
@@ -114,7 +118,7 @@ MB_OP(mb_matmul, matmul_job) {
     const int64_t token_blocks = ceil_div(tiles, e->block_tokens / e->tile_tokens);
     /* An even count, and small enough for several items per thread, so that they finish together. */
     const int64_t item_panels = min64(min64(e->block_panels, MAX_BLOCK_PANELS),
-                                      round_up(ceil_div(all_panels * token_blocks, nth > 1 ? 4 * nth : 1), 2));
+                                      round_up(ceil_div(all_panels * token_blocks, nth > 1 ? e->shares * nth : 1), 2));
     const int64_t row_blocks = ceil_div(all_panels, item_panels);
     char *unpacked = job->scratch->base + ith * job->scratch->stride;
     float *sums = (float *)(unpacked + unpacked_bytes(e));
@@ -128,8 +132,9 @@ MB_OP(mb_matmul, matmul_job) {
         for (int p = 0; p < count; p++) panels[p] = panel_at(job, first_panel + p);
         accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums);
         const int64_t first_token = first_tile * e->tile_tokens, padded_tokens = item_tiles * e->tile_tokens;
-        if (job->gated) write_results(job, true, panels, count, first_token, padded_tokens, sums);
-        else write_results(job, false, panels, count, first_token, padded_tokens, sums);
+        if (job->gate == SILU) write_results(job, SILU, panels, count, first_token, padded_tokens, sums);
+        else if (job->gate) write_results(job, GELU_TANH, panels, count, first_token, padded_tokens, sums);
+        else write_results(job, 0, panels, count, first_token, padded_tokens, sums);
     }
     if (e->end) e->end();
 }

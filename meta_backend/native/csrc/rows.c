@@ -3,26 +3,48 @@
 
 #include "simd.h"
 
-MB_OP(mb_rms_norm, rows_job) {
-    const int64_t width = job->width;
+static float mean_of(const float *x, int64_t width) {
+    vf sum = {0};
+    for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);
+    return lane_sum(sum) / width;
+}
+
+MB_OP(mb_norm, norm_job) {
+    const int64_t width = job->width, whole = width / LANES * LANES;
     for (int64_t row = job->rows * ith / nth; row < job->rows * (ith + 1) / nth; row++) {
-        const float *x = job->x + row * width;
+        const float *x = job->x + row * width, mean = job->bias ? mean_of(x, width) : 0;
         vf squares = {0};
+        for (int64_t i = 0; i < whole; i += LANES) squares += (*(const vf *)(x + i) - mean) * (*(const vf *)(x + i) - mean);
+        float total = lane_sum(squares);
+        for (int64_t i = whole; i < width; i++) total += (x[i] - mean) * (x[i] - mean);
+        const float scale = 1.0f / sqrtf(total / width + (float)job->eps);
         for (int64_t i = 0; i < width; i += LANES) {
-            const vf some = load_some(x + i, width - i);
-            squares += some * some;
+            const vf scaled = (load_some(x + i, width - i) - mean) * scale * load_some(job->gain + i, width - i);
+            store_some(job->out + row * width + i, job->bias ? scaled + load_some(job->bias + i, width - i) : scaled, width - i);
         }
-        const float scale = 1.0f / sqrtf(lane_sum(squares) / width + (float)job->eps);
-        for (int64_t i = 0; i < width; i += LANES)
-            store_some(job->out + row * width + i,
-                       load_some(x + i, width - i) * scale * load_some(job->gain + i, width - i), width - i);
     }
 }
 
-MB_OP(mb_gelu_tanh, rows_job) {
-    const int64_t count = job->rows * job->width, stop = count * (ith + 1) / nth;
-    for (int64_t i = count * ith / nth; i < stop; i += LANES)
-        store_some(job->out + i, gelu_tanh(load_some(job->x + i, stop - i)), stop - i);
+MB_OP(mb_activation, activation_job) {
+    const int64_t stop = job->count * (ith + 1) / nth;
+    for (int64_t i = job->count * ith / nth; i < stop; i += LANES)
+        store_some(job->out + i, activate(job->kind, load_some(job->x + i, stop - i)), stop - i);
+}
+
+INLINE void turn(const float *restrict x, const float *restrict turns, float *restrict out, int64_t half, bool adjacent) {
+    for (int64_t j = 0; j < half; j++) {
+        const int64_t first = adjacent ? 2 * j : j, second = adjacent ? 2 * j + 1 : half + j;
+        out[first] = x[first] * turns[j] - x[second] * turns[half + j];
+        out[second] = x[second] * turns[j] + x[first] * turns[half + j];
+    }
+}
+
+MB_OP(mb_rope, rope_job) {
+    const int64_t d = job->head_dim;
+    for (int64_t row = job->rows * ith / nth; row < job->rows * (ith + 1) / nth; row++)
+        for (int64_t at = row * job->width; at < (row + 1) * job->width; at += d)
+            if (job->adjacent) turn(job->x + at, job->turns + row * d, job->out + at, d / 2, true);
+            else turn(job->x + at, job->turns + row * d, job->out + at, d / 2, false);
 }
 
 static void combine_span(const combine_piece *piece, int64_t row, int64_t start, int64_t stop) {

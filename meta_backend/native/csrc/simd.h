@@ -91,10 +91,20 @@ INLINE vf exp_negative(vf x) {
     return (vf)((vi)(p * (vf)(((vu)shifted << 23) + 0x3f800000)) & ~(x < EXP_FLOOR));
 }
 
-/* x * sigmoid(2u), which equals x/2 * (1 + tanh(u)). ggml's own goes through an F16 table. */
-INLINE vf gelu_tanh(vf x) {
-    vf twice_u = x * (x * x * 0.0713548162726f + 1.5957691216057f);
-    vf e = exp_negative((vf)((vu)twice_u | 0x80000000));
+INLINE vf minus_abs(vf x) { return (vf)((vu)x | 0x80000000); }
+
+/* ggml's own go through F16 tables. */
+INLINE vf activate(int kind, vf x) {
+    if (kind == GELU) {
+        /* Half of erfc(|x| / sqrt(2)), to 1e-7 (Abramowitz and Stegun, 7.1.26). */
+        const vf t = 1.0f / (1.0f - 0.2316419f * minus_abs(x));
+        const vf tail = ((((t * 0.5307027145f - 0.7265760135f) * t + 0.7107068705f) * t - 0.142248368f) * t + 0.127414796f) *
+                        t * exp_negative(-0.5f * x * x);
+        return x * choose(x < 0.0f, tail, 1.0f - tail);
+    }
+    /* The others are x * sigmoid(u), since (1 + tanh(u)) / 2 is sigmoid(2u). */
+    const vf u = kind == GELU_TANH ? x * (x * x * 0.0713548162726f + 1.5957691216057f) : kind == SILU ? x : x * 1.702f;
+    const vf e = exp_negative(minus_abs(u));
     return choose(x < 0.0f, x * e, x) / (e + 1.0f);
 }
 

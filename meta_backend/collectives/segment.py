@@ -1,0 +1,60 @@
+"""The memory that the processes of one group share: its actors, and a driver on the same host."""
+
+import contextlib
+import mmap
+import os
+import tempfile
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+
+# The file is sparse, so only what is written takes memory, and a region never has to move.
+_REGION_BYTES = 1 << 36
+_REGIONS_PER_RANK = 3
+
+
+@contextlib.contextmanager
+def new_segment(ranks: int) -> Iterator[str]:
+    """A path to open it by, for the duration. On Linux it never has a name, so no crash can leave it behind."""
+    with contextlib.ExitStack() as cleanup:
+        if hasattr(os, "memfd_create"):
+            descriptor = os.memfd_create("meta-backend")
+            path = f"/proc/{os.getpid()}/fd/{descriptor}"
+        else:
+            descriptor, path = tempfile.mkstemp(prefix="meta-backend-")
+            cleanup.callback(os.unlink, path)
+        cleanup.callback(os.close, descriptor)
+        os.ftruncate(descriptor, (1 + _REGIONS_PER_RANK * ranks) * _REGION_BYTES)
+        yield path
+
+
+class Segment:
+    """Every mapping lasts as long as this does, so programs may keep addresses."""
+
+    def __init__(self, path: str, ranks: int) -> None:
+        self.ranks = ranks
+        self._descriptor = os.open(path, os.O_RDWR)
+        self._mappings: dict[int, list[mmap.mmap]] = defaultdict(list)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def headers(self, nbytes: int) -> mmap.mmap:
+        return self._region(0, nbytes)
+
+    def slot(self, rank: int, turn: int, nbytes: int) -> mmap.mmap:
+        """One of the two that a rank has for collectives."""
+        return self._region(1 + _REGIONS_PER_RANK * rank + turn, nbytes)
+
+    def outbox(self, rank: int, nbytes: int) -> np.ndarray:
+        """At least `nbytes`, in which a rank leaves its results for the driver."""
+        return np.frombuffer(self._region(_REGIONS_PER_RANK * (rank + 1), nbytes), np.uint8)
+
+    def _region(self, index: int, nbytes: int) -> mmap.mmap:
+        mappings = self._mappings[index]
+        if not mappings or len(mappings[-1]) < nbytes:
+            length = max(mmap.PAGESIZE, 1 << (nbytes - 1).bit_length())
+            mappings.append(mmap.mmap(self._descriptor, length, offset=index * _REGION_BYTES))
+            with contextlib.suppress(AttributeError, OSError):
+                mappings[-1].madvise(mmap.MADV_HUGEPAGE)
+        return mappings[-1]

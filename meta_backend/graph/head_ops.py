@@ -1,0 +1,61 @@
+"""The ops on attention heads. States are [rows, heads * head_dim], with sequences packed one after another."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from meta_backend.errors import InputError
+from meta_backend.graph import ops
+from meta_backend.graph.ir import Node
+from meta_backend.graph.tracing import Tensor, graph_of, record, value_of
+
+
+def head_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMS norm of each head, with one `weight` of [head_dim] for all."""
+    if len(x.shape) != 2 or len(weight.shape) != 1 or x.shape[1] % weight.shape[0]:
+        raise InputError(f"head_norm: states of shape {x.shape} are not made of heads of {weight.shape}")
+    return record(graph_of(x, weight), "head_norm", (value_of(x), value_of(weight)), x.shape, eps=float(eps))
+
+
+def rope(x: Tensor, turns: Tensor, adjacent: bool) -> Tensor:
+    """Rotate pairs within each head. `turns` is [rows, head_dim]: cosines, then sines.
+
+    The two of a pair are `adjacent`, or else half a head apart.
+    """
+    if len(x.shape) != 2 or turns.shape[:-1] != x.shape[:1] or x.shape[1] % turns.shape[1] or turns.shape[1] % 2:
+        raise InputError(f"rope: states of shape {x.shape} do not fit turns of {turns.shape}")
+    return record(graph_of(x, turns), "rope", (value_of(x), value_of(turns)), x.shape, adjacent=adjacent)
+
+
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, key_mask: Tensor,
+    *, lengths: Sequence[int], scale: float, causal: bool = False,
+) -> Tensor:  # fmt: skip
+    """Self-attention within each sequence of `lengths` rows. A query that sees no key gives zeros.
+
+    `key` and `value` may have fewer heads, each of which serves a run of the query's. `bias` is
+    [2 * reach + 1, heads], where `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score
+    of key j for query i. `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
+    `causal` promises a bias from `causal_bias`, so that later keys can be skipped.
+    """
+    operands = (query, key, value, bias, key_mask)
+    rows, width, shared, heads = sum(lengths), query.shape[-1], key.shape[-1], bias.shape[-1]
+    found = [operand.shape for operand in operands]
+    expected = [(rows, width), (rows, shared), (rows, shared), (2 * max(lengths) - 1, heads), (rows,)]
+    if found != expected or width % heads or width % shared or shared % (width // heads) or min(lengths) < 1:
+        raise InputError(f"attention: got shapes {found}, but {heads} heads and lengths {lengths} need {expected}")
+    graph, values = graph_of(*operands), tuple(map(value_of, operands))
+    return record(graph, "attention", values, (rows, width), lengths=tuple(lengths), scale=scale, causal=causal)
+
+
+def causal_bias(beside: Tensor, lengths: Sequence[int], heads: int, window: int | None = None) -> Tensor:
+    """Lets each query see itself and the keys before it, `window` in all."""
+    offsets = np.arange(1 - max(lengths), max(lengths))
+    visible = (offsets <= 0) & (offsets > -(window or len(offsets)))
+    return ops.constant(np.repeat(np.where(visible, 0, -np.inf)[:, None], heads, 1), beside)
+
+
+def head_sizes(attention: Node) -> tuple[int, int, int]:
+    """The number of heads, their width, and how many share a key."""
+    query, key, _, bias, _ = attention.inputs
+    return bias.shape[1], query.shape[1] // bias.shape[1], query.shape[1] // key.shape[1]
