@@ -2,10 +2,12 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import platform
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 _FLAGS = {"avx2": "AVX2", "avx512f": "AVX-512", "avx512_vnni": "VNNI", "amx_bf16": "AMX"}
@@ -22,18 +24,24 @@ def has_bf16():
 
 
 def core_peaks(cores):
-    """GFLOPS of one core, by kind of arithmetic. Measured on x86-64 only."""
+    """GFLOPS by kind of arithmetic: of one core alone, and of each while all are busy. Measured on x86-64 only."""
+    alone, together = {}, {}
     if platform.machine() != "x86_64":
-        return {}
-    with tempfile.TemporaryDirectory() as folder:
+        return alone, together
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(cores)) as pool:
         source, program = Path(__file__).with_name("peak.c"), Path(folder, "peak")
         subprocess.run(["cc", "-O2", "-march=native", source, "-o", program], check=True, timeout=120)
+
+        def measure(core):
+            lines = subprocess.check_output(["taskset", "-c", str(core), program], text=True, timeout=120).splitlines()
+            return [(kind, round(float(best)), round(float(mean))) for kind, best, mean in map(str.split, lines)]
+
         # The best of two cores, because a virtual machine's neighbours can halve one for seconds.
-        runs = [
-            subprocess.check_output(["taskset", "-c", str(core), program], text=True, timeout=120) for core in cores[:2]
-        ]
-    measured = sorted((float(speed), kind) for kind, speed in map(str.split, "".join(runs).splitlines()))
-    return {kind: round(speed, 1) for speed, kind in measured}
+        for kind, best, _ in itertools.chain(*map(measure, cores[:2])):
+            alone[kind] = max(best, alone.get(kind, 0))
+        for kind, _, mean in itertools.chain(*pool.map(measure, cores)):
+            together.setdefault(kind, []).append(mean)
+    return alone, together
 
 
 def describe(cores):
@@ -43,4 +51,5 @@ def describe(cores):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
     cpu = f"{_cpu_field('model name')} (family {_cpu_field('cpu family')} model {_cpu_field('model')}; {sets})"
-    return {"cpu": cpu, "cores": len(cores), "core_peak_gflops": core_peaks(cores), "versions": versions}
+    peaks = dict(zip(("core_peak_gflops", "all_busy_gflops"), core_peaks(cores), strict=True))
+    return {"cpu": cpu, "cores": len(cores), **peaks, "versions": versions}

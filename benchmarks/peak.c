@@ -1,4 +1,5 @@
-/* Prints the GFLOPS of one core on data in registers, for F32 and for each narrower kind that it has. */
+/* Prints the GFLOPS of one core on data in registers, for F32 and for each narrower kind that it has:
+ * the best, and the mean. */
 #include <immintrin.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -15,16 +16,16 @@ static double now(void) {
     return t.tv_sec + t.tv_nsec * 1e-9;
 }
 
-#define BEST(name, flops_per_step, step)                                        \
-    do {                                                                        \
-        double best = 1e9, stop = now() + 2;                                    \
-        while (now() < stop) {                                                    \
-            double start = now();                                               \
-            for (int s = 0; s < STEPS; s++) { step; }                           \
-            double took = now() - start;                                        \
-            best = took < best ? took : best;                                   \
-        }                                                                       \
-        printf("%s %f\n", name, 1e-9 * STEPS * (flops_per_step) / best);        \
+#define BEST(name, flops_per_step, step)                                              \
+    do {                                                                              \
+        double best = 1e9, began = now(), work = 1e-9 * STEPS * (flops_per_step);     \
+        int rounds = 0;                                                               \
+        for (double start; (start = now()) < began + 1.5; rounds++) {                 \
+            for (int s = 0; s < STEPS; s++) { step; }                                 \
+            double took = now() - start;                                              \
+            best = took < best ? took : best;                                         \
+        }                                                                             \
+        printf("%s %f %f\n", name, work / best, work * rounds / (now() - began));     \
     } while (0)
 
 #define EACH_SUM(sums, instruction) \

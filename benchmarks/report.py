@@ -26,6 +26,7 @@ def add_ratios(rows):
 def table(report):
     machine = report["machine"]
     lines = [f"{machine['cpu']}, {machine['cores']} cores; one core's peak GFLOPS: {machine['core_peak_gflops']}"]
+    lines += ["", f"Each core's, while all are busy: {machine['all_busy_gflops']}"]
     for (model, batch, tokens), rows in itertools.groupby(sorted(report["rows"], key=_work), _work):
         lines += ["", f"{model}, {batch} x {tokens} tokens", ""]
         lines += ["| engine | weights | ms (least to most) | of peak | error | peak MB | load s | speed-up over |"]

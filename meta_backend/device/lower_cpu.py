@@ -19,6 +19,7 @@ from meta_backend.native.kernels import (
     ActivationJob,
     AttentionJob,
     BlasJob,
+    LookupJob,
     MatmulJob,
     NormJob,
     PackJob,
@@ -105,6 +106,15 @@ def _native(b: Builder, op: str, job: ctypes.Structure, node: Node, fields: str)
     return b.native(op, job, node.output.shape, **operands)
 
 
+def _embedding(b: Builder, node: Node) -> Pointer:
+    (ids, table), (rows, width) = node.inputs, node.inputs[1].shape
+    held = [edge for run in node.attrs.get("rows", [(0, rows)]) for edge in run]
+    job = LookupJob(held=(ctypes.c_int64 * len(held))(*held), runs=len(held) // 2, count=math.prod(ids.shape))
+    job.width, job.row_bytes = width, table.dtype.nbytes((width,))
+    job.to_float = None if table.dtype == F32 else ggml.to_float_function(table.dtype.ggml_type)
+    return _native(b, "lookup", job, node, "ids table")
+
+
 def _norm(b: Builder, node: Node) -> Pointer:
     (width,) = node.inputs[1].shape
     job = NormJob(rows=math.prod(node.output.shape) // width, width=width, eps=node.attrs["eps"])
@@ -132,4 +142,5 @@ def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
     return _native(b, "attention", job, node, "query key value bias key_mask")
 
 
-_OPS = GGML_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm) | {"rope": _rope}
+_OPS = GGML_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
+_OPS |= {"embedding": _embedding, "rope": _rope}

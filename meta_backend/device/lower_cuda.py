@@ -26,8 +26,8 @@ from meta_backend.sharding.program import Compute, Program
 
 _THREADS = 256
 _FLASH_HEAD_DIMS, _LARGEST_HEAD_DIM = (64, 128), 256
-# Past this, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
-_MOST_FUSED_TOKENS = 1536
+# Past this many tokens, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
+_MOST_FUSED_TOKENS = 640
 
 
 class _Tensor(int):

@@ -61,6 +61,14 @@ class AttentionJob(ctypes.Structure):
     )
 
 
+class LookupJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "to_float ids table out"),
+        ("held", ctypes.POINTER(c_int64)),
+        *_fields(c_int64, "runs count width row_bytes"),
+    )
+
+
 class NormJob(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "x gain bias out"), *_fields(c_int64, "rows width"), ("eps", c_double))
 

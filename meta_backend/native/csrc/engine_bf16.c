@@ -86,7 +86,7 @@ static void tile_dot(int type __attribute__((unused)), const void *weights, cons
 }
 
 engine engine_bf16 = {
-    .tile_tokens = DOT_TOKENS, .block_tokens = 528, .block_panels = 8, .chunk = 256, .shares = 4, .token_bytes = 2 * GROUP,
+    .tile_tokens = DOT_TOKENS, .block_tokens = 528, .block_panels = 8, .chunk = 256, .token_bytes = 2 * GROUP,
     .supports = supports, .pack = pack_dot, .unpack = unpack, .tile = tile_dot,
 };
 
@@ -137,12 +137,12 @@ static void tile_amx(int type, const void *weights, const void *activations, int
 }
 
 engine engine_amx = {
-    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 512, .shares = 4, .token_bytes = 2 * GROUP,
+    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 512, .token_bytes = 2 * GROUP, .reads_ahead = true,
     .supports = supports, .pack = pack_amx, .unpack = unpack, .tile = tile_amx, .begin = amx_begin, .end = amx_end,
 };
 
 engine engine_amx_split = {
-    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 256, .shares = 4, .token_bytes = 4 * GROUP,
+    .tile_tokens = AMX_TOKENS, .block_tokens = 512, .block_panels = 8, .chunk = 256, .token_bytes = 4 * GROUP,
     .supports = supports_split, .pack = pack_split, .unpack = unpack_split, .tile = tile_amx,
     .begin = amx_begin, .end = amx_end,
 };

@@ -46,6 +46,6 @@ static void tile(int type __attribute__((unused)), const void *weights, const vo
 }
 
 engine engine_f32 = {
-    .tile_tokens = F32_TOKENS, .block_tokens = 288, .block_panels = 16, .chunk = 256, .shares = 4, .token_bytes = 4 * GROUP,
+    .tile_tokens = F32_TOKENS, .block_tokens = 288, .block_panels = 16, .chunk = 256, .token_bytes = 4 * GROUP,
     .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
 };

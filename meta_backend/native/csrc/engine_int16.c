@@ -64,6 +64,6 @@ static void tile(int type __attribute__((unused)), const void *weights, const vo
 }
 
 engine engine_int16 = {
-    .tile_tokens = TOKENS, .block_tokens = 280, .block_panels = 8, .chunk = 512, .shares = 4,
+    .tile_tokens = TOKENS, .block_tokens = 280, .block_panels = 8, .chunk = 512,
     .token_bytes = sizeof(activation_group) / TOKENS, .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
 };

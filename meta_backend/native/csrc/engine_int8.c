@@ -150,6 +150,6 @@ static void tile(int type, const void *weights, const void *activations, int gro
 }
 
 engine engine_int8 = {
-    .tile_tokens = TOKENS, .block_tokens = VNNI ? 528 : 288, .block_panels = 8, .chunk = 512, .shares = 4,
+    .tile_tokens = TOKENS, .block_tokens = VNNI ? 528 : 288, .block_panels = 8, .chunk = 512,
     .token_bytes = sizeof(activation_group) / TOKENS, .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
 };

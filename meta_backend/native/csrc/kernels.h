@@ -31,9 +31,8 @@ typedef struct {
     int64_t block_tokens; /* tokens that share one unpacking of the weights */
     int64_t block_panels; /* panels that share one pass over the activations */
     int64_t chunk;        /* depth per pass; a multiple of 256 */
-    int64_t shares;       /* work items for each thread: more finish together, fewer read less */
-    int64_t look_ahead;
     int64_t token_bytes;  /* packed activations per token and group */
+    bool reads_ahead;     /* the tile streams weights that need no unpacking faster than a prefetch does */
     bool (*supports)(int type);
     /* Packs one tile. Tokens past `tokens` and elements past `depth` are zero. */
     void (*pack)(const float *x, int64_t stride, int tokens, int depth, void *out);
@@ -81,6 +80,16 @@ typedef struct {
     const workspace *scratch;
     _Atomic int64_t next;
 } attention_job;
+
+/* `held` has a start and a stop for each run of the whole table's rows that is here. Other ids give zeros. */
+typedef struct {
+    void (*to_float)(const void *, float *, int64_t); /* NULL for F32 */
+    const int32_t *ids;
+    const char *table;
+    float *out;
+    const int64_t *held;
+    int64_t runs, count, width, row_bytes;
+} lookup_job;
 
 /* Layer norm if there is a bias, and otherwise RMS norm. */
 typedef struct { const float *x, *gain, *bias; float *out; int64_t rows, width; double eps; } norm_job;

@@ -26,13 +26,14 @@ MB_API void mb_repack(int64_t type, const uint8_t *from, int64_t rows, int64_t d
             }
 }
 
-/* Packed activations lie [chunk][tile], so that one pass reads them in order. */
-static int64_t packed_offset(const engine *e, int64_t tiles, int64_t k, int64_t groups, int64_t tile) {
-    return (k / GROUP * tiles + tile * groups) * e->tile_tokens * e->token_bytes;
+/* Packed activations lie [chunk][tile], so that one pass reads them in order. They start on a cache
+ * line, which ggml's tensors need not: AMX loads rows that straddle two at a third of its speed. */
+static char *packed_at(const char *packed, const engine *e, int64_t tiles, int64_t k, int64_t groups, int64_t tile) {
+    return (char *)round_up((intptr_t)packed, CACHE_LINE) + (k / GROUP * tiles + tile * groups) * e->tile_tokens * e->token_bytes;
 }
 
 MB_API int64_t mb_packed_bytes(const engine *e, int64_t tokens, int64_t depth) {
-    return round_up(tokens, e->tile_tokens) * ceil_div(depth, GROUP) * e->token_bytes;
+    return round_up(tokens, e->tile_tokens) * ceil_div(depth, GROUP) * e->token_bytes + CACHE_LINE;
 }
 
 MB_OP(mb_pack, pack_job) {
@@ -42,7 +43,7 @@ MB_OP(mb_pack, pack_job) {
         for (int64_t k = 0; k < job->depth; k += e->chunk) {
             const int64_t token = tile * e->tile_tokens, depth = min64(e->chunk, job->depth - k);
             e->pack(job->x + token * job->depth + k, job->depth, min64(e->tile_tokens, job->tokens - token), depth,
-                    job->out + packed_offset(e, tiles, k, ceil_div(depth, GROUP), tile));
+                    packed_at(job->out, e, tiles, k, ceil_div(depth, GROUP), tile));
         }
 }
 
@@ -68,9 +69,6 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
     const int64_t all_tiles = ceil_div(job->tokens, e->tile_tokens);
     for (int64_t k = 0; k < job->depth; k += e->chunk) {
         const int64_t groups = ceil_div(min64(e->chunk, job->depth - k), GROUP);
-        const int64_t later_k = min64(k + e->chunk, job->depth), later_groups = ceil_div(min64(e->chunk, job->depth - later_k), GROUP);
-        const char *later = job->packed + packed_offset(e, all_tiles, later_k, later_groups, first_tile);
-        const int64_t later_lines = e->look_ahead * later_groups * e->tile_tokens * e->token_bytes / (CACHE_LINE * count);
         for (int p = 0; p < count; p++) {
             const int type = panels[p].part->type;
             const void *weights = e->unpack(type, panels[p].data + panel_bytes(type, k), groups, unpacked);
@@ -80,12 +78,11 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
             const int64_t next_k = p + 1 < count ? k : min64(k + e->chunk, job->depth);
             const uint8_t *ahead = next->data + panel_bytes(next->part->type, next_k);
             const uint8_t *stop = next->data + panel_bytes(next->part->type, min64(next_k + e->chunk, job->depth));
-            const int64_t lines = ceil_div(stop - ahead, CACHE_LINE * tiles);
+            const int64_t lines = e->reads_ahead && weights != unpacked ? 0 : ceil_div(stop - ahead, CACHE_LINE * tiles);
 
             for (int64_t tile = 0; tile < tiles; tile++) {
                 for (int64_t i = 0; i < lines && ahead < stop; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
-                for (int64_t i = 0; i < later_lines; i++, later += CACHE_LINE) __builtin_prefetch(later, 0, 2);
-                e->tile(type, weights, job->packed + packed_offset(e, all_tiles, k, groups, first_tile + tile), groups,
+                e->tile(type, weights, packed_at(job->packed, e, all_tiles, k, groups, first_tile + tile), groups,
                         sums + (p * tiles + tile) * e->tile_tokens * PANEL, k == 0);
             }
         }
@@ -118,7 +115,7 @@ MB_OP(mb_matmul, matmul_job) {
     const int64_t token_blocks = ceil_div(tiles, e->block_tokens / e->tile_tokens);
     /* An even count, and small enough for several items per thread, so that they finish together. */
     const int64_t item_panels = min64(min64(e->block_panels, MAX_BLOCK_PANELS),
-                                      round_up(ceil_div(all_panels * token_blocks, nth > 1 ? e->shares * nth : 1), 2));
+                                      round_up(ceil_div(all_panels * token_blocks, nth > 1 ? 4 * nth : 1), 2));
     const int64_t row_blocks = ceil_div(all_panels, item_panels);
     char *unpacked = job->scratch->base + ith * job->scratch->stride;
     float *sums = (float *)(unpacked + unpacked_bytes(e));

@@ -3,6 +3,21 @@
 
 #include "simd.h"
 
+MB_OP(mb_lookup, lookup_job) {
+    for (int64_t i = job->count * ith / nth; i < job->count * (ith + 1) / nth; i++) {
+        const char *row = NULL;
+        for (int64_t run = 0, before = 0; run < job->runs; run++) {
+            const int64_t start = job->held[2 * run], stop = job->held[2 * run + 1];
+            if (start <= job->ids[i] && job->ids[i] < stop) row = job->table + (before + job->ids[i] - start) * job->row_bytes;
+            before += stop - start;
+        }
+        float *out = job->out + i * job->width;
+        if (!row) memset(out, 0, job->width * sizeof(float));
+        else if (job->to_float) job->to_float(row, out, job->width);
+        else memcpy(out, row, job->row_bytes);
+    }
+}
+
 static float mean_of(const float *x, int64_t width) {
     vf sum = {0};
     for (int64_t i = 0; i < width; i += LANES) sum += load_some(x + i, width - i);

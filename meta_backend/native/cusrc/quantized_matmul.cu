@@ -131,19 +131,31 @@ extern "C" __global__ void __launch_bounds__(320, 1) quantized_matmul(const __gr
     EACH_TILE {
         float d[64] = {};
         u32 in_use = 0;
-        for (int block = 0; block < blocks; block++, w.advance()) {
+        // Codes are read a step ahead: shared memory answers slowly while the tensor cores are reading it.
+        codes ahead[8];
+        auto read = [&](int block, int quarter) {
             const u8 *row = ws + w.stage * W_BYTES + threadIdx.x / 4 * PITCH + block * BYTES % 16;
-            w.wait_until_full();
+#pragma unroll
+            for (int i = 0; i < 8; i++) ahead[i] = decode4<8>(row + i % 2 * 64 * PITCH, TYPE, 4 * quarter + i / 2, threadIdx.x % 4 * 2);
+        };
+        w.wait_until_full();
+        read(0, 0);
+        for (int block = 0; block < blocks; block++) {
+            const u32 weights_in_use = w.full();
 #pragma unroll
             for (int quarter = 0; quarter < 4; quarter++, x.advance()) {
+                codes now[8];
+#pragma unroll
+                for (int i = 0; i < 8; i++) now[i] = ahead[i];
+                if (quarter == 3 && block + 1 < blocks) w.advance(), w.wait_until_full();
+                x.wait_until_full();
+                read(block + (quarter == 3), (quarter + 1) % 4);  // the last is in vain
                 u32 a[4][4];
 #pragma unroll
                 for (int i = 0; i < 8; i++) {
-                    const codes c = decode4<8>(row + i % 2 * 64 * PITCH, TYPE, 4 * quarter + i / 2, threadIdx.x % 4 * 2);
-                    u32 &low = a[i / 2][i % 2] = to_bf16(c, 0), &high = a[i / 2][2 + i % 2] = to_bf16(c, 1);
+                    u32 &low = a[i / 2][i % 2] = to_bf16(now[i], 0), &high = a[i / 2][2 + i % 2] = to_bf16(now[i], 1);
                     asm volatile("" : "+r"(low), "+r"(high));  // or decoding would sink between the products
                 }
-                x.wait_until_full();
                 asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
 #pragma unroll
                 for (int step = 0; step < 4; step++) multiply_async(d, a[step], shared_address(xs) + x.stage * X_BYTES + 32 * step);
@@ -151,8 +163,9 @@ extern "C" __global__ void __launch_bounds__(320, 1) quantized_matmul(const __gr
                 if (quarter || block) release(in_use);
                 in_use = x.full();
             }
-            release(w.full());
+            release(weights_in_use);
         }
+        w.advance();
         asm volatile("wgmma.wait_group.sync.aligned 0;" : SUMS : : "memory");
         release(in_use);
         write_tile(job, place_of(job, tile), d);
