@@ -1,7 +1,7 @@
 """Run one model across several devices, with the same answer as on one.
 
-The names in `__all__` are the whole public interface. They load on first use, so that planning
-imports neither Ray nor ggml.
+The names in `__all__` and `shard_pipeline` are the whole public interface. They load on first use, so
+that planning imports neither Ray nor ggml.
 """
 
 import importlib
@@ -12,6 +12,7 @@ from meta_backend.errors import DeviceError, InputError, MetaBackendError, Model
 if TYPE_CHECKING:
     from meta_backend import ops
     from meta_backend.cluster.mesh import Mesh
+    from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
     from meta_backend.sharding.placement import MIRRORED
     from meta_backend.sharding.split_state import SplitState, TensorInfo, split
     from meta_backend.tasks.text_encoder import Encoding, load
@@ -24,6 +25,7 @@ _HOMES = {
     "split": "sharding.split_state",
     "Encoding": "tasks.text_encoder",
     "load": "tasks.text_encoder",
+    "shard_pipeline": "integrations.pipelines",  # not in __all__, or `import *` would need diffusers
 }
 
 __all__ = [

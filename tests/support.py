@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 from sentencepiece import sentencepiece_model_pb2
 
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 WEIGHT_TYPES = ["F32", "F16", "BF16", *QUANT_TYPES]
 ROOT = Path(__file__).parent.parent
 
@@ -35,8 +36,9 @@ def quantize(array, type_name):
 
     kind, array = Type[type_name], np.ascontiguousarray(array, np.float32)
     data = np.empty(gguf.quant_shape_to_byte_shape(array.shape, kind), np.uint8)
-    source = array.ctypes.data_as(ggml.ggml_quantize_chunk.argtypes[1])
-    ggml.ggml_quantize_chunk(kind, source, data.ctypes.data, 0, *array.shape, None)
+    floats, importance = ggml.ggml_quantize_chunk.argtypes[1], np.ones(array.shape[1], np.float32)
+    given = importance.ctypes.data_as(floats) if type_name in CODEBOOK_TYPES else None
+    ggml.ggml_quantize_chunk(kind, array.ctypes.data_as(floats), data.ctypes.data, 0, *array.shape, given)
     return data, gguf.dequantize(data, kind)
 
 

@@ -1,4 +1,4 @@
-"""Model files and tokenizers. No device is needed to refuse a bad file."""
+"""Damaged and unsupported model files. No device is needed to refuse a bad file."""
 
 import json
 import shutil
@@ -8,33 +8,10 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from support import save_seeded_t5, write_gguf
+from support import run_python, save_seeded_t5, write_gguf
 
 import meta_backend as mb
-from meta_backend.formats.prompts import read_prompts
 from meta_backend.tasks.recipe import EncoderRecipe
-
-TEXTS = [
-    "café naïve Ångström, cafe\u0301",
-    "雪の中の赤い狐 雪地里的红狐狸 여우",
-    "a fox 🦊🦊 and 👩‍👩‍👧 emoji",
-    "  repeated    spaces \t and\n\nlines\u00a0 ",
-    "",
-    " ",
-    "\uff26\uff55\uff4c\uff4c width ﬁ ½ ™",
-    "fill <extra_id_0> and<extra_id_99></s> <pad> [PAD32100]",
-]
-
-
-@pytest.mark.parametrize("source", ["tokenizer.json", "spiece.model", "gguf"])
-def test_token_ids_equal_transformers(small, small_gguf, tmp_path, source):
-    from transformers import AutoTokenizer
-
-    for name in ("config.json", "model.safetensors", source):
-        (tmp_path / name).symlink_to(small / name)
-    ids, mask = EncoderRecipe(small_gguf if source == "gguf" else tmp_path).batch(TEXTS)
-    expected = AutoTokenizer.from_pretrained(small)(TEXTS, padding=True)
-    assert (ids.tolist(), mask.tolist()) == (expected.input_ids, expected.attention_mask)
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +65,7 @@ def test_files_are_known_by_their_content(folder):
         ({"d_ff": 100}, r"wo.weight' has shape \(32, 64\).*\(32, 100\)"),
         ({"num_layers": 10**9}, "lacks the tensor 'encoder.block.2"),
         ({"num_layers": 1}, "more layers than the 1"),
-        ({"num_heads": "many"}, "bad setting 'num_heads'"),
+        ({"num_heads": "many"}, "setting 'num_heads'"),
         ({"feed_forward_proj": "gated-silu", "dense_act_fn": "silu"}, "unsupported activation 'silu'"),
     ],
 )
@@ -99,7 +76,7 @@ def test_config_that_does_not_fit(folder, change, message):
 
 def test_unsupported_types_and_architectures(folder):
     refused(write_gguf(folder, folder / "other.gguf", "F32", "llama"), "unsupported architecture 'llama'")
-    refused(write_gguf(folder, folder / "other.gguf", "IQ4_NL"), "unsupported type IQ4_NL")
+    refused(write_gguf(folder, folder / "other.gguf", "MXFP4"), "unsupported type MXFP4")
     tensors = load_file(folder / "model.safetensors")
     save_file({name: array.astype(np.int8) for name, array in tensors.items()}, folder / "model.safetensors")
     refused(folder, "unsupported type I8")
@@ -119,10 +96,67 @@ def test_missing_things(folder, tmp_path):
     refused(tmp_path / "shards", "cannot read .*model-00002")
 
 
-@pytest.mark.parametrize("counts", [(2**60, 0), (0, 2**60)])
-def test_gguf_header_with_absurd_counts(tmp_path, counts):
-    (tmp_path / "x.gguf").write_bytes(struct.pack("<4sIQQ", b"GGUF", 3, *counts) + bytes(1 << 20))
-    refused(tmp_path / "x.gguf", "damaged")
+def gguf_start(tensors=0, keys=0):
+    return struct.pack("<4sIQQ", b"GGUF", 3, tensors, keys)
+
+
+def text(name):
+    return struct.pack("<Q", len(name)) + name.encode()
+
+
+def gguf_tensor(name, ne, offset):
+    return text(name) + struct.pack(f"<I{len(ne)}QIQ", len(ne), *ne, 0, offset)
+
+
+def safetensors_start(**tensors):
+    entries = {name: {"dtype": "F32", "shape": shape, "data_offsets": span} for name, (shape, span) in tensors.items()}
+    return text(json.dumps(entries))
+
+
+# Each is followed by a gigabyte of zeros, so that mere size does not give it away.
+ABSURD_HEADERS = {
+    "tensor count": gguf_start(tensors=2**60),
+    "many tensors": gguf_start(tensors=10**7),
+    "key count": gguf_start(keys=2**60),
+    "key length": gguf_start(keys=1) + struct.pack("<Q", 10**9),
+    "many strings": gguf_start(keys=1) + text("k") + struct.pack("<IIQ", 9, 8, 10**8),
+    "some strings": gguf_start(keys=2) + text("k") + struct.pack("<IIQ", 9, 8, 10**6),
+    "many numbers": gguf_start(keys=1) + text("k") + struct.pack("<IIQ", 9, 0, 10**9),
+    "nested arrays": gguf_start(keys=1) + text("k") + struct.pack("<IIQ", 9, 9, 10**7),
+    "many dimensions": gguf_start(tensors=1) + text("t") + struct.pack("<I", 10**6) + b"\xff" * (8 * 10**6),
+    "huge tensor": gguf_start(tensors=1) + gguf_tensor("t", [2**62, 2**62], 0),
+    "far offset": gguf_start(tensors=1) + gguf_tensor("t", [8], 2**63),
+    "overlap": gguf_start(tensors=2) + gguf_tensor("a", [64], 0) + gguf_tensor("b", [64], 32),
+    "header length": struct.pack("<Q", 2**62) + b'{"',
+    "large header": struct.pack("<Q", 90 << 20) + b'{"',
+    "huge shape": safetensors_start(a=([2**40, 2**40], [0, 4])),
+    "far span": safetensors_start(a=([2**40], [0, 2**42])),
+    "overlapping spans": safetensors_start(a=([2], [0, 8]), b=([2], [4, 12])),
+}
+
+
+def test_absurd_headers_are_refused_within_a_second_and_200_mb(tmp_path):
+    for name, start in ABSURD_HEADERS.items():
+        with open(tmp_path / name, "wb") as file:
+            file.write(start)
+            file.truncate(1 << 30)
+    # Limits on CPU time and on memory, which a busy machine does not affect.
+    script = """
+import re, signal, sys
+from meta_backend import ModelFileError
+from meta_backend.tasks.recipe import EncoderRecipe
+for path in sys.argv[1:]:
+    print(path, flush=True)
+    signal.setitimer(signal.ITIMER_PROF, 1)
+    try:
+        EncoderRecipe(path)
+        sys.exit("accepted")
+    except ModelFileError as error:
+        assert re.search("damaged|truncated", str(error)), error
+    assert int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) < 200_000
+"""
+    done = run_python("-c", script, *ABSURD_HEADERS, cwd=tmp_path)
+    assert (done.returncode, done.stdout.splitlines()) == (0, list(ABSURD_HEADERS)), done.stderr
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
@@ -146,17 +180,3 @@ def test_a_file_that_changes_after_it_was_opened(folder):
     write_gguf(folder, folder / "model.gguf", "Q4_0")
     with pytest.raises(mb.ModelFileError, match="changed after it was opened"):
         list(weight.chunks(4096))
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-def test_prompt_files(tmp_path, encoding, newline):
-    (tmp_path / "p.txt").write_text("café, one\n\n  two\u2028halves \n", encoding=encoding, newline=newline)
-    assert read_prompts(str(tmp_path / "p.txt")) == ["café, one", "two\u2028halves"]
-
-
-@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
-def test_prompt_files_in_an_unmarked_encoding_are_refused(tmp_path, encoding):
-    (tmp_path / "p.txt").write_text("café one", encoding=encoding)
-    with pytest.raises(mb.InputError, match="save it as UTF-8"):
-        read_prompts(str(tmp_path / "p.txt"))

@@ -2,24 +2,28 @@
 
 import argparse
 import contextlib
+import itertools
+import sys
+import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 import numpy as np
-import rich.progress
-from rich.console import Console
 
 from meta_backend.cli.display import print_table, size
 from meta_backend.cli.profile import perfetto_trace, print_profile
+from meta_backend.cli.progress import show_progress
 from meta_backend.cluster.devices import check_threads, parse_devices
 from meta_backend.cluster.mesh import Mesh
-from meta_backend.cluster.model import Progress
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.formats.output_file import check_writable, save_arrays, write_atomically
+from meta_backend.formats.array_file import ArrayFile
+from meta_backend.formats.output_file import check_writable, write_atomically
+from meta_backend.formats.partial_output import PartialOutput
 from meta_backend.formats.prompts import read_prompts
+from meta_backend.tasks.bulk import BulkJob, BulkOptions
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.text_encoder import TextEncoder
 
@@ -30,73 +34,64 @@ def run(arguments: argparse.Namespace) -> None:
     options = KernelOptions(arguments.precision, arguments.kernel)
     check_writable(output)
     check_threads(arguments.threads)
-    prompts = arguments.text + (read_prompts(arguments.prompts) if arguments.prompts else [])
-    if not prompts:
-        raise InputError("there are no prompts; give them as arguments, or as the lines of --prompts FILE")
-    recipe = EncoderRecipe(arguments.model)
+    choices = {name: getattr(arguments, name) for name in ("component", "tokenizer", "layers", "quantize", "precision")}
+    recipe = EncoderRecipe(arguments.model, **choices)
     recipe.sharding(arguments.policy, len(devices))
-    ids, mask = recipe.batch(prompts, pad_to=arguments.pad_to)
-    request = (ids, mask, not arguments.no_mask_padding, arguments.zero_padding)
+    request = (not arguments.no_mask_padding, arguments.zero_padding, recipe.layers)
 
-    with contextlib.ExitStack() as meshes:
-        with _progress() as progress:
+    with contextlib.ExitStack() as cleanup:
+        job = _job(arguments, recipe, cleanup.enter_context(tempfile.TemporaryFile(dir=output.parent)))
+        main_field, main_type = next(iter(job.arrays().items()))
+        partial = PartialOutput(output, ArrayFile(output.suffix, job.arrays()), job.identity(options.precision))
+        cleanup.callback(partial.close)
+        if partial.done:
+            print(f"resuming: {partial.done} of {job.count} prompts are done", file=sys.stderr)
+        with show_progress() as progress:
             started = time.perf_counter()
             progress("starting devices", 0, 0)
-            mesh = meshes.enter_context(
+            mesh = cleanup.enter_context(
                 Mesh(arguments.devices, threads=arguments.threads, ratios=arguments.ratios, memory=arguments.memory)
             )
             ready = time.perf_counter()
             encoder = TextEncoder(recipe, mesh, arguments.policy, options, progress)
             loaded = time.perf_counter()
-            progress("encoding", 0, 0)
-            result = encoder._encode(*request)
+            progress("encoding", partial.done, job.count)
+            for rows, batch in job.batches(partial.done):
+                partial.write(rows, vars(encoder._encode(batch, *request)))
+                progress("encoding", partial.done, job.count)
             encoded = time.perf_counter()
-        save_arrays(output, vars(result))
+        partial.finish()
 
         _print_devices(encoder, mesh)
         print(
             f"started in {ready - started:.1f} s, loaded in {loaded - ready:.1f} s, encoded in {encoded - loaded:.3f} s"
         )
-        print(f"wrote {output}: hidden states of shape {result.last_hidden_state.shape}")
+        print(f"wrote {output}: hidden states of shape {main_type.shape}")
+        _, sample = next(job.batches())
         if arguments.profile:
             timings: list[list[Timing]] = [[] for _ in devices]
-            encoder._encode(*request, timings)
+            encoder._encode(sample, *request, timings)
             print_profile(timings)
             trace = output.with_suffix(".trace.json")
             write_atomically(trace, lambda new: new.write_bytes(perfetto_trace(timings)))
             print(f"wrote {trace}: open it in ui.perfetto.dev")
         if arguments.check:
+            found = getattr(encoder._encode(sample, *request), main_field)
             encoder.unload()
             # The first device again, with the same thread count, and so the same kernels.
-            single = meshes.enter_context(Mesh(devices[0], threads=mesh._threads))
-            expected = TextEncoder(recipe, single, "mirrored", options)._encode(*request).last_hidden_state
-            difference = result.last_hidden_state - expected
-            relative = np.linalg.norm(difference) / np.linalg.norm(expected)
-            print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {abs(difference).max():.3g}")
+            single = cleanup.enter_context(Mesh(devices[0], threads=mesh._threads))
+            expected = getattr(TextEncoder(recipe, single, "mirrored", options)._encode(sample, *request), main_field)
+            relative, largest = np.linalg.norm(found - expected) / np.linalg.norm(expected), abs(found - expected).max()
+            print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {largest:.3g}")
 
 
-@contextlib.contextmanager
-def _progress() -> Iterator[Progress]:
-    """A bar on a terminal, and otherwise a line for each stage."""
-    console, stages = Console(stderr=True), []
-    columns = (
-        rich.progress.TextColumn("{task.description}"),
-        rich.progress.BarColumn(),
-        rich.progress.TimeElapsedColumn(),
-    )
-    with rich.progress.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-
-        def update(stage: str, done: int, total: int) -> None:
-            if stage not in stages:
-                stages.append(stage)
-                for task in bar.task_ids:
-                    bar.remove_task(task)
-                bar.add_task(stage, total=total or None)
-                if not console.is_terminal:
-                    console.print(stage)
-            bar.update(bar.task_ids[0], completed=done)
-
-        yield update
+def _job(arguments: argparse.Namespace, recipe: EncoderRecipe, spool: IO[bytes]) -> BulkJob:
+    if arguments.column is not None and not arguments.prompts:
+        raise InputError("--column names a column of --prompts FILE; give that too")
+    given = ((f"prompt {index}", text) for index, text in enumerate(arguments.text))
+    prompts = itertools.chain(given, read_prompts(arguments.prompts, arguments.column) if arguments.prompts else ())
+    options = BulkOptions(arguments.pad_to, not arguments.no_mask_padding, arguments.zero_padding)
+    return BulkJob(recipe, prompts, dict(arguments.chat_option) or arguments.chat, options, spool)
 
 
 def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:

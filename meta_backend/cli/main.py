@@ -1,8 +1,10 @@
 """Arguments and exit codes. Each command's module is imported only when it runs."""
 
 import argparse
+import contextlib
 import importlib
 import importlib.metadata
+import json
 import os
 import sys
 import warnings
@@ -15,18 +17,36 @@ def _numbers(text: str) -> list[float]:
     return [float(item) for item in text.split(",")]
 
 
+def _indices(text: str) -> list[int]:
+    return [int(item) for item in text.split(",")]
+
+
+def _option(text: str) -> tuple[str, object]:
+    key, value = text.split("=", 1)
+    with contextlib.suppress(ValueError):
+        return key, json.loads(value.lower() if value in ("True", "False") else value)
+    return key, value
+
+
 def _sizes(text: str) -> str | list[str | None]:
     return [item.strip() or None for item in text.split(",")] if "," in text else text
 
 
 _SPLITTING = ("--devices", "--policy", "--ratios", "--memory")
-_MODEL_HELP = "a hub name, a Hugging Face folder or a GGUF file"
+_LOADING = ("--component", "--layers", "--quantize")
+_MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
     "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
     "--policy": {"default": "auto", "metavar": "P", "help": "auto (default), tensor, batch, mirrored or a TOML file"},
     "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
     "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},
+    "--component": {
+        "metavar": "NAME",
+        "help": "one encoder of a pipeline or an all-in-one file, such as text_encoder_2",
+    },
+    "--layers": {"type": _indices, "metavar": "K,K", "help": "these hidden states, such as -2; no later layer runs"},
+    "--quantize": {"metavar": "TYPE", "help": "quantize a file of floats as it loads, such as to q8_0 or q4_k"},
     "--json": {"action": "store_true", "help": "print JSON instead of tables"},
 }
 
@@ -38,26 +58,35 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
             parser.add_argument(option, **_OPTIONS[option])
         return parser
 
-    encode = command("encode", "Encode prompts and save their hidden states.", *_SPLITTING, "--threads")
+    encode = command("encode", "Encode prompts and save their hidden states.", *_LOADING, *_SPLITTING, "--threads")
     encode.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
     encode.add_argument("text", metavar="TEXT", nargs="*", default=[], help="a prompt")
-    encode.add_argument("--prompts", metavar="FILE", help="a text file with a prompt on each line, or - for stdin")
+    encode.add_argument("--prompts", metavar="FILE", help="a prompt on each line, JSON Lines or CSV; - for stdin")
+    encode.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompts")
+    encode.add_argument("--tokenizer", metavar="T", help="a hub name, a folder or a file, for a model that has none")
+    encode.add_argument("--chat", action="store_true", help="put each prompt in the model's chat template")
     encode.add_argument(
-        "-o", "--output", required=True, metavar="FILE", help=".npy, or .safetensors to keep the ids and mask too"
+        "--chat-option", type=_option, action="append", default=[], metavar="KEY=VALUE",
+        help="the same, with system=TEXT or a variable such as enable_thinking=false",
+    )  # fmt: skip
+    encode.add_argument(
+        "-o", "--output", required=True, metavar="FILE", help=".npy, or .safetensors to keep every result"
     )
     encode.add_argument("--pad-to", type=int, metavar="N", help="pad or truncate to N tokens (default: the longest)")
     encode.add_argument("--no-mask-padding", action="store_true", help="attend to padding, as FLUX and SD3 do")
     encode.add_argument("--zero-padding", action="store_true", help="give padding zero hidden states, as Wan does")
     encode.add_argument("--precision", choices=("default", "exact"), default="default", help="exact: F32 arithmetic")
     encode.add_argument("--kernel", metavar="NAME", help="pin a matmul kernel; `meta-backend devices` lists them")
-    encode.add_argument("--check", action="store_true", help="also run on one device, and print the difference")
+    encode.add_argument(
+        "--check", action="store_true", help="also run one batch on one device, and print the difference"
+    )
     encode.add_argument(
         "--profile", action="store_true", help="print the time of each op, and write a Perfetto trace beside the output"
     )
 
-    plan = command("plan", "Show how a model would be split. Reads no weights.", *_SPLITTING, "--json")
+    plan = command("plan", "Show how a model would be split. Reads no weights.", *_LOADING, *_SPLITTING, "--json")
     plan.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
-    plan.add_argument("--tokens", type=int, default=256, metavar="N", help="tokens in each prompt (default: 256)")
+    plan.add_argument("--tokens", type=int, metavar="N", help="tokens in each prompt (default: 256, or CLIP's 77)")
     plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")

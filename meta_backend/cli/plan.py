@@ -12,6 +12,7 @@ from meta_backend.cli.display import fold, layer_pattern, print_table, size
 from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.devices import parse_devices
 from meta_backend.device.backend import ggml_supports
+from meta_backend.device.cuda_backend import decodes
 from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Role
@@ -35,12 +36,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     names = parse_devices(arguments.devices)
-    check_length(arguments.tokens, "--tokens")
     if not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
-    recipe = EncoderRecipe(arguments.model, headers_only=True)
+    choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
+    recipe = EncoderRecipe(arguments.model, headers_only=True, **choices)
+    tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
+    check_length(tokens, "--tokens", recipe.architecture.max_tokens)
     sharding = recipe.sharding(arguments.policy, len(names))
-    graph, _ = recipe.trace([arguments.tokens] * arguments.batch)
+    graph, _ = recipe.trace([tokens] * arguments.batch)
     allowance = Allowance.of(names, arguments.ratios, arguments.memory)
     ratios, limits = allowance.ratios or sharding.ratios, allowance.limits([0] * len(names))
     if limits:
@@ -64,7 +67,7 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
         "model": arguments.model,
         "policy": sharding.preset or arguments.policy,
         "reason": sharding.reason or None,
-        "tokens": arguments.tokens,
+        "tokens": tokens,
         "batch": arguments.batch,
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
         "tensors": tensors,
@@ -81,15 +84,17 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _left_to_the_cpu(name: str, program: Program) -> list[str]:
-    """The weights whose op a GPU of this host lacks. CUDA devices lack none."""
-    gpu = None if name.startswith(("cpu", "cuda")) else next((g for g in usable_gpus() if g.name == name), None)
-    return [
-        weight
+    """The weights whose op a GPU lacks. Only for CUDA is that known without having the GPU."""
+    held = [
+        (weight, role, part)
         for (weight, role), part in program.weights.items()
-        if gpu
-        and part.nbytes
-        and role is not Role.DENSE
-        and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
+        if part.nbytes and role is not Role.DENSE
+    ]
+    if name.startswith("cuda"):
+        return [weight for weight, role, part in held if role is Role.TABLE and not decodes(part.dtype)]
+    gpu = None if name == "cpu" else next((g for g in usable_gpus() if g.name == name), None)
+    return [
+        w for w, role, part in held if gpu and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
     ]
 
 

@@ -21,7 +21,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.probe import Case, case_of, check_pin
 from meta_backend.device.runtime import Request
 from meta_backend.errors import InputError
-from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.formats.converted_tensor import Weight
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.graph.ops import check_ids
 from meta_backend.sharding.capacity import Limit, fit
@@ -72,7 +72,7 @@ class ShardedModel:
         mesh: object,
         dispatcher: Dispatcher,
         allowance: Allowance,
-        weights: Mapping[str, LazyTensor],
+        weights: Mapping[str, Weight],
         input_names: Collection[str],
         policy: Policy,
         options: KernelOptions,
@@ -231,7 +231,7 @@ class ShardedModel:
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)
 
-    def _parts(self, plan: Plan, rank: int, keys: list[WeightKey]) -> dict[WeightKey, LazyTensor]:
+    def _parts(self, plan: Plan, rank: int, keys: list[WeightKey]) -> dict[WeightKey, Weight]:
         parts = {}
         for key in keys:
             weight, placement = self._weights[key[0]], plan.placements[key[0]]

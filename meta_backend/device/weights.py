@@ -13,7 +13,7 @@ from meta_backend.device.backend import Backend, Context
 from meta_backend.device.cpu_backend import zeroed_pages
 from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.formats.converted_tensor import Weight
 from meta_backend.graph.dtypes import F32
 from meta_backend.graph.ir import Role
 from meta_backend.native.ggml import Pointer, gg
@@ -32,7 +32,7 @@ class Stored:
     """The memory lives as long as this does."""
 
 
-def store(backend: Backend, source: LazyTensor, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
+def store(backend: Backend, source: Weight, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
     """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
     kernel = next((kernel for kernel in ranking if backend.can_multiply(kernel, source.type)), None)
     if role is Role.MATMUL and kernel is None:
@@ -66,7 +66,7 @@ def _rounded_chunk(unit: int) -> int:
     return max(1, _CHUNK_BYTES // unit) * unit
 
 
-def _repack(source: LazyTensor) -> np.ndarray:
+def _repack(source: Weight) -> np.ndarray:
     (rows, depth), dtype, lib = source.type.shape, source.type.dtype, library()
     row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
     panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)

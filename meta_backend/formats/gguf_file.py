@@ -1,5 +1,7 @@
 """GGUF files, through the gguf package's reader."""
 
+import math
+import re
 import struct
 from pathlib import Path
 from typing import Any
@@ -8,9 +10,18 @@ import numpy as np
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats import tokenizer
 from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.formats.folder import Folder
 from meta_backend.formats.lazy_tensor import file_stamp
+
+# A few times what the largest real files have, and little enough to refuse a bad one within a second.
+_MOST_HEADER_BYTES, _MOST_STRINGS, _MOST_KEYS, _MOST_TENSORS, _MOST_DIMS = 32 << 20, 1 << 20, 4096, 8192, 8
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)")
+
+
+def _check_count(count: int, most: int, things: str) -> None:
+    if count > most:
+        raise ValueError(f"it claims {count:,} {things}")
 
 
 class _Reader(GGUFReader):
@@ -19,14 +30,23 @@ class _Reader(GGUFReader):
     def __init__(self, path: Path) -> None:
         self.arrays: dict[int, Any] = {}
         self.tensor_fields: list[ReaderField] = []
+        self._strings_read = 0
         super().__init__(path)
 
     def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
-        if offset + np.dtype(dtype).itemsize * int(count) > len(self.data):
-            raise EOFError
+        self._check_end(offset + np.dtype(dtype).itemsize * int(count))
         if self.byte_order == "S":
             raise ValueError("it is big-endian")
         return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _check_end(self, end: int) -> None:
+        if end > len(self.data):
+            raise EOFError
+        _check_count(end, _MOST_HEADER_BYTES, "bytes")
+
+    def _build_fields(self, offs: int, count: int) -> Any:
+        _check_count(count, _MOST_KEYS, "keys")
+        return super()._build_fields(offs, count)
 
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != GGUFValueType.ARRAY:
@@ -44,7 +64,9 @@ class _Reader(GGUFReader):
 
     def _strings(self, offset: int, count: int) -> tuple[Any, int]:
         self._get(offset, np.uint64, count)
-        view, strings = self.data.data, []
+        self._strings_read += count
+        _check_count(self._strings_read, _MOST_STRINGS, "strings")
+        view, strings = self.data.data[:_MOST_HEADER_BYTES], []
         for _ in range(count):
             start = offset + 8
             offset = start + struct.unpack_from("<Q", view, offset)[0]
@@ -54,13 +76,12 @@ class _Reader(GGUFReader):
         return strings, offset
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
-        smallest_entry, most_tensors = 24, 1 << 17
-        if count > most_tensors:
-            raise ValueError(f"it claims {count} tensors")
-        self._get(offs, np.uint8, smallest_entry * int(count))
+        _check_count(count, _MOST_TENSORS, "tensors")
         return super()._build_tensor_info(offs, count)
 
     def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        for field in fields:
+            _check_count(len(field.parts[3]), _MOST_DIMS, "dimensions for one tensor")
         self.tensor_fields = fields
 
     def metadata(self) -> dict[str, Any]:
@@ -70,7 +91,34 @@ class _Reader(GGUFReader):
         }
 
 
-def read_gguf(path: Path) -> Checkpoint:
+def read_gguf(folder: Folder, name: str) -> Checkpoint:
+    """`name` may be any part of a split file."""
+    checkpoint = _read_part(folder.path / name)
+    count = checkpoint.settings.get("split.count", 1)
+    if not isinstance(count, int) or count <= 1:
+        return checkpoint
+    if not (match := _PART_NAME.fullmatch(name)):
+        raise ModelFileError(
+            f"{checkpoint.source} is one of {count} parts, which are found by their names; name them "
+            f"NAME-00001-of-{count:05}.gguf and so on"
+        )
+    whole = Checkpoint(checkpoint.source)
+    for index in range(count):
+        part_name = f"{match[1]}-{index + 1:05}-of-{count:05}{match[2]}"
+        if not (path := folder.get(part_name)):
+            raise ModelFileError(f"part {part_name} is missing from {folder}; download it too")
+        part = _read_part(path)
+        place = [str(part.settings.get(f"split.{key}")) for key in ("no", "count", "tensors.count")]
+        expected = [str(index), str(count), str(checkpoint.settings.get("split.tensors.count"))]
+        if place != expected or any(tensor in whole for tensor in part.names()):
+            raise ModelFileError(f"{path} is not part {index + 1} of {whole.source}; download all parts again")
+        whole.settings = part.settings | whole.settings
+        whole.tensors |= part.tensors
+        whole.unsupported |= part.unsupported
+    return whole
+
+
+def _read_part(path: Path) -> Checkpoint:
     stamp = file_stamp(path)
     try:
         reader = _Reader(path)
@@ -81,14 +129,16 @@ def read_gguf(path: Path) -> Checkpoint:
         ) from None
     except (ValueError, KeyError, OverflowError) as error:
         raise ModelFileError(f"{path} has a damaged or unsupported GGUF header: {error}") from None
-    if str(metadata.get("split.count", 1)) not in ("0", "1"):
-        raise ModelFileError(f"{path} is one part of a split GGUF; join the parts with `llama-gguf-split --merge`")
 
-    checkpoint = Checkpoint(str(path), "gguf", metadata, lambda: tokenizer.from_gguf(str(path), metadata))
+    checkpoint = Checkpoint(str(path), metadata)
     spans = []
     for field in reader.tensor_fields:
         *_, ne, (raw_type,), (offset,) = (part.tolist() for part in field.parts)
         shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
+        # ComfyUI's converter reshapes a tensor whose rows do not fit a block.
+        original = metadata.get(f"comfy.gguf.orig_shape.{field.name}")
+        if isinstance(original, np.ndarray) and original.dtype == np.int32 and original.shape == (2,):
+            shape = tuple(original.tolist()) if math.prod(original.tolist()) == math.prod(shape) else shape
         known = raw_type in GGML_QUANT_SIZES
         checkpoint.add(
             field.name, GGMLQuantizationType(raw_type).name if known else str(raw_type), shape, path, stamp, start

@@ -1,55 +1,76 @@
-"""Models named on the Hugging Face hub. Only the files that an encoder needs are fetched."""
+"""Folders on the Hugging Face hub. Each file is fetched when it is first needed, and all from one revision."""
 
-from collections.abc import Callable
-from pathlib import Path
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Self
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats import huggingface_folder, signature
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.huggingface_folder import CONFIG, INDEX, WEIGHTS
+from meta_backend.formats.folder import Folder
 
 
-def _fetch(name: str, folder: Path, file: str) -> bool:
-    """The folder is named after the commit, which keeps all files to one revision."""
+@contextlib.contextmanager
+def _reaching(name: str) -> Iterator[None]:
     try:
-        return bool((folder / file).exists() or huggingface_hub.hf_hub_download(name, file, revision=folder.name))
-    except errors.EntryNotFoundError:
-        return False
-
-
-def read_hub(name: str, accept: Callable[[Checkpoint], object], headers_only: bool) -> Checkpoint:
-    """`accept` sees the settings first, so that an unsupported model is refused before its download."""
-    try:
-        folder = Path(huggingface_hub.hf_hub_download(name, CONFIG)).parent
-        checkpoint = huggingface_folder.read_settings(folder)
-        checkpoint.source = name
-        accept(checkpoint)
-
-        if not (folder / WEIGHTS).exists():
-            _fetch(name, folder, INDEX)
-        files = huggingface_folder.weight_files(folder)
-        if headers_only and not all((folder / file).exists() for file in files):
-            for file in files:
-                header = huggingface_hub.parse_safetensors_file_metadata(name, file, revision=folder.name)
-                for tensor, entry in header.tensors.items():
-                    checkpoint.add(tensor, entry.dtype, tuple(entry.shape), folder / file, (0, 0), 0)
-            return checkpoint
-        for file in files:
-            if not _fetch(name, folder, file):
-                raise ModelFileError(
-                    f"cannot get {file} of {name}: either the hub is out of reach, or the model has only "
-                    f"pytorch_model.bin ({signature.PICKLE_ADVICE})"
-                )
-        if not headers_only and not _fetch(name, folder, "tokenizer.json"):
-            _fetch(name, folder, "spiece.model")
+        yield
     except (OSError, errors.HFValidationError, errors.EntryNotFoundError, errors.HfHubHTTPError) as error:
         reason = str(error).strip().splitlines()[0]
         raise ModelFileError(
-            f"{name!r} is not a file or folder here, and could not be fetched from the hub as a model: {reason}"
+            f"{name!r} is not a file or folder here, and could not be fetched from the hub: {reason}"
         ) from error
-    checkpoint = huggingface_folder.read_folder(folder)
-    checkpoint.source = name
-    return checkpoint
+
+
+def _split(name: str) -> tuple[str, PurePosixPath]:
+    parts = name.split("/")
+    if {"", ".", ".."} & set(parts):
+        raise ModelFileError(f"{name!r} is not a file or folder here, nor a hub name such as google/flan-t5-base")
+    return "/".join(parts[:2]), PurePosixPath(*parts[2:])
+
+
+class HubFolder(Folder):
+    def __init__(self, repository: str, snapshot: Path, inside: PurePosixPath) -> None:
+        super().__init__(snapshot / inside)
+        self._repository, self._snapshot, self._inside = repository, snapshot, inside
+
+    @classmethod
+    def having(cls, name: str, files: tuple[str, ...], cached_only: bool = False) -> Self:
+        """`name` is OWNER/REPOSITORY, with or without a path inside. The first of `files` there fixes the revision."""
+        repository, inside = _split(name)
+        with _reaching(name):
+            for file in files:
+                try:
+                    path = huggingface_hub.hf_hub_download(repository, str(inside / file), local_files_only=cached_only)
+                except errors.EntryNotFoundError:
+                    if file == files[-1]:
+                        raise
+                else:
+                    break
+        return cls(repository, Path(path).parents[len((inside / file).parts) - 1], inside)
+
+    def __str__(self) -> str:
+        return str(self._repository / self._inside)
+
+    def get(self, name: str) -> Path | None:
+        if not super().get(name):
+            with _reaching(f"{self}/{name}"), contextlib.suppress(errors.EntryNotFoundError):
+                huggingface_hub.hf_hub_download(
+                    self._repository, str(self._inside / name), revision=self._snapshot.name
+                )
+        return super().get(name)
+
+    def child(self, name: str) -> Self:
+        return type(self)(self._repository, self._snapshot, self._inside / name)
+
+    def sibling(self, name: str) -> Self:
+        return type(self)(self._repository, self._snapshot, self._inside.parent / name)
+
+    def remote_header(self, name: str) -> dict[str, tuple[str, tuple[int, ...]]] | None:
+        with _reaching(f"{self}/{name}"), contextlib.suppress(errors.EntryNotFoundError):
+            if not super().get(name):
+                file, revision = str(self._inside / name), self._snapshot.name
+                header = huggingface_hub.parse_safetensors_file_metadata(self._repository, file, revision=revision)
+                return {tensor: (entry.dtype, tuple(entry.shape)) for tensor, entry in header.tensors.items()}
+        return None

@@ -40,6 +40,11 @@ class FileTensor:
     def part(self, dim: int, ranges: Ranges) -> "FileTensor":
         return dataclasses.replace(self, dim=dim, ranges=ranges)
 
+    def rows(self, start: int, stop: int) -> "FileTensor":
+        """As a whole tensor of their own."""
+        offset = self.offset + self.whole.dtype.nbytes((start, *self.whole.shape[1:]))
+        return FileTensor(self.path, self.stamp, offset, _part_type(self.whole, 0, ((start, stop),)))
+
     def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         """The bytes in order. They are read, not mapped, and each chunk reuses the last one's memory."""
         buffer = np.empty(min(chunk_bytes, self.type.dtype.nbytes(self.type.shape)), np.uint8)
@@ -102,6 +107,9 @@ class ArrayTensor:
         if dim == len(self.type.shape) - 1:
             ranges = tuple((dtype.nbytes((start,)), dtype.nbytes((stop,))) for start, stop in ranges)
         return ArrayTensor(part, np.ascontiguousarray(take_ranges(self.data, dim, ranges)))
+
+    def rows(self, start: int, stop: int) -> "ArrayTensor":
+        return self.part(0, ((start, stop),))
 
     def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         flat = self.data.reshape(-1)

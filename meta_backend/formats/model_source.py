@@ -4,36 +4,54 @@ import os
 from collections.abc import Callable
 from pathlib import Path
 
-from meta_backend.errors import ModelFileError
+from meta_backend.errors import InputError, ModelFileError
 from meta_backend.formats import signature
 from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.formats.folder import Folder
 from meta_backend.formats.gguf_file import read_gguf
-from meta_backend.formats.huggingface_folder import CONFIG, read_folder
+from meta_backend.formats.model_folder import CONFIG, PIPELINE_INDEX, encoder_folder, read_folder
+from meta_backend.formats.safetensors_file import add_safetensors
 
-_FILE_SUFFIXES = (".gguf", ".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".onnx")
+Source = str | os.PathLike[str]
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".json", ".model")
+
+
+def locate(source: Source, markers: tuple[str, ...], cached_only: bool = False) -> tuple[Folder, str | None]:
+    """The folder that `source` names or is in, and if it is a file, its name. A hub folder has one of `markers`."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"expected a hub name or a path, not {type(source).__name__}")
+    if not str(source):
+        raise ModelFileError("the name is empty; give a hub name, a folder or a file")
+    path = Path(source).expanduser().absolute()
+    if os.path.exists(path):
+        return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
+    is_file = path.suffix in _FILE_SUFFIXES
+    if not isinstance(source, str) or source.startswith(("/", ".", "~")) or (is_file and source.count("/") < 2):
+        raise ModelFileError(f"there is no file or folder {path}")
+    from meta_backend.formats.hub import HubFolder
+
+    if is_file:
+        return HubFolder.having(source.rpartition("/")[0], (path.name,), cached_only), path.name
+    return HubFolder.having(source, markers), None
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], accept: Callable[[Checkpoint], object], headers_only: bool = False
+    source: Source, component: str | None, accept: Callable[[Checkpoint], object], headers_only: bool = False
 ) -> Checkpoint:
     """Read the headers of a file, folder or hub model. With `headers_only`, no weights are downloaded."""
-    path = Path(source).expanduser().absolute()
-    if not str(source):
-        raise ModelFileError("the model's name is empty; give a hub name, a folder or a GGUF file")
-    if path.is_dir():
-        return read_folder(path)
-    if not path.exists():
-        if not isinstance(source, str) or source.startswith(("/", ".", "~")) or path.suffix in _FILE_SUFFIXES:
-            raise ModelFileError(f"there is no file or folder {path}")
-        from meta_backend.formats.hub import read_hub
-
-        return read_hub(source, accept, headers_only)
-
+    folder, name = locate(source, (CONFIG, PIPELINE_INDEX), cached_only=headers_only)
+    if name is None:
+        return read_folder(encoder_folder(folder, component), accept, headers_only)
+    path = folder.path / name
     kind = signature.identify(path)
     if kind == signature.GGUF:
-        return read_gguf(path)
-    if kind == signature.SAFETENSORS and (path.parent / CONFIG).exists():
-        return read_folder(path.parent, single_file=path)
-    label = " is mislabelled: it" if path.suffix == ".gguf" else ""
-    advice = {signature.SAFETENSORS: f"put the model's {CONFIG} beside it", signature.PICKLE: signature.PICKLE_ADVICE}
-    raise ModelFileError(f"{path}{label} is {kind}; {advice.get(kind, 'give a GGUF file or a Hugging Face folder')}")
+        return read_gguf(folder, name)
+    if kind == signature.SAFETENSORS:
+        add_safetensors(
+            checkpoint := Checkpoint(str(path), folder.json(CONFIG) or {}, folder, is_loose_file=True), path
+        )
+        return checkpoint
+    if kind == signature.PICKLE:
+        raise ModelFileError(f"{path} is {kind}; {signature.PICKLE_ADVICE}")
+    label = " is mislabelled: it" if path.suffix in (".gguf", ".safetensors") else ""
+    raise ModelFileError(f"{path}{label} is {kind}; give a GGUF or safetensors file, or a Hugging Face folder")

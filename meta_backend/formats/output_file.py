@@ -2,11 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-
-import numpy as np
-import safetensors.numpy
 
 from meta_backend.errors import InputError
 
@@ -23,13 +20,5 @@ def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
         with tempfile.TemporaryDirectory(dir=path.parent, prefix=".") as folder:
             write(Path(folder, path.name))
             os.replace(Path(folder, path.name), path)
-    except (OSError, safetensors.SafetensorError) as error:
+    except OSError as error:
         raise InputError(f"cannot write {path}: {error}") from None
-
-
-def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """All of them as safetensors, or the first alone as .npy."""
-    if path.suffix == ".npy":
-        write_atomically(path, lambda new: np.save(new, next(iter(arrays.values()))))
-    else:
-        write_atomically(path, lambda new: safetensors.numpy.save_file(dict(arrays), new, {"format_version": "1"}))

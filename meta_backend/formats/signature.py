@@ -7,13 +7,15 @@ from meta_backend.errors import ModelFileError
 GGUF = "a GGUF file"
 SAFETENSORS = "a safetensors file"
 PICKLE = "a pickle file"
-PICKLE_ADVICE = "pickle files can run code, so convert it to safetensors with transformers' save_pretrained"
+PICKLE_ADVICE = (
+    "pickle files can run code, so convert it first, with transformers' save_pretrained or with "
+    "safetensors.torch.save_file(torch.load(PATH, weights_only=True), NEW_PATH)"
+)
 
 _SIGNATURES = (
     (b"GGUF", GGUF),
     (b"PK\x03\x04", PICKLE),
-    (b"\x80\x02", PICKLE),
-    (b"\x80\x04", PICKLE),
+    *((bytes([0x80, protocol]), PICKLE) for protocol in range(2, 6)),
     (b"version https://git-lfs", "a Git LFS pointer (run `git lfs pull`)"),
     (b"<", "a web page (the download failed)"),
 )
@@ -25,7 +27,7 @@ def identify(path: Path) -> str:
             start = file.read(32)
     except OSError as error:
         raise ModelFileError(f"cannot read {path}: {error.strerror}") from None
-    if start[5:9] == b"\0\0\0{":
+    if start[5:9] == b"\0\0\0{" or start[8:10] == b'{"':
         return SAFETENSORS
     unknown = "in no format that is known here" if start else "empty"
     return next((kind for signature, kind in _SIGNATURES if start.startswith(signature)), unknown)

@@ -1,84 +1,65 @@
-"""T5's tokenizer, from tokenizer.json, a SentencePiece model or a GGUF's metadata."""
+"""Turns prompts into ids, with the tokens and the chat template that a model puts around them."""
 
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+import datetime
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from gguf.constants import TokenType
-from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
+from tokenizers import Tokenizer
 
 from meta_backend.errors import InputError, ModelFileError
 
-_SENTINELS = 100
-_USE_IDS = "pass input_ids instead of text"
+Chat = bool | Mapping[str, Any]
 
 
+@dataclass
 class TextTokenizer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
-        # transformers imposes this on T5, whatever tokenizer.json says. It decides what spaces become.
-        steps = [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-        self._tokenizer = tokenizer
+    backend: Tokenizer
+    prefix: list[int] = field(default_factory=list)
+    suffix: list[int] = field(default_factory=list)
+    special: dict[str, str] = field(default_factory=dict)
+    """The text of bos_token, eos_token and pad_token."""
+    chat_template: str | None = None
 
-    def encode(self, prompts: Sequence[str]) -> list[list[int]]:
-        """The ids of each prompt, without an end token."""
-        for index, prompt in enumerate(prompts):
-            if not isinstance(prompt, str):
-                raise InputError(f"prompt {index} is {type(prompt).__name__}, not str; ids go in input_ids=")
-            try:
-                prompt.encode()
-            except UnicodeEncodeError as error:
-                raise InputError(f"prompt {index} is not valid Unicode at character {error.start}") from None
+    def special_id(self, name: str) -> int | None:
+        return self.backend.token_to_id(self.special[name]) if name in self.special else None
+
+    def encode(self, prompt: str, label: str, limit: int | None, chat: Chat = False) -> tuple[list[int], int]:
+        """At most `limit` ids, still with those around the text, and how many there were before the cut."""
+        if not isinstance(prompt, str):
+            raise InputError(f"{label} is {type(prompt).__name__}, not str; ids go in input_ids=")
+        try:
+            prompt.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"{label} is not valid Unicode at character {error.start}") from None
+        text, prefix, suffix = (
+            (prompt, self.prefix, self.suffix) if chat is False else (self._chat(prompt, chat), [], [])
+        )
         # One at a time: a batch would start a thread pool on the cores that the devices are using.
-        return [self._tokenizer.encode(prompt, add_special_tokens=False).ids for prompt in prompts]
+        ids = prefix + self.backend.encode(text, add_special_tokens=False).ids
+        return ids[: limit and limit - len(suffix)] + suffix, len(ids) + len(suffix)
 
+    def _chat(self, prompt: str, chat: Chat) -> str:
+        if not isinstance(chat, bool | Mapping):
+            raise InputError(f'chat is {chat!r}; give True, or a dict such as {{"enable_thinking": False}}')
+        if not self.chat_template:
+            raise InputError("this tokenizer has no chat template; leave chat out, or give a tokenizer= that has one")
+        options = dict(chat) if isinstance(chat, Mapping) else {}
+        turns = {"system": options.pop("system", None), "user": prompt}
+        messages = [{"role": role, "content": text} for role, text in turns.items() if text is not None]
+        try:
+            return self._template.render(self.special | {"messages": messages, "add_generation_prompt": True} | options)
+        except Exception as error:  # a template is a program
+            raise ModelFileError(f"the chat template failed ({error}); format the prompts yourself") from None
 
-def from_folder(folder: Path) -> TextTokenizer:
-    path = next((path for name in ("tokenizer.json", "spiece.model") if (path := folder / name).exists()), None)
-    if path is None:
-        raise ModelFileError(f"{folder} has neither tokenizer.json nor spiece.model; add one, or {_USE_IDS}")
-    try:
-        return TextTokenizer(Tokenizer.from_file(str(path))) if path.suffix == ".json" else _from_sentencepiece(path)
-    except Exception as error:  # tokenizers raises plain Exception
-        raise ModelFileError(f"{path} is damaged ({error}); download it again, or {_USE_IDS}") from None
+    @functools.cached_property
+    def _template(self) -> Any:
+        import jinja2.sandbox
 
+        def refuse(message: str) -> None:
+            raise jinja2.TemplateError(message)
 
-def _from_sentencepiece(path: Path) -> TextTokenizer:
-    from sentencepiece import sentencepiece_model_pb2
-
-    model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-    pieces = [(piece.piece, piece.score, piece.type) for piece in model.pieces]
-    return _unigram(pieces, model.normalizer_spec.precompiled_charsmap, sentinels=True)
-
-
-def from_gguf(source: str, metadata: Mapping[str, Any]) -> TextTokenizer:
-    kind = metadata.get("tokenizer.ggml.model")
-    if kind != "t5":
-        found = "no tokenizer" if kind is None else f"a tokenizer of the unsupported kind {kind!r}"
-        raise ModelFileError(f"{source} has {found}; {_USE_IDS}")
-    try:
-        tokens, scores, types = (metadata[f"tokenizer.ggml.{key}"] for key in ("tokens", "scores", "token_type"))
-        pieces = list(zip(tokens, scores.tolist(), types.tolist(), strict=True))
-        while pieces[-1][2] == TokenType.UNUSED:
-            pieces.pop()
-        charsmap = np.asarray(metadata.get("tokenizer.ggml.precompiled_charsmap", ())).astype(np.uint8).tobytes()
-        return _unigram(pieces, charsmap, sentinels=len(tokens) - len(pieces) >= _SENTINELS)
-    except Exception as error:
-        raise ModelFileError(f"{source} has a damaged tokenizer ({error!r}); convert it again, or {_USE_IDS}") from None
-
-
-def _unigram(pieces: list[tuple[str, float, int]], charsmap: bytes, sentinels: bool) -> TextTokenizer:
-    types = [kind for _, _, kind in pieces]
-    vocabulary = [(text, score) for text, score, _ in pieces]
-    tokenizer = Tokenizer(models.Unigram(vocabulary, types.index(TokenType.UNKNOWN), TokenType.BYTE in types))
-    if charsmap:
-        tokenizer.normalizer = normalizers.Precompiled(charsmap)
-    special = [text for text, _, kind in pieces if kind in (TokenType.CONTROL, TokenType.UNKNOWN)]
-    if sentinels and not any("<extra_id_" in text for text, _ in vocabulary):
-        # transformers appends these after the SentencePiece vocabulary, last first.
-        special += [f"<extra_id_{index}>" for index in reversed(range(_SENTINELS))]
-    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in special])
-    return TextTokenizer(tokenizer)
+        options = {"trim_blocks": True, "lstrip_blocks": True, "extensions": ["jinja2.ext.loopcontrols"]}
+        helpers = {"raise_exception": refuse, "strftime_now": datetime.datetime.now().strftime}
+        return jinja2.sandbox.ImmutableSandboxedEnvironment(**options).from_string(self.chat_template or "", helpers)

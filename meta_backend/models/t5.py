@@ -1,142 +1,122 @@
 """The encoder of T5 1.0 (ReLU), T5 1.1 (gated GELU) and UMT5 (a bias table in every layer)."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
-import pydantic
-from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
+from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Settings, Weights, keys, linear
 
-_ARCHITECTURES = {"huggingface": ("t5", "mt5", "umt5"), "gguf": ("t5", "t5encoder")}
-
-# Our name: the names in a Hugging Face checkpoint and in a GGUF.
-_LAYER_TENSORS = {
-    "attention_norm": ("0.layer_norm", "attn_norm"),
-    "q": ("0.SelfAttention.q", "attn_q"),
-    "k": ("0.SelfAttention.k", "attn_k"),
-    "v": ("0.SelfAttention.v", "attn_v"),
-    "o": ("0.SelfAttention.o", "attn_o"),
-    "bias": ("0.SelfAttention.relative_attention_bias", "attn_rel_b"),
-    "ffn_norm": ("1.layer_norm", "ffn_norm"),
-    "gate": ("1.DenseReluDense.wi_0", "ffn_gate"),
-    "up": ("1.DenseReluDense.wi_1", "ffn_up"),
-    "wi": ("1.DenseReluDense.wi", "ffn_up"),
-    "down": ("1.DenseReluDense.wo", "ffn_down"),
+# Our name: those of transformers, llama.cpp and Wan.
+_NAMES = {
+    "tokens": ("shared", "token_embd", "token_embedding"),
+    "attention_norm": ("0.layer_norm", "attn_norm", "norm1"),
+    **{part: (f"0.SelfAttention.{part}", f"attn_{part}", f"attn.{part}") for part in "qkvo"},
+    "bias_table": ("0.SelfAttention.relative_attention_bias", "attn_rel_b", "pos_embedding.embedding"),
+    "ffn_norm": ("1.layer_norm", "ffn_norm", "norm2"),
+    "gate": ("1.DenseReluDense.wi_0", "ffn_gate", "ffn.gate.0"),
+    "up": ("1.DenseReluDense.wi_1", "ffn_up", "ffn.fc1"),
+    "wi": ("1.DenseReluDense.wi", "ffn_up", "ffn.fc1"),
+    "down": ("1.DenseReluDense.wo", "ffn_down", "ffn.fc2"),
+    "final_norm": ("encoder.final_layer_norm", "enc.output_norm", "norm"),
 }
+_HF, _LLAMA_CPP, _WAN = (dict(zip(_NAMES, column, strict=True)) for column in zip(*_NAMES.values(), strict=True))
 
 
-class Settings(pydantic.BaseModel):
-    """Under the keys of config.json or of a GGUF. The defaults are those of transformers."""
-
-    layers: PositiveInt = Field(6, validation_alias=AliasChoices("num_layers", "block_count"))
-    width: PositiveInt = Field(512, validation_alias=AliasChoices("d_model", "embedding_length"))
-    hidden: PositiveInt = Field(2048, validation_alias=AliasChoices("d_ff", "feed_forward_length"))
-    heads: PositiveInt = Field(8, validation_alias=AliasChoices("num_heads", "attention.head_count"))
-    head_dim: PositiveInt = Field(64, validation_alias=AliasChoices("d_kv", "attention.key_length"))
-    eps: float = Field(
-        1e-6, ge=0, validation_alias=AliasChoices("layer_norm_epsilon", "attention.layer_norm_rms_epsilon")
-    )
-    buckets: int = Field(
-        32, ge=4, validation_alias=AliasChoices("relative_attention_num_buckets", "attention.relative_buckets_count")
-    )
-    max_distance: PositiveInt = Field(128, validation_alias="relative_attention_max_distance")
-    pad_id: NonNegativeInt = Field(0, validation_alias=AliasChoices("pad_token_id", "tokenizer.ggml.padding_token_id"))
-    end_id: NonNegativeInt = Field(1, validation_alias=AliasChoices("eos_token_id", "tokenizer.ggml.eos_token_id"))
-    feed_forward_proj: str = "relu"
+class T5Settings(Settings):
+    layers: PositiveInt = keys("num_layers", "block_count")
+    width: PositiveInt = keys("d_model", "embedding_length")
+    hidden: PositiveInt = keys("d_ff", "feed_forward_length")
+    heads: PositiveInt = keys("num_heads", "attention.head_count")
+    head_dim: PositiveInt = keys("d_kv", "attention.key_length")
+    eps: float = keys("layer_norm_epsilon", "attention.layer_norm_rms_epsilon", default=1e-6, ge=0)
+    buckets: int = keys("relative_attention_num_buckets", "attention.relative_buckets_count", ge=4)
+    max_distance: PositiveInt = keys("relative_attention_max_distance", default=128)
+    pad_id: NonNegativeInt = keys("pad_token_id", "tokenizer.ggml.padding_token_id", default=0)
+    projection: str = keys("feed_forward_proj")
     dense_act_fn: str | None = None
 
 
-def read_settings(checkpoint: Checkpoint) -> Settings:
-    found = checkpoint.settings
-    architecture = str(found.get("general.architecture" if checkpoint.flavour == "gguf" else "model_type"))
-    if architecture not in _ARCHITECTURES[checkpoint.flavour]:
-        raise ModelFileError(
-            f"{checkpoint.source} has the unsupported architecture {architecture!r}; "
-            f"supported: {', '.join(_ARCHITECTURES[checkpoint.flavour])}"
+class T5(Architecture):
+    NAME, TOKENIZER, MODEL_TYPES = "T5", "t5", ("t5", "mt5", "umt5", "t5encoder")
+    NAMINGS = (
+        Naming(r"encoder\.block\.0\.layer\.0\.SelfAttention\.", "encoder.block.{}.layer.", _HF),
+        Naming(r"enc\.blk\.0\.attn_", "enc.blk.{}.", _LLAMA_CPP, is_llama_cpp=True),
+        Naming(r"blocks\.0\.(pos_embedding\.embedding|ffn\.gate\.0)\.", "blocks.{}.", _WAN),
+    )
+    settings: T5Settings
+
+    def configure(self) -> None:
+        shape = self.checkpoint.shape
+        (buckets, heads), (width, hidden) = shape(self.name("bias_table", 0), 2), shape(self.name("down", 0), 2)
+        is_plain = self.name("wi", 0) in self.checkpoint and self.name("gate", 0) not in self.checkpoint
+        sizes = {"width": width, "hidden": hidden, "heads": heads, "head_dim": shape(self.name("q", 0), 2)[0] // heads}
+        projection = "relu" if is_plain else "gated-gelu"
+        self.settings = s = self.parse(
+            T5Settings, layers=self.count_layers(), buckets=buckets, projection=projection, **sizes
         )
-    given = {key.removeprefix(f"{architecture}."): value for key, value in found.items() if value is not None}
-    if "enc.blk.0.ffn_gate.weight" in checkpoint or architecture in ("mt5", "umt5"):
-        given.setdefault("feed_forward_proj", "gated-gelu")
-    try:
-        settings = Settings.model_validate(given)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise ModelFileError(f"{checkpoint.source} has a bad setting {fault['loc'][0]!r}: {fault['msg']}") from None
-    activation = {"relu": "relu", "gated-gelu": "gelu_new"}.get(settings.feed_forward_proj)
-    if activation is None or settings.dense_act_fn not in (None, activation):
-        named = settings.dense_act_fn or settings.feed_forward_proj
-        raise ModelFileError(
-            f"{checkpoint.source} has the unsupported activation {named!r}; supported: relu, gated-gelu"
-        )
-    return settings
-
-
-class T5Encoder:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self.settings = s = read_settings(checkpoint)
-        is_gguf, inner = checkpoint.flavour == "gguf", s.heads * s.head_dim
-
-        def name(layer: int, part: str) -> str:
-            prefix = f"enc.blk.{layer}" if is_gguf else f"encoder.block.{layer}.layer"
-            return f"{prefix}.{_LAYER_TENSORS[part][is_gguf]}.weight"
-
-        shapes = {"attention_norm": (s.width,), "bias": (s.buckets, s.heads), "ffn_norm": (s.width,)}
-        shapes |= dict.fromkeys("qkv", (inner, s.width)) | {"o": (s.width, inner), "down": (s.width, s.hidden)}
-        shapes |= dict.fromkeys(["wi"] if s.feed_forward_proj == "relu" else ["gate", "up"], (s.hidden, s.width))
-        bias_per_layer = name(1, "bias") in checkpoint if is_gguf else checkpoint.settings["model_type"] == "umt5"
-        tables = ["token_embd.weight"] if is_gguf else ["encoder.embed_tokens.weight", "shared.weight"]
-
-        self._table = next((table for table in tables if table in checkpoint), tables[-1])
-        self._final_norm = "enc.output_norm.weight" if is_gguf else "encoder.final_layer_norm.weight"
-        self._layers: list[dict[str, str]] = []
-        self.weights = {self._table: checkpoint.require(self._table, (None, s.width))}
-        for layer in range(s.layers):
-            names = {part: name(0 if part == "bias" and not bias_per_layer else layer, part) for part in shapes}
-            self.weights |= {names[part]: checkpoint.require(names[part], shape) for part, shape in shapes.items()}
-            self._layers.append(names)
-        self.weights[self._final_norm] = checkpoint.require(self._final_norm, (s.width,))
-        if name(s.layers, "q") in checkpoint:
+        activation = {"relu": "relu", "gated-gelu": "gelu_new"}.get(s.projection)
+        if activation is None or s.dense_act_fn not in (None, activation):
             raise ModelFileError(
-                f"{checkpoint.source} is mislabelled: it has more layers than the {s.layers} it declares"
+                f"{self.checkpoint.source} has the unsupported activation {s.dense_act_fn or s.projection!r}; "
+                "supported: relu, gated-gelu"
             )
-        self.vocabulary = self.weights[self._table].type.shape[0]
+        self._bias_per_layer = self.checkpoint.declared == "umt5" or self.name("bias_table", 1) in self.checkpoint
+        self.checkpoint.require(self.name("bias_table", 0), (s.buckets, s.heads))  # before its size is relied on
 
         # Each side has half the buckets: one for each short distance, then logarithmically wider ones.
         exact = s.buckets // 4
         growth = np.arange(s.buckets // 2 - exact) / (s.buckets // 2 - exact)
         wide = np.ceil(exact * (s.max_distance / exact) ** growth - 1e-9)
         self._bucket_starts = np.concatenate([np.arange(exact), wide])
+        self.horizon = int(self._bucket_starts[-1])
 
     @property
-    def horizon(self) -> int:
-        """From this distance on, all positions look alike."""
-        return int(self._bucket_starts[-1])
+    def pad_id(self) -> int:
+        return self.settings.pad_id
 
-    def forward(self, w: Mapping[str, Tensor], input_ids: Tensor, key_mask: Tensor, lengths: Sequence[int]) -> Tensor:
-        """Hidden states for sequences of `lengths` tokens, packed one after another."""
-        offsets, eps = np.arange(1 - max(lengths), max(lengths)), self.settings.eps
-        buckets = np.searchsorted(self._bucket_starts, abs(offsets), "right") - 1
-        buckets += (offsets > 0) * (self.settings.buckets // 2)
-        biases: dict[str, Tensor] = {}
+    def guess_mask(self, ids: np.ndarray) -> np.ndarray:
+        """The pad ids that end a row are padding."""
+        real = np.logical_or.accumulate(ids[:, ::-1] != self.pad_id, axis=1)[:, ::-1]
+        return real | (np.arange(ids.shape[1]) == 0)
 
-        x = ops.embedding(input_ids, w[self._table])
-        for names in self._layers:
-            layer = {part: w[name] for part, name in names.items()}
-            if names["bias"] not in biases:
-                biases[names["bias"]] = ops.embedding(buckets, layer["bias"])
-            h = ops.rms_norm(x, layer["attention_norm"], eps)
-            q, k, v = (ops.linear(h, layer[part]) for part in "qkv")
-            h = head_ops.attention(q, k, v, biases[names["bias"]], key_mask, lengths=lengths, scale=1.0)
-            x = x + ops.linear(h, layer["o"])
+    def stem_parts(self) -> Parts:
+        name = "encoder.embed_tokens.weight"
+        return {"tokens": (name if name in self.checkpoint else self.name("tokens"), (None, self.settings.width))}
 
-            h = ops.rms_norm(x, layer["ffn_norm"], eps)
-            if "gate" in layer:
-                h = ops.gelu_tanh(ops.linear(h, layer["gate"])) * ops.linear(h, layer["up"])
-            else:
-                h = ops.relu(ops.linear(h, layer["wi"]))
-            x = x + ops.linear(h, layer["down"])
-        return ops.rms_norm(x, w[self._final_norm], eps)
+    def layer_parts(self, index: int) -> Parts:
+        s, inner = self.settings, self.settings.heads * self.settings.head_dim
+        shapes = {
+            "attention_norm": (s.width,),
+            "ffn_norm": (s.width,),
+            "o": (s.width, inner),
+            "down": (s.width, s.hidden),
+        }
+        shapes |= dict.fromkeys("qkv", (inner, s.width))
+        shapes |= dict.fromkeys(["wi"] if s.projection == "relu" else ["gate", "up"], (s.hidden, s.width))
+        table = (self.name("bias_table", index if self._bias_per_layer else 0), (s.buckets, s.heads))
+        return {part: (self.name(part, index), shape) for part, shape in shapes.items()} | {"bias_table": table}
+
+    def head_parts(self) -> Parts:
+        return {"final_norm": (self.name("final_norm"), (self.settings.width,))}
+
+    def layer(self, index: int, w: Weights, x: Tensor, packed: Packed) -> Tensor:
+        def by_offset() -> Tensor:
+            offsets = np.arange(1 - max(packed.lengths), max(packed.lengths))
+            buckets = np.searchsorted(self._bucket_starts, abs(offsets), "right") - 1
+            return ops.embedding(buckets + (offsets > 0) * (self.settings.buckets // 2), w["bias_table"])
+
+        bias = by_offset() if self._bias_per_layer else packed.once("bias", by_offset)
+        h = ops.rms_norm(x, w["attention_norm"], self.settings.eps)
+        q, k, v = (linear(h, w, part) for part in "qkv")
+        x += linear(
+            head_ops.attention(q, k, v, bias, packed.inputs["key_mask"], lengths=packed.lengths, scale=1.0), w, "o"
+        )
+
+        h = ops.rms_norm(x, w["ffn_norm"], self.settings.eps)
+        h = ops.gelu_tanh(linear(h, w, "gate")) * linear(h, w, "up") if "gate" in w else ops.relu(linear(h, w, "wi"))
+        return x + linear(h, w, "down")
+
+    def head(self, w: Weights, x: Tensor, packed: Packed) -> dict[str, Tensor]:
+        return {LAST: ops.rms_norm(x, w["final_norm"], self.settings.eps)}

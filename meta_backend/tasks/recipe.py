@@ -1,38 +1,84 @@
 """A text encoder as far as it can be known without devices: enough to plan it."""
 
 import functools
-import os
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
-from meta_backend.formats.model_source import open_checkpoint
-from meta_backend.formats.tokenizer import TextTokenizer
-from meta_backend.graph.dtypes import F32, I32, TensorType
-from meta_backend.graph.ir import Graph
-from meta_backend.graph.ops import check_ids
+from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.formats.converted_tensor import ConvertedTensor, Weight, converted
+from meta_backend.formats.model_source import Source, open_checkpoint
+from meta_backend.formats.tokenizer import Chat, TextTokenizer
+from meta_backend.formats.tokenizer_source import open_tokenizer
+from meta_backend.graph.dtypes import F32, I32, QUANT_TYPES, TensorType
+from meta_backend.graph.ir import Graph, Role
 from meta_backend.graph.tracing import trace
-from meta_backend.models import t5
+from meta_backend.models.recognition import check_declared, recognise
 from meta_backend.sharding.policy import Policy, Sharding
 from meta_backend.tasks import token_batch
+from meta_backend.tasks.token_batch import TokenBatch
 
-INPUT_NAMES = ("input_ids", "key_mask")
-TYPICAL_TOKENS = 256
-"""The work that placements are fixed for at load."""
+_TYPICAL_TOKENS = 256
 
 
 class EncoderRecipe:
-    def __init__(self, source: str | os.PathLike[str], headers_only: bool = False) -> None:
-        self._checkpoint = open_checkpoint(source, t5.read_settings, headers_only)
-        self.architecture = t5.T5Encoder(self._checkpoint)
-        self.types = {name: weight.type for name, weight in self.architecture.weights.items()}
+    def __init__(
+        self,
+        source: Source | Checkpoint,
+        *,
+        component: str | None = None,
+        tokenizer: Source | None = None,
+        layers: Sequence[int] | None = None,
+        quantize: str | None = None,
+        precision: str = "default",
+        headers_only: bool = False,
+    ) -> None:
+        if quantize is not None and str(quantize).upper() not in QUANT_TYPES:
+            raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(map(str.lower, QUANT_TYPES))}")
+        if not isinstance(source, Checkpoint):
+            source = open_checkpoint(source, component, check_declared, headers_only)
+        self.architecture = architecture = recognise(source, component, layers)
+        self.layers = None if layers is None else architecture.resolve(layers)
+        self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)
+        self.typical_tokens = min(_TYPICAL_TOKENS, architecture.max_tokens or _TYPICAL_TOKENS)
+        """The work that placements are fixed for at load."""
+
+        self._use(architecture.weights)
+        if precision == "exact":  # BF16 would round the product of an FP8 number and its scale
+            scaled = {name: w for name, w in self.weights.items() if isinstance(w, ConvertedTensor) and w.scale}
+            self._use(self.weights | {name: converted(weight, F32) for name, weight in scaled.items()})
+        if quantize:
+            self._use(self.weights | self._quantized(quantize.upper()))
+        self._tokenizer_source = tokenizer
+        if tokenizer is not None:
+            _ = self.tokenizer  # so that a mistake is reported before the weights load
 
     @functools.cached_property
     def tokenizer(self) -> TextTokenizer:
-        return self._checkpoint.open_tokenizer()
+        return open_tokenizer(self.architecture.checkpoint, self._tokenizer_source, self.architecture.TOKENIZER)
+
+    @property
+    def text_pad_id(self) -> int:
+        roles = ("pad_token", "eos_token") if self.architecture.TOKENIZER == "decoder" else ("pad_token",)
+        return next((i for i in map(self.tokenizer.special_id, roles) if i is not None), self.architecture.pad_id)
+
+    def token_limit(self, pad_to: int | None) -> int | None:
+        token_batch.check_length(pad_to, most=self.architecture.max_tokens)
+        return pad_to or self.architecture.max_tokens
+
+    def tokenize(self, prompt: str, label: str, limit: int | None, chat: Chat) -> tuple[list[int], int]:
+        ids, length = self.tokenizer.encode(prompt, label, limit, chat)
+        if not ids:
+            raise InputError(f"{label} has no tokens, and this model adds none of its own; give it text, or use chat")
+        token_batch.check_length(len(ids), f"the length of {label}")
+        if (largest := max(*ids, self.text_pad_id)) >= self.architecture.vocabulary:
+            raise InputError(
+                f"the tokenizer gave id {largest} for {label}, but the model has only {self.architecture.vocabulary}; "
+                "give its own tokenizer with tokenizer= (--tokenizer)"
+            )
+        return ids, length
 
     def batch(
         self,
@@ -40,25 +86,51 @@ class EncoderRecipe:
         input_ids: ArrayLike | None = None,
         attention_mask: ArrayLike | None = None,
         pad_to: int | None = None,
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Padded ids, and the mask that marks the real ones."""
-        settings, vocabulary = self.architecture.settings, self.architecture.vocabulary
-        token_batch.check_length(pad_to)
-        if prompts is None and input_ids is not None:
-            return token_batch.from_ids(input_ids, attention_mask, pad_to, settings.pad_id, vocabulary)
+        chat: Chat = False,
+    ) -> TokenBatch:
+        limit = self.token_limit(pad_to)
+        if prompts is None and input_ids is not None and chat is False:
+            return token_batch.from_ids(input_ids, attention_mask, pad_to, self.architecture)
         if input_ids is not None or attention_mask is not None or not isinstance(prompts, Iterable):
             raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
         texts = [prompts] if isinstance(prompts, str) else list(prompts)
         if not texts:
             raise InputError("there are no prompts; give at least one")
-        ids, mask = token_batch.from_tokens(self.tokenizer.encode(texts), pad_to, settings.pad_id, settings.end_id)
-        check_ids("the tokenizer's output", ids, vocabulary)
-        return ids, mask
+        rows = [self.tokenize(text, f"prompt {index}", limit, chat) for index, text in enumerate(texts)]
+        if cut := [(f"prompt {index}", length) for index, (ids, length) in enumerate(rows) if length > len(ids)]:
+            token_batch.warn_of_truncation(len(cut), len(rows), cut[0], limit, self.architecture.max_tokens)
+        return token_batch.from_tokens(rows, pad_to, self.text_pad_id)
+
+    def wanted(self, layers: Sequence[int] | None) -> list[int] | None:
+        """The hidden states to return: those asked for now, or else at load."""
+        return self.layers if layers is None else self.architecture.resolve(layers)
 
     def sharding(self, policy: Policy, devices: int) -> Sharding:
-        return Sharding(policy, self.types, INPUT_NAMES, devices)
+        return Sharding(policy, self.types, self.input_names, devices)
 
-    def trace(self, lengths: Sequence[int]) -> tuple[Graph, Any]:
+    def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
         rows = (sum(lengths),)
-        inputs = {name: TensorType(rows, dtype) for name, dtype in zip(INPUT_NAMES, (I32, F32), strict=True)}
-        return trace(functools.partial(self.architecture.forward, lengths=lengths), self.types, inputs)
+        types = (TensorType(rows, I32), TensorType(rows, F32), TensorType((len(lengths),), I32))
+        forward = functools.partial(self.architecture.forward, lengths=lengths, wanted=wanted or self.layers or ())
+        return trace(forward, self.types, dict(zip(self.input_names, types, strict=False)))
+
+    def _use(self, weights: dict[str, Weight]) -> None:
+        self.weights, self.types = weights, {name: weight.type for name, weight in weights.items()}
+
+    def _quantized(self, type_name: str) -> dict[str, Weight]:
+        """Matrices get the type, or Q8_0 if its blocks do not fit their rows. The token table gets Q8_0."""
+        matrices = [name for name, role in self.trace([1])[0].weights if role is Role.MATMUL]
+        if found := next((name for name in matrices if self.types[name].dtype.block > 1), None):
+            raise InputError(
+                f"{found!r} is already {self.types[found].dtype}, and quantizing it again would add to its error; "
+                "leave quantize out, or give a file of floats"
+            )
+        choices = dict.fromkeys(matrices, (type_name, "Q8_0")) | {self.architecture.token_table: ("Q8_0",)}
+        result: dict[str, Weight] = {}
+        for name, preferred in choices.items():
+            fitting = [
+                QUANT_TYPES[each] for each in preferred if self.types[name].shape[1] % QUANT_TYPES[each].block == 0
+            ]
+            if fitting and self.types[name].dtype.block == 1:
+                result[name] = converted(self.weights[name], fitting[0])
+        return result

@@ -1,8 +1,7 @@
 """Encoding text on a mesh."""
 
 import functools
-import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,19 +12,32 @@ from meta_backend.cluster.model import Compiled, Progress
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
+from meta_backend.formats.model_source import Source
+from meta_backend.formats.tokenizer import Chat
 from meta_backend.sharding.policy import Policy
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.recipe import INPUT_NAMES, TYPICAL_TOKENS, EncoderRecipe
+from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.token_batch import TokenBatch
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Encoding:
-    last_hidden_state: np.ndarray
-    """float32 [batch, tokens, width]"""
+    """Floats are float32. A field that the model lacks, or that needs a layer which did not run, is None."""
+
+    last_hidden_state: np.ndarray | None = None
+    """[batch, tokens, width], after the final norm."""
+    hidden_states: np.ndarray | None = None
+    """[layers, batch, tokens, width], in the order of `layers`."""
+    pooler_output: np.ndarray | None = None
+    """[batch, width]: CLIP's last hidden state at the end token."""
+    text_embeds: np.ndarray | None = None
+    """[batch, projection]: that, projected."""
     input_ids: np.ndarray
     """int64 [batch, tokens]"""
     attention_mask: np.ndarray
     """int64 [batch, tokens]: 0 for padding, whether or not it was masked."""
+    truncated: np.ndarray
+    """bool [batch]"""
 
 
 class TextEncoder:
@@ -40,8 +52,8 @@ class TextEncoder:
         progress: Progress | None = None,
     ) -> None:
         self._recipe = recipe
-        self._model = mesh._shard(recipe.architecture.weights, INPUT_NAMES, policy, options)
-        self._typical = self._compiled((TYPICAL_TOKENS,))
+        self._model = mesh._shard(recipe.weights, recipe.input_names, policy, options)
+        self._typical = self._compiled((recipe.typical_tokens,), recipe.layers)
         self._model.load(self._typical, progress)
 
     def encode(
@@ -53,15 +65,21 @@ class TextEncoder:
         pad_to: int | None = None,
         mask_padding: bool = True,
         zero_padding: bool = False,
+        layers: Sequence[int] | None = None,
+        chat: Chat = False,
     ) -> Encoding:
         """Encode `prompts`, or `input_ids` with an optional `attention_mask`.
 
         Rows are padded to `pad_to` tokens, or else to the longest. A longer prompt is truncated, with a
         warning. With `mask_padding`, no token attends to padding. With `zero_padding`, the padding's own
         hidden states are zeros; otherwise they are what transformers computes.
+
+        `layers` indexes transformers' `hidden_states`, and no layer past the last of them runs. `chat` puts
+        each prompt in the chat template, as the user's turn; a dict gives `system` or the template's options.
         """
-        ids, mask = self._recipe.batch(prompts, input_ids, attention_mask, pad_to)
-        return self._encode(ids, mask, mask_padding, zero_padding)
+        wanted = self._recipe.wanted(layers)
+        batch = self._recipe.batch(prompts, input_ids, attention_mask, pad_to, chat)
+        return self._encode(batch, mask_padding, zero_padding, wanted)
 
     def sleep(self) -> None:
         """Give the devices' memory back. The next call loads the weights again."""
@@ -73,50 +91,79 @@ class TextEncoder:
 
     def _encode(
         self,
-        ids: np.ndarray,
-        mask: np.ndarray,
+        batch: TokenBatch,
         mask_padding: bool,
         zero_padding: bool,
+        wanted: Sequence[int] | None = None,
         timings: list[list[Timing]] | None = None,
     ) -> Encoding:
-        architecture = self._recipe.architecture
-        if not mask_padding:
-            lengths = [ids.shape[1]] * len(ids)
-        elif zero_padding:
+        architecture, (ids, mask, truncated) = self._recipe.architecture, batch
+        pooled = architecture.pooled_positions(ids) if architecture.POOLS else None
+        if mask_padding and zero_padding:
             lengths = [int(np.flatnonzero(row)[-1]) + 1 for row in mask]
+            lengths = lengths if pooled is None else np.maximum(lengths, pooled + 1).tolist()
+        elif mask_padding and (horizon := architecture.horizon):
+            lengths = [token_batch.rows_to_compute(*row, horizon) for row in zip(ids, mask, strict=True)]
         else:
-            lengths = [token_batch.rows_to_compute(*row, architecture.horizon) for row in zip(ids, mask, strict=True)]
+            lengths = [ids.shape[1]] * len(ids)
 
-        states = np.empty((*ids.shape, architecture.settings.width), np.float32)
-        for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths):
-            (packed,) = self._model.run(self._compiled(call.lengths), call.inputs, timings)
-            if packed.size == states.size:
-                states = packed.reshape(states.shape)
-                continue
-            for into, rows in zip(states[call.first :], np.split(packed, np.cumsum(call.lengths)[:-1]), strict=False):
-                into[: len(rows)], into[len(rows) :] = rows, rows[-1]
-        if zero_padding:
-            states[mask == 0] = 0
-        return Encoding(last_hidden_state=states, input_ids=ids, attention_mask=mask)
+        found: dict[str, np.ndarray] = {}
+        for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths, pooled):
+            compiled = self._compiled(call.lengths, wanted)
+            for name, packed in zip(compiled.returned, self._model.run(compiled, call.inputs, timings), strict=True):
+                _unpack(found, name, packed, call, ids.shape)
+        for states in found.values():
+            if zero_padding and states.ndim == 3:
+                states[mask == 0] = 0
+        if wanted:
+            chosen = [found[architecture.state_name(index)] for index in wanted]
+            found["hidden_states"] = np.stack(chosen) if chosen[1:] else chosen[0][None]
+        fields = {name: array for name, array in found.items() if not name.isdigit()}
+        return Encoding(**fields, input_ids=ids, attention_mask=mask, truncated=truncated)
 
-    def _compiled(self, lengths: tuple[int, ...]) -> Compiled:
-        return self._model.compiled(lengths, functools.partial(self._recipe.trace, lengths))
+    def _compiled(self, lengths: tuple[int, ...], wanted: Sequence[int] | None) -> Compiled:
+        states = tuple(sorted(set(wanted or ())))
+        return self._model.compiled((lengths, states), functools.partial(self._recipe.trace, lengths, states))
+
+
+def _unpack(
+    found: dict[str, np.ndarray], name: str, packed: np.ndarray, call: token_batch.PackedCall, shape: tuple[int, ...]
+) -> None:
+    """Put one call's rows in their places. The last row that was computed stands for the rest of its sequence."""
+    if name in ("pooler_output", "text_embeds"):
+        found[name] = np.concatenate([found[name], packed]) if name in found else packed
+    elif len(packed) == shape[0] * shape[1]:
+        found[name] = packed.reshape(*shape, -1)
+    else:
+        if name not in found:
+            found[name] = np.empty((*shape, packed.shape[1]), np.float32)
+        for into, rows in zip(found[name][call.first :], np.split(packed, np.cumsum(call.lengths)[:-1]), strict=False):
+            into[: len(rows)], into[len(rows) :] = rows, rows[-1]
 
 
 def load(
-    model: str | os.PathLike[str],
+    model: Source,
     mesh: Mesh,
     policy: Policy = "auto",
     *,
+    component: str | None = None,
+    tokenizer: Source | None = None,
+    layers: Sequence[int] | None = None,
+    quantize: str | None = None,
     precision: str = "default",
     kernel: str | None = None,
 ) -> TextEncoder:
-    """Load a hub model, a Hugging Face folder or a GGUF file onto `mesh`.
+    """Load a hub model, a folder, or a GGUF or safetensors file onto `mesh`.
 
-    `precision="exact"` keeps all arithmetic in F32. `kernel` pins a matmul kernel, by the name that
-    `meta-backend devices` shows.
+    `component` chooses among the encoders of a pipeline or an all-in-one file, and `tokenizer` supplies
+    one. `layers` is the default for `encode`, and no layer past them is loaded. `quantize`, such as "q8_0",
+    shrinks a file of floats as it loads. `precision="exact"` keeps all arithmetic in F32. `kernel` pins a
+    matmul kernel, by the name that `meta-backend devices` shows.
     """
     if not isinstance(mesh, Mesh):
         raise InputError(f'mesh must be a Mesh, such as Mesh("2xcpu"), not {mesh!r}')
     options = KernelOptions(precision, kernel)
-    return TextEncoder(EncoderRecipe(model), mesh, policy, options)
+    recipe = EncoderRecipe(
+        model, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
+    )
+    return TextEncoder(recipe, mesh, policy, options)

@@ -4,42 +4,54 @@ import numbers
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
 from meta_backend.graph.ops import check_ids
+from meta_backend.models.architecture import Architecture
 
 MAX_TOKENS = 1 << 16
 ROWS_PER_CALL = 4096
 """Bounds the memory for activations. A larger batch takes several calls."""
 
 
-def check_length(length: int | None, name: str = "pad_to") -> None:
-    if length is not None and not (isinstance(length, numbers.Integral) and 1 <= length <= MAX_TOKENS):
-        raise InputError(f"{name} is {length!r}; it must be a whole number of tokens from 1 to {MAX_TOKENS}")
+class TokenBatch(NamedTuple):
+    ids: np.ndarray
+    mask: np.ndarray
+    truncated: np.ndarray
+
+
+def check_length(length: int | None, name: str = "pad_to", most: int | None = None) -> None:
+    most = most or MAX_TOKENS
+    if length is not None and not (isinstance(length, numbers.Integral) and 1 <= length <= most):
+        raise InputError(f"{name} is {length!r}; it must be a whole number of tokens from 1 to {most}")
 
 
 def _pad(rows: Sequence[ArrayLike], lengths: list[int], pad_to: int | None, filler: int) -> np.ndarray:
-    check_length(max(lengths), "the longest prompt's length")
     padded = np.full((len(rows), pad_to or max(lengths)), filler, np.int64)
     for into, row, length in zip(padded, rows, lengths, strict=True):
         into[:length] = row
     return padded
 
 
-def from_tokens(tokens: list[list[int]], pad_to: int | None, pad_id: int, end_id: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and mask for tokenized prompts, which get the end token here."""
-    if pad_to and (cut := [index for index, row in enumerate(tokens) if len(row) >= pad_to]):
-        warnings.warn(
-            f"{len(cut)} of {len(tokens)} prompts were truncated to {pad_to} tokens "
-            f"(prompt {cut[0]} has {len(tokens[cut[0]]) + 1}); raise pad_to to keep them whole",
-            stacklevel=4,
-        )
-    rows = [[*row[: pad_to and pad_to - 1], end_id] for row in tokens]
-    ids = _pad(rows, list(map(len, rows)), pad_to, pad_id)
-    return ids, (np.arange(ids.shape[1]) < np.array([[len(row)] for row in rows])).astype(np.int64)
+def _within(lengths: list[int], tokens: int) -> np.ndarray:
+    return np.asarray(np.arange(tokens) < np.array(lengths)[:, None], np.int64)
+
+
+def warn_of_truncation(count: int, total: int, first: tuple[str, int], limit: int | None, most: int | None) -> None:
+    fix = "the model takes no more" if limit == most else "raise pad_to (--pad-to) to keep them whole"
+    message = f"{count} of {total} prompts were truncated to {limit} tokens ({first[0]} has {first[1]}); {fix}"
+    warnings.warn(message, stacklevel=4)
+
+
+def from_tokens(rows: Sequence[tuple[Sequence[int] | np.ndarray, int]], pad_to: int | None, pad_id: int) -> TokenBatch:
+    """Each row is its ids, and their number before any cut."""
+    lengths = [len(ids) for ids, _ in rows]
+    ids = _pad([ids for ids, _ in rows], lengths, pad_to, pad_id)
+    return TokenBatch(ids, _within(lengths, ids.shape[1]), np.array([whole for _, whole in rows]) > lengths)
 
 
 def _rows(name: str, batch: ArrayLike) -> list[np.ndarray]:
@@ -55,26 +67,26 @@ def _rows(name: str, batch: ArrayLike) -> list[np.ndarray]:
 
 
 def from_ids(
-    input_ids: ArrayLike, attention_mask: ArrayLike | None, pad_to: int | None, pad_id: int, vocabulary: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Ids and mask for the caller's ids. With no mask, the pad ids that end a row count as padding."""
+    input_ids: ArrayLike, attention_mask: ArrayLike | None, pad_to: int | None, model: Architecture
+) -> TokenBatch:
     rows = _rows("input_ids", input_ids)
-    lengths = [len(row) for row in rows]
+    lengths, whole = [len(row) for row in rows], np.zeros(len(rows), bool)
+    check_length(max(lengths), "the longest row of input_ids", model.max_tokens)
     for row in rows:
-        check_ids("input_ids", row, vocabulary)
+        check_ids("input_ids", row, model.vocabulary)
     if pad_to and max(lengths) > pad_to:
         raise InputError(f"input_ids has a row of {max(lengths)} tokens, more than pad_to={pad_to}; raise pad_to")
-    ids = _pad(rows, lengths, pad_to, pad_id)
+    check_ids("the model's pad id", np.array(model.pad_id), model.vocabulary)
+    ids = _pad(rows, lengths, pad_to, model.pad_id)
     if attention_mask is None:
-        real = np.logical_or.accumulate(ids[:, ::-1] != pad_id, axis=1)[:, ::-1]
-        return ids, (real | (np.arange(ids.shape[1]) == 0)).astype(np.int64)
+        return TokenBatch(ids, model.guess_mask(ids) * _within(lengths, ids.shape[1]), whole)
 
     masks = _rows("attention_mask", attention_mask)
     if [len(mask) for mask in masks] != lengths or not all(np.isin(mask, (0, 1)).all() for mask in masks):
         raise InputError("attention_mask must have the shape of input_ids, and hold only 0 and 1")
     if hidden := [index for index, mask in enumerate(masks) if not mask.any()]:
         raise InputError(f"attention_mask hides every token of row {hidden[0]}; keep at least one")
-    return ids, _pad(masks, lengths, pad_to, 0)
+    return TokenBatch(ids, _pad(masks, lengths, pad_to, 0), whole)
 
 
 def rows_to_compute(ids: np.ndarray, mask: np.ndarray, horizon: int) -> int:
@@ -96,8 +108,11 @@ class PackedCall:
     inputs: dict[str, np.ndarray]
 
 
-def pack(ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int]) -> Iterator[PackedCall]:
-    """Join the first `lengths` rows of each sequence end to end. `keys` marks those to attend to."""
+def pack(ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None) -> Iterator[PackedCall]:
+    """Join the first `lengths` rows of each sequence end to end.
+
+    `keys` marks the rows to attend to, and `pooled` gives the one that stands for each sequence.
+    """
     first = 0
     while first < len(lengths):
         stop, rows = first + 1, lengths[first]
@@ -106,5 +121,7 @@ def pack(ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int]) -> Iterator[
         taken = np.arange(ids.shape[1]) < np.array(lengths[first:stop])[:, None]
         key_mask = np.where(keys[first:stop][taken], np.float32(0), np.float32(-np.inf))
         inputs = {"input_ids": ids[first:stop][taken].astype(np.int32), "key_mask": key_mask}
+        if pooled is not None:
+            inputs["pooled_rows"] = (np.cumsum([0, *lengths[first : stop - 1]]) + pooled[first:stop]).astype(np.int32)
         yield PackedCall(first, tuple(lengths[first:stop]), inputs)
         first = stop

@@ -1,0 +1,1 @@
+"""Drop-ins for other libraries. Each needs an optional extra."""

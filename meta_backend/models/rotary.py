@@ -1,0 +1,35 @@
+"""Rotary positions: how fast each pair of a head turns."""
+
+from typing import Literal
+
+import numpy as np
+import pydantic
+from pydantic import PositiveFloat
+
+from meta_backend.models.architecture import keys
+
+
+class Rotation(pydantic.BaseModel, frozen=True, validate_by_name=True):
+    # For text alone, M-RoPE is the default kind.
+    kind: Literal["default", "none", "mrope", "linear", "llama3"] = keys("rope_type", "type", default="default")
+    rope_theta: PositiveFloat
+    partial_rotary_factor: Literal[1] = 1
+    factor: PositiveFloat = 1
+    low_freq_factor: PositiveFloat = 1
+    high_freq_factor: PositiveFloat = 4
+    original_max_position_embeddings: PositiveFloat = 8192
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        plain = self.rope_theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        if self.kind != "llama3":
+            return plain / (self.factor if self.kind == "linear" else 1)
+        # Pairs that turn little within the original context are slowed down, and the quick ones are not.
+        revolutions = self.original_max_position_embeddings * plain / (2 * np.pi)
+        kept = np.interp(revolutions, (self.low_freq_factor, self.high_freq_factor), (0, 1))
+        return np.asarray(plain * (kept + (1 - kept) / self.factor))
+
+
+def turns(positions: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
+    """For `rope`. The angles are rounded to F32, as they were in training."""
+    angles = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))
+    return np.concatenate([np.cos(angles), np.sin(angles)], 1)

@@ -1,0 +1,111 @@
+"""Encodes any number of prompts into one file, in bounded memory."""
+
+import hashlib
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO
+
+import numpy as np
+
+from meta_backend.errors import InputError
+from meta_backend.formats.array_file import ArrayType
+from meta_backend.formats.converted_tensor import ConvertedTensor
+from meta_backend.formats.tokenizer import Chat
+from meta_backend.tasks import token_batch
+from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.token_batch import TokenBatch
+
+# Prompts are sorted by length this many at a time. An unfinished output counts its rows in that order.
+WINDOW = 4096
+_BATCH_TOKENS, _BATCH_BYTES = 2048, 128 << 20
+_FLOAT, _INTEGER, _BOOL = map(np.dtype, ("float32", "int64", "bool"))
+
+
+@dataclass(frozen=True)
+class BulkOptions:
+    pad_to: int | None = None
+    mask_padding: bool = True
+    zero_padding: bool = False
+
+
+class BulkJob:
+    """Tokenizes every prompt into `spool` first, so that a bad one is found before any is encoded."""
+
+    def __init__(
+        self,
+        recipe: EncoderRecipe,
+        prompts: Iterable[tuple[str, str]],
+        chat: Chat,
+        options: BulkOptions,
+        spool: IO[bytes],
+    ) -> None:
+        self._recipe, self._options, self._spool = recipe, options, spool
+        self._digest, limit = hashlib.sha256(), recipe.token_limit(options.pad_to)
+        self.count = longest = truncated = 0
+        first_cut = None
+        for label, prompt in prompts:
+            ids, length = recipe.tokenize(prompt, label, limit, chat)
+            record = np.array([len(ids), length, *ids], np.int32).tobytes()
+            spool.write(record)
+            self._digest.update(record)
+            self.count, longest = self.count + 1, max(longest, len(ids))
+            if length > len(ids):
+                truncated, first_cut = truncated + 1, first_cut or (label, length)
+        if not self.count:
+            raise InputError("there are no prompts; give them as arguments, or with --prompts FILE")
+        if first_cut:
+            token_batch.warn_of_truncation(truncated, self.count, first_cut, limit, recipe.architecture.max_tokens)
+        self.tokens = options.pad_to or longest
+
+    def identity(self, precision: str) -> str:
+        """Equal for jobs that give the same result, on whichever devices."""
+        recipe, options = self._recipe, self._options
+        weights = []
+        for name, weight in sorted(recipe.weights.items()):
+            stored = weight.source if isinstance(weight, ConvertedTensor) else weight
+            weights.append((name, weight.type.dtype.name, getattr(stored, "stamp", None)))
+        choices = (
+            self.tokens,
+            options.mask_padding,
+            options.zero_padding,
+            recipe.layers,
+            recipe.text_pad_id,
+            precision,
+        )
+        return hashlib.sha256(repr((self._digest.hexdigest(), choices, weights)).encode()).hexdigest()
+
+    def arrays(self) -> dict[str, ArrayType]:
+        """The fields of an Encoding of all the prompts, with the main one first."""
+        recipe, rows = self._recipe, (self.count, self.tokens)
+        arrays = {}
+        if recipe.layers:
+            arrays["hidden_states"] = ArrayType(
+                (len(recipe.layers), *rows, recipe.architecture.settings.width), _FLOAT, 1
+            )
+        for name, result in recipe.trace([2])[1].items():
+            if not name.isdigit():  # a pooled result has one row for the two tokens
+                arrays[name] = ArrayType((*rows[: result.shape[0]], result.shape[1]), _FLOAT)
+        arrays |= dict.fromkeys(("input_ids", "attention_mask"), ArrayType(rows, _INTEGER))
+        return arrays | {"truncated": ArrayType((self.count,), _BOOL)}
+
+    def batches(self, done: int = 0) -> Iterator[tuple[list[int], TokenBatch]]:
+        """Prompts of like length, with their places in the input. The first `done` in this order are left out."""
+        most = max(1, _BATCH_BYTES * self.count // sum(array.nbytes for array in self.arrays().values()))
+        skips_padding, records = self._options.mask_padding and self._options.zero_padding, self._records()
+        for start in range(0, self.count, WINDOW):
+            window = list(itertools.islice(records, WINDOW))
+            # Longest first, so that a lack of memory shows at once.
+            order = sorted(range(len(window)), key=lambda index: -len(window[index][0]))[max(done - start, 0) :]
+            while order:
+                tokens = len(window[order[0]][0]) if skips_padding else self.tokens
+                size = min(most, max(1, _BATCH_TOKENS // tokens))
+                taken, order = order[:size], order[size:]
+                batch = token_batch.from_tokens([window[i] for i in taken], self.tokens, self._recipe.text_pad_id)
+                yield [start + index for index in taken], batch
+
+    def _records(self) -> Iterator[tuple[np.ndarray, int]]:
+        self._spool.seek(0)
+        while sizes := self._spool.read(8):
+            kept, length = np.frombuffer(sizes, np.int32).tolist()
+            yield np.frombuffer(self._spool.read(4 * kept), np.int32), length

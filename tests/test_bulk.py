@@ -1,0 +1,116 @@
+"""`encode --prompts` on many prompts: order, memory, truncation, and being killed."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+import tracemalloc
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from seeded_models import reference, seeded
+from support import eventually, relative_error
+from tiny_tokenizers import clip_tokenizer
+
+from meta_backend.cli.main import main
+from meta_backend.tasks import bulk
+from meta_backend.tasks.recipe import EncoderRecipe
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    model, folder = seeded("clip-g"), tmp_path_factory.mktemp("clip")
+    model.save_pretrained(folder)
+    return model, clip_tokenizer(folder), folder
+
+
+def prompts(count):
+    rng = np.random.default_rng(0)
+    return [" ".join(rng.choice(["fox", "snow", "dusk", "old", "red"], rng.integers(1, 13))) for _ in range(count)]
+
+
+def test_every_field_in_input_order_with_truncation_reported(meshes, clip, tmp_path, monkeypatch, capsys):
+    (model, tokenizer, folder), texts = clip, prompts(70)
+    monkeypatch.setattr(bulk, "WINDOW", 32)
+    monkeypatch.setattr(bulk, "_BATCH_TOKENS", 60)
+    (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    meshes(1)  # Ray is up already
+    options = ["--column", "text", "--layers=-2,-1", "--pad-to", "12", "--zero-padding", "--devices", "2xcpu"]
+    assert (
+        main(["encode", str(folder), "--prompts", f"{tmp_path}/p.jsonl", *options, "-o", f"{tmp_path}/o.safetensors"])
+        == 0
+    )
+
+    saved, tokens = (
+        load_file(tmp_path / "o.safetensors"),
+        tokenizer(texts, padding=True, truncation=True, max_length=12),
+    )
+    cut = [len(ids) > 12 for ids in tokenizer(texts).input_ids]
+    assert (saved["input_ids"].tolist(), saved["truncated"].tolist()) == (tokens.input_ids, cut)
+    assert (
+        f"{sum(cut)} of 70 prompts were truncated to 12 tokens (line {cut.index(True) + 1} of"
+        in capsys.readouterr().err
+    )
+    expected, mask = reference(model, tokens.input_ids, tokens.attention_mask), saved["attention_mask"][..., None]
+    assert relative_error(saved["hidden_states"], expected["hidden_states"][-2:] * mask) < 1e-5
+    assert relative_error(saved["last_hidden_state"], expected["last_hidden_state"] * mask) < 1e-5
+    assert relative_error(saved["text_embeds"], expected["text_embeds"]) < 1e-5
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["o.safetensors", "p.jsonl"]
+
+
+def test_it_resumes_after_a_kill_and_spares_the_old_output(clip, tmp_path, capsys):
+    (model, tokenizer, folder), texts = clip, prompts(6000)
+    (tmp_path / "p.txt").write_text("\n".join(texts))
+    output, record = tmp_path / "o.npy", tmp_path / "o.npy.partial.json"
+    output.write_text("old")
+    arguments = ["encode", str(folder), "--prompts", str(tmp_path / "p.txt"), "-o", str(output), "--devices", "cpu"]
+    with subprocess.Popen([sys.executable, "-m", "meta_backend", *arguments], stderr=subprocess.DEVNULL) as first:
+        try:
+            assert eventually(record.exists, 120)
+            first.send_signal(signal.SIGSTOP)
+            assert main(arguments) == 2
+            assert "another process is writing" in capsys.readouterr().err
+        finally:
+            first.kill()
+    done = json.loads(record.read_text())["done"]
+    assert 0 < done < len(texts)
+    assert output.read_text() == "old"
+
+    assert main([*arguments, "--no-mask-padding"]) == 2
+    assert "unfinished work of other prompts, options or weights" in capsys.readouterr().err
+    assert main(arguments) == 0
+    assert f"resuming: {done} of 6000" in capsys.readouterr().err
+    tokens = tokenizer(texts, padding=True)
+    expected = reference(model, tokens.input_ids, tokens.attention_mask)["last_hidden_state"]
+    assert max(map(relative_error, np.load(output), expected)) < 1e-5
+    assert not list(tmp_path.glob("*partial*"))
+
+
+def test_memory_does_not_grow_with_the_prompts_and_batches_are_of_like_length(clip, monkeypatch):
+    recipe, texts = EncoderRecipe(clip[2], tokenizer=clip[2]), prompts(50)
+    monkeypatch.setattr(bulk, "WINDOW", 500)
+
+    def peak(count):
+        tracemalloc.start()
+        with tempfile.TemporaryFile() as spool:
+            stream = (("", texts[index % 50]) for index in range(count))
+            job, seen = bulk.BulkJob(recipe, stream, False, bulk.BulkOptions(zero_padding=True), spool), 0
+            for rows, batch in job.batches():
+                assert (np.diff(batch.mask.sum(1)) <= 0).all()
+                seen += len(rows)
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert seen == count
+        return most
+
+    assert peak(10000) < 1.2 * peak(1000)
+
+
+def test_a_disk_that_is_too_small_is_refused_at_once(small, tmp_path, capsys):
+    (tmp_path / "p.txt").write_text("a\n" * 100_000)
+    arguments = [str(small), "--prompts", str(tmp_path / "p.txt"), "--pad-to", "65536", "--layers", "0,1,2,3,4,5,6,7"]
+    assert main(["encode", *arguments, "-o", str(tmp_path / "o.npy")]) == 2
+    assert "GB free" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["p.txt"]

@@ -1,0 +1,199 @@
+"""Real diffusers pipelines with tiny seeded parts: with our encoders, and with their own."""
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from file_forms import save, tensors_of
+from seeded_models import seeded
+from support import relative_error
+from tiny_tokenizers import clip_tokenizer, qwen_tokenizer
+from transformers import AutoTokenizer
+
+import meta_backend as mb
+
+PROMPTS = ["a red fox in the snow!", "the old lighthouse"]
+NEGATIVE = {"negative_prompt": ["", "dusk"]}
+SD3 = NEGATIVE | {"prompt_2": None, "prompt_3": None}
+
+
+def t5_parts(small, suffix="", name="t5"):
+    return {
+        f"text_encoder{suffix}": seeded(name, vocab_size=32128),
+        f"tokenizer{suffix}": AutoTokenizer.from_pretrained(small),
+    }
+
+
+def clip_parts(suffix="", name="clip-l"):
+    tokenizer = clip_tokenizer(pad_token="!" if suffix else "<|endoftext|>")
+    return {f"text_encoder{suffix}": seeded(name, intermediate_size=96 + len(suffix)), f"tokenizer{suffix}": tokenizer}
+
+
+def flux(small):
+    torch.manual_seed(0)
+    transformer = diffusers.FluxTransformer2DModel(
+        in_channels=4, num_layers=1, num_single_layers=1, attention_head_dim=16, num_attention_heads=2,
+        joint_attention_dim=64, pooled_projection_dim=64, axes_dims_rope=(4, 4, 8),
+    )  # fmt: skip
+    vae = diffusers.AutoencoderKL(block_out_channels=(4,), latent_channels=1, norm_num_groups=1, shift_factor=0.1)
+    parts = {"scheduler": diffusers.FlowMatchEulerDiscreteScheduler(), "vae": vae, "transformer": transformer}
+    return diffusers.FluxPipeline(**parts, **clip_parts(), **t5_parts(small, "_2"))
+
+
+def build(family, small):
+    if family == "Flux":
+        return flux(small)
+    parts = {
+        "vae": None,
+        "scheduler": None,
+        "unet" if "XL" in family or family == "StableDiffusion" else "transformer": None,
+    }
+    if family == "StableDiffusion3":
+        parts |= clip_parts("", "clip-g") | clip_parts("_2", "clip-g") | t5_parts(small, "_3")
+        parts["text_encoder_3"] = seeded("t5", vocab_size=32128, d_model=160)
+    elif family == "StableDiffusionXL":
+        parts |= clip_parts() | clip_parts("_2", "clip-g")
+    elif family == "Wan":
+        parts |= t5_parts(small, name="umt5")
+    else:
+        name, layers = {"QwenImage": ("qwen2.5-vl", 3), "Flux2Klein": ("qwen3", 28)}.get(family, ("qwen3", 3))
+        parts |= {"text_encoder": seeded(name, num_hidden_layers=layers), "tokenizer": qwen_tokenizer()}
+    return getattr(diffusers, f"{family}Pipeline")(**parts)
+
+
+@torch.no_grad()
+def embeddings(pipeline, **options):
+    def leaves(item):
+        return [leaf for part in item for leaf in leaves(part)] if isinstance(item, list | tuple) else [item]
+
+    return [leaf for leaf in leaves(pipeline.encode_prompt(list(PROMPTS), **options)) if leaf is not None]
+
+
+def assert_same(found, expected):
+    assert [(x.shape, x.dtype) for x in found] == [(x.shape, x.dtype) for x in expected]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert relative_error(ours.numpy(), theirs.numpy()) < 1e-4 if theirs.any() else not ours.any()
+
+
+def sharded(pipeline):
+    return [name for name, part in pipeline.components.items() if type(part).__name__ == "ShardedEncoder"]
+
+
+@pytest.mark.parametrize(
+    ("family", "calls", "largest"),
+    [
+        ("Flux", [{}], "text_encoder_2"),
+        ("StableDiffusion3", [SD3, SD3 | {"clip_skip": 1}], "text_encoder_3"),
+        ("StableDiffusionXL", [NEGATIVE, NEGATIVE | {"clip_skip": 1}], "text_encoder_2"),
+        ("Wan", [NEGATIVE], "text_encoder"),
+        ("ZImage", [NEGATIVE], "text_encoder"),
+        ("Flux2Klein", [{}, {"text_encoder_out_layers": (2, 9)}], "text_encoder"),
+        ("QwenImage", [{}], "text_encoder"),
+    ],
+)
+def test_encode_prompt(meshes, small, family, calls, largest):
+    pipeline = build(family, small)
+    expected = [embeddings(pipeline, **options) for options in calls]
+    assert sharded(mb.shard_pipeline(pipeline, meshes(2), policy="tensor")) == [largest]
+    everything = mb.shard_pipeline(build(family, small), meshes(2), "all", policy="tensor")
+    assert sharded(everything) == [name for name in everything.components if name.startswith("text_encoder")]
+    for options, theirs in zip(calls, expected, strict=True):
+        assert_same(embeddings(everything, **options), theirs)
+
+
+def test_stable_diffusion_1_norms_its_skipped_state(meshes):
+    unused = dict.fromkeys(("vae", "unet", "scheduler", "safety_checker", "feature_extractor"))
+    pipeline = diffusers.StableDiffusionPipeline(**unused, **clip_parts(), requires_safety_checker=False)
+    ids = pipeline.tokenizer(PROMPTS, padding="max_length", return_tensors="pt").input_ids
+    with torch.no_grad():
+        model = pipeline.text_encoder
+        expected = model.final_layer_norm(model(ids, output_hidden_states=True).hidden_states[-2])
+    options = {"device": "cpu", "num_images_per_prompt": 1, "do_classifier_free_guidance": False, "clip_skip": 1}
+    assert_same(embeddings(mb.shard_pipeline(pipeline, meshes(2)), **options), [expected])
+
+
+def image(pipeline, prompt=PROMPTS[0]):
+    options = {"height": 16, "width": 16, "num_inference_steps": 2, "output_type": "np"}
+    return pipeline(prompt, generator=torch.Generator().manual_seed(0), **options).images
+
+
+def test_the_same_image_also_when_offloading(meshes, small):
+    expected, other = image(flux(small)), image(flux(small), PROMPTS[1])
+    bound = min(1e-4, abs(other - expected).max() / 50)
+    offloaded_later, offloaded_first = mb.shard_pipeline(flux(small), meshes(2), "all"), flux(small)
+    np.testing.assert_allclose(image(offloaded_later), expected, atol=bound)
+    for pipeline in (offloaded_later, offloaded_first):
+        pipeline.enable_model_cpu_offload(device="cpu")
+    for pipeline in (offloaded_later, mb.shard_pipeline(offloaded_first, meshes(2))):
+        assert pipeline.text_encoder_2._hf_hook
+        for _ in range(2):
+            np.testing.assert_allclose(image(pipeline), expected, atol=bound)
+
+
+def test_an_encoder_that_was_never_loaded_or_comes_from_another_file(meshes, small, tmp_path):
+    original = flux(small)
+    original.save_pretrained(tmp_path / "flux")
+    file = save(tensors_of(original.text_encoder_2), tmp_path / "t5xxl.safetensors")
+    for encoders in (None, {"text_encoder_2": file}):
+        pipeline = diffusers.FluxPipeline.from_pretrained(tmp_path / "flux", text_encoder_2=None)
+        assert_same(embeddings(mb.shard_pipeline(pipeline, meshes(2), encoders)), embeddings(original))
+    assert embeddings(pipeline.to(torch.bfloat16))[0].dtype == torch.bfloat16
+    for encoders, message in (("vae", "this pipeline has"), ("text_encoder_2", "sharded already")):
+        with pytest.raises(mb.InputError, match=message):
+            mb.shard_pipeline(pipeline, meshes(2), encoders)
+
+
+def lora(layer, inputs, outputs, names=("lora_A", "lora_B")):
+    generator = torch.Generator().manual_seed(0)
+    shapes = dict(zip(names, [(2, inputs), (outputs, 2)], strict=True))
+    return {f"{layer}.{name}.weight": torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+
+
+FOR_DENOISER = lora("transformer.transformer_blocks.0.attn.to_q", 32, 32)
+FOR_CLIP = lora("text_encoder.text_model.encoder.layers.0.self_attn.q_proj", 64, 64)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        FOR_CLIP,
+        lora("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", 64, 64),
+        lora("lora_te3_encoder_block_0_layer_0_SelfAttention_q", 64, 64, ("lora_down", "lora_up")),
+        lora(
+            "text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.q", 64, 64, ("lora_down", "lora_up")
+        ),
+    ],
+    ids=["clip", "t5", "kohya", "comfy"],
+)
+def test_a_lora_for_a_sharded_encoder_is_refused_whole(meshes, small, tmp_path, keys):
+    pipeline = mb.shard_pipeline(flux(small), meshes(2), "all")
+    with pytest.raises(mb.InputError, match=r"this LoRA changes text_encoder.*fuse_lora"):
+        pipeline.load_lora_weights(save(FOR_DENOISER | keys, tmp_path / "lora.safetensors"))
+    assert not pipeline.get_active_adapters()
+
+
+def test_adapters_that_are_fused_first_or_aimed_elsewhere_apply(meshes, small):
+    plain, adapted = embeddings(flux(small)), flux(small)
+    adapted.load_lora_weights(FOR_DENOISER | FOR_CLIP)
+    expected = embeddings(adapted)
+    assert relative_error(expected[1].numpy(), plain[1].numpy()) > 1e-2
+    with pytest.raises(mb.InputError, match="still separate"):
+        mb.shard_pipeline(adapted, meshes(2), "all")
+    assert not sharded(adapted)
+    adapted.fuse_lora(components=["text_encoder"])
+    adapted.unload_lora_weights()
+    assert_same(embeddings(mb.shard_pipeline(adapted, meshes(2), "all")), expected)
+
+    elsewhere = mb.shard_pipeline(flux(small), meshes(2))
+    elsewhere.load_lora_weights(FOR_DENOISER | FOR_CLIP)
+    assert_same(embeddings(elsewhere), expected)
+
+
+def test_textual_inversion_applies_before_and_is_refused_after(meshes, small):
+    pipeline = flux(small)
+    pipeline.load_textual_inversion({"lighthouse": torch.ones(64)})
+    expected, tokens = embeddings(pipeline), len(pipeline.tokenizer)
+    assert_same(embeddings(mb.shard_pipeline(pipeline, meshes(2), "all")), expected)
+    with pytest.raises(mb.InputError, match="textual inversion cannot change a sharded encoder"):
+        pipeline.load_textual_inversion({"<new>": torch.ones(64)})
+    assert len(pipeline.tokenizer) == tokens
