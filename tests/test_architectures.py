@@ -100,7 +100,7 @@ def test_clip_takes_77_tokens_and_finds_its_own_padding(saved):
 @pytest.mark.parametrize(
     ("name", "ratios", "queries", "keys"),
     [
-        ("llama", [1, 1, 1], (32, 32, 0), (16, 16, 0)),
+        ("llama", [1, 1, 1], (32, 0, 32), (16, 0, 16)),
         ("llama", [30, 25], (32, 32), (16, 16)),
         ("one-key-head", [1, 1], (32, 32), None),
     ],

@@ -1,5 +1,7 @@
 """Real diffusers pipelines with tiny seeded parts: with our encoders, and with their own."""
 
+import copy
+
 import diffusers
 import numpy as np
 import pytest
@@ -66,7 +68,9 @@ def embeddings(pipeline, **options):
     def leaves(item):
         return [leaf for part in item for leaf in leaves(part)] if isinstance(item, list | tuple) else [item]
 
-    return [leaf for leaf in leaves(pipeline.encode_prompt(list(PROMPTS), **options)) if leaf is not None]
+    return [
+        leaf for leaf in leaves(pipeline.encode_prompt(list(PROMPTS), **copy.deepcopy(options))) if leaf is not None
+    ]
 
 
 def assert_same(found, expected):

@@ -11,7 +11,7 @@ from seeded_models import seeded
 from sentencepiece import sentencepiece_model_pb2
 from support import download
 from tiny_tokenizers import CORPUS, clip_tokenizer, qwen_tokenizer
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import meta_backend as mb
 from meta_backend.tasks.recipe import EncoderRecipe
@@ -88,7 +88,8 @@ def bpe_metadata(tokenizer, family):
 )
 def test_decoders_and_their_chat_templates(decoder, tmp_path, family, source):
     folder = download("HuggingFaceTB/SmolLM2-135M-Instruct") if family == "smollm" else tmp_path
-    expected = AutoTokenizer.from_pretrained(folder) if family == "smollm" else qwen_tokenizer(folder)
+    # AutoTokenizer would drop the step of SmolLM's tokenizer.json that isolates digits.
+    expected = PreTrainedTokenizerFast.from_pretrained(folder) if family == "smollm" else qwen_tokenizer(folder)
     if source == "vocab.json":
         (folder / "tokenizer.json").unlink()
     if source == "gguf":

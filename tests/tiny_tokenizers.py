@@ -1,5 +1,6 @@
 """Byte-level tokenizers of a few hundred tokens, as transformers' own classes and as diffusers stores them."""
 
+import functools
 import json
 
 import tokenizers
@@ -9,10 +10,12 @@ from seeded_models import VOCABULARY
 CORPUS = ["a red fox in the snow, at dusk!", "the old lighthouse's keeper isn't there in 2024", "fox fox snow snow"] * 3
 CHAT = (
     "{% for m in messages %}\n<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\n"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}{% if enable_thinking is false %}<think>{% endif %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    "{% if enable_thinking is false %}<think>{% endif %}"
 )
 
 
+@functools.cache  # training breaks its ties at random
 def _train(size, suffix=""):
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -37,12 +40,12 @@ def _save(tokenizer, vocabulary, merges, folder):
 
 def clip_tokenizer(folder=None, pad_token="<|endoftext|>"):
     vocabulary, merges = _train(VOCABULARY - 2, "</w>")
-    vocabulary |= {"<|startoftext|>": VOCABULARY - 2, "<|endoftext|>": VOCABULARY - 1}
+    vocabulary = vocabulary | {"<|startoftext|>": VOCABULARY - 2, "<|endoftext|>": VOCABULARY - 1}
     tokenizer = transformers.CLIPTokenizer(vocabulary, merges, pad_token=pad_token, model_max_length=77)
     return _save(tokenizer, vocabulary, merges, folder)
 
 
 def qwen_tokenizer(folder=None):
     vocabulary, merges = _train(VOCABULARY - 1)
-    vocabulary |= {"<|endoftext|>": VOCABULARY - 1}
+    vocabulary = vocabulary | {"<|endoftext|>": VOCABULARY - 1}
     return _save(transformers.Qwen2Tokenizer(vocabulary, merges, chat_template=CHAT), vocabulary, merges, folder)

@@ -20,7 +20,7 @@ from meta_backend.device.matmul_kernels import KERNELS, Kernel
 from meta_backend.device.open_backend import open_backend
 from meta_backend.device.weights import store
 from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, DType
+from meta_backend.graph.dtypes import F32, QUANT_TYPES, WEIGHT_TYPES, DType
 from meta_backend.graph.ir import Node, Role, Value
 from meta_backend.native import ggml
 from meta_backend.sharding.program import Compute, Program
@@ -31,8 +31,14 @@ _TIMING_ROUNDS = 5
 _CONTENDER_RATIO = 1.5
 
 
-def quantize(array: np.ndarray, dtype: DType) -> ArrayTensor:
-    return ArrayTensor.from_bytes(ggml.quantize(array, dtype.ggml_type), array.shape, dtype)
+def _weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarray:
+    if dtype.block == 1 or dtype.name in QUANT_TYPES:
+        return ggml.quantize(rng.standard_normal((_DISTINCT_ROWS, depth), np.float32) / 32, dtype.ggml_type)
+    # The IQ quantizers take many seconds to start. Any bytes will do, with a modest F16 scale.
+    blocks = rng.integers(256, size=(_DISTINCT_ROWS, depth // dtype.block, dtype.block_bytes), dtype=np.uint8)
+    exponent_at = -1 if dtype.name == "IQ1_M" else 1
+    blocks[..., exponent_at] = blocks[..., exponent_at] & 0x0F | 0x10
+    return blocks.reshape(_DISTINCT_ROWS, -1)
 
 
 def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], Reply]:
@@ -66,7 +72,7 @@ def _say(**message: object) -> None:
 
 def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: list[str]) -> dict[str, object]:
     rng = np.random.default_rng(0)
-    distinct = quantize(rng.standard_normal((_DISTINCT_ROWS, depth), np.float32) / 32, dtype).data
+    distinct = _weight_rows(rng, dtype, depth)
     order = rng.integers(_DISTINCT_ROWS, size=rows)
     weight, x = ArrayTensor.from_bytes(distinct[order], (rows, depth), dtype), _activations(rng, depth)
     expected = (x.astype(np.float64) @ gguf.dequantize(distinct, dtype.ggml_type).T)[:, order]

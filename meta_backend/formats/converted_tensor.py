@@ -22,9 +22,10 @@ def _fp8_values(dtype: DType) -> np.ndarray:
     """Of each of the 256 codes. E5M2 is the upper byte of an F16, and E4M3 is one with a smaller bias."""
     codes = np.arange(256, dtype=np.uint16)
     if dtype.name == "F8_E5M2":
-        return (codes << 8).view(np.float16).astype(np.float32)
-    values = ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16).astype(np.float32) * 256
-    return np.where(codes & 127 == 127, np.float32(np.nan), values)
+        values, last_number = (codes << 8).view(np.float16), 124
+    else:
+        values, last_number = ((codes & 128) << 8 | (codes & 127) << 7).view(np.float16) * np.float32(256), 126
+    return np.where(codes & 127 > last_number, np.float32(np.nan), values)
 
 
 @dataclass(frozen=True)

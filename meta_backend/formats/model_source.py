@@ -51,7 +51,6 @@ def open_checkpoint(
             checkpoint := Checkpoint(str(path), folder.json(CONFIG) or {}, folder, is_loose_file=True), path
         )
         return checkpoint
-    if kind == signature.PICKLE:
-        raise ModelFileError(f"{path} is {kind}; {signature.PICKLE_ADVICE}")
+    advice = signature.PICKLE_ADVICE if kind == signature.PICKLE else "give a GGUF or safetensors file, or a folder"
     label = " is mislabelled: it" if path.suffix in (".gguf", ".safetensors") else ""
-    raise ModelFileError(f"{path}{label} is {kind}; give a GGUF or safetensors file, or a Hugging Face folder")
+    raise ModelFileError(f"{path}{label} is {kind}; {advice}")

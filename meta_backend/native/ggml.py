@@ -64,7 +64,6 @@ _SIGNATURES = {
     "nbytes": "zp",
     "get_data": "pp",
     "quantize_chunk": "zipplllp",
-    "quantize_requires_imatrix": "bi",
     "row_size": "zil",
     "set_input": "vp",
     "set_output": "vp",
@@ -215,9 +214,8 @@ def to_float_function(ggml_type: int) -> Pointer | None:
 def quantize(rows: np.ndarray, ggml_type: int) -> np.ndarray:
     """The bytes of a matrix in one of ggml's types. Other threads may run meanwhile."""
     source, (count, depth) = np.ascontiguousarray(rows, np.float32), rows.shape
-    data, importance = np.empty((count, gg.row_size(ggml_type, depth)), np.uint8), np.ones(depth, np.float32)
-    given = importance.ctypes.data if gg.quantize_requires_imatrix(ggml_type) else None
-    gg.quantize_chunk(ggml_type, source.ctypes.data, data.ctypes.data, 0, count, depth, given)
+    data = np.empty((count, gg.row_size(ggml_type, depth)), np.uint8)
+    gg.quantize_chunk(ggml_type, source.ctypes.data, data.ctypes.data, 0, count, depth, None)
     return data
 
 
