@@ -31,7 +31,7 @@ class Entry(NamedTuple):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--models", nargs="+", default=["flan-t5-base", "xxl-2"], help="xxl-N is N seeded layers in T5-XXL's shape")
+    add("--models", nargs="+", default=["flan-t5-base", "xxl-2"], help="or N seeded layers: xxl-N, qwen3-N, clip-N")
     add("--types", nargs="+", default=["F32", "Q8_0", "Q4_K_M"], choices=FLOAT_TYPES + QUANT_TYPES, help="of weights")
     add("--tokens", nargs="+", type=int, default=[77, 256, 512], help="in each prompt, at most 512")
     add("--batch", nargs="+", type=int, default=[1, 8], help="prompts in each call")
@@ -53,8 +53,10 @@ def entries(files, arguments):
         # Without hardware for it, PyTorch's BF16 is several times slower than its F32.
         if machine.has_bf16():
             yield Entry("transformers", "BF16", "pytorch", {"path": folder, "threads": cores, "dtype": "bfloat16"})
-    for name in arguments.types:
-        path = str(files.gguf(name))
+    if files.family in ("qwen3", "clip"):  # the others are set up for T5, and llama.cpp lacks CLIP's text model
+        peers = [peer for peer in peers if (peer, files.family) == ("llama.cpp", "qwen3")]
+    for name in ["F32"] if files.family == "clip" else arguments.types:
+        path = folder if files.family == "clip" else str(files.gguf(name))
         for layout in arguments.layouts or [f"1x{cores}", f"2x{max(1, cores // 2)}"]:
             devices, threads = map(int, layout.split("x"))
             yield Entry(report.OURS, name, "ours", {"path": path, "devices": devices, "threads": threads})
@@ -80,8 +82,11 @@ def peak_for(type_name, peaks):
 
 def measure(files, arguments, cores, peaks, failures):
     """Yields the model's rows so far, after each turn."""
-    shapes = [(batch, tokens) for batch in sorted(arguments.batch) for tokens in sorted(arguments.tokens)]
-    inputs = [np.random.default_rng(shape).integers(3, 32000, shape) for shape in shapes]
+    lengths = {min(tokens, files.config.get("max_position_embeddings", tokens)) for tokens in arguments.tokens}
+    shapes = [(batch, tokens) for batch in sorted(arguments.batch) for tokens in sorted(lengths)]
+    inputs = [
+        np.random.default_rng(shape).integers(3, min(32000, files.config["vocab_size"]), shape) for shape in shapes
+    ]
     field = [(entry, []) for entry in entries(files, arguments)]
     for turn in range(arguments.rounds):
         for entry, outcomes in field:

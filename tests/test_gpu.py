@@ -6,11 +6,16 @@ import time
 
 import numpy as np
 import pytest
+from file_forms import save_llama_cpp_decoder
 from packed_weights import quantized
 from random_programs import RandomProgram
+from seeded_models import reference, sample_batch, seeded
 from support import (
+    CODEBOOK_TYPES,
+    QUANT_TYPES,
     ROOT,
     WEIGHT_TYPES,
+    quantize,
     relative_error,
     run_python,
     save_seeded_t5,
@@ -20,7 +25,9 @@ from support import (
 
 import meta_backend as mb
 from meta_backend.cluster.devices import parse_devices
-from meta_backend.native import ggml, gpus
+from meta_backend.formats.lazy_tensor import ArrayTensor
+from meta_backend.graph import dtypes
+from meta_backend.native import cuda, cuda_kernels, ggml, gpus
 from meta_backend.sharding import planner
 
 CARDS = {gpu.name: gpu for gpu in gpus.usable_gpus()}
@@ -83,7 +90,72 @@ def test_t5_in_bf16_errs_at_most_a_quarter_more_than_transformers_in_bf16(mesh, 
         assert relative_error(found, expected) <= 1.25 * theirs
 
 
-@pytest.mark.parametrize("type_name", WEIGHT_TYPES)
+WIDE = {"hidden_size": 256, "intermediate_size": 512}
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("clip-g", WIDE | {"max_position_embeddings": 150}),
+        ("qwen3", WIDE | {"head_dim": 128}),
+        ("qwen2.5-vl", {}),
+        ("gemma3", WIDE | {"head_dim": 64, "num_key_value_heads": 1, "sliding_window": 70}),
+    ],
+)
+def test_other_architectures_in_f32_and_in_bf16(mesh, tmp_path, name, settings):
+    import torch
+
+    model, (ids, mask) = seeded(name, **settings).bfloat16(), sample_batch(150)
+    model.save_pretrained(tmp_path)
+    theirs, expected = (
+        reference(model, ids, mask),
+        reference(type(model).from_pretrained(tmp_path, dtype=torch.float32), ids, mask),
+    )
+    exact = mb.load(tmp_path, mesh, "tensor", precision="exact")
+    fast = mb.load(tmp_path, mesh, "tensor", kernel="cublas-bf16" if mesh.devices[0] == "cuda:0" else None)
+    for _ in range(2):
+        found = [each.encode(input_ids=ids, attention_mask=mask, layers=range(4)) for each in (exact, fast)]
+        for field, array in expected.items():
+            assert relative_error(getattr(found[0], field), array) < 1e-4, field
+            assert relative_error(getattr(found[1], field), array) <= 1.25 * relative_error(theirs[field], array), field
+
+
+def test_adjacent_rope_pairs(mesh, tmp_path):
+    model, (ids, mask) = seeded("llama"), sample_batch()
+    encoder = mb.load(save_llama_cpp_decoder(model, tmp_path / "m.gguf", "llama"), mesh, "tensor")
+    found = encoder.encode(input_ids=ids, attention_mask=mask).last_hidden_state
+    assert relative_error(found, reference(model, ids, mask)["last_hidden_state"]) < 1e-4
+
+
+@needing("cuda")
+def test_decoding_inside_the_matmul():
+    if cuda.compute_capability() != cuda_kernels.HOPPER:
+        pytest.skip("needs a Hopper GPU")
+
+    def block(w, x):
+        doubled = x * 2
+        gated = mb.ops.gelu_tanh(mb.ops.linear(x, w["gate"])) * mb.ops.linear(x, w["up"])
+        return gated, *(mb.ops.linear(doubled, w[name]) for name in "abc")
+
+    rng, rows = np.random.default_rng(0), {"gate": 200, "up": 200, "a": 9000, "b": 1, "c": 129}
+    with mb.Mesh("cuda:0") as mesh:
+        for type_name in QUANT_TYPES:
+            some, order = rng.normal(size=(64, 2048)) / 45, {name: rng.integers(64, size=n) for name, n in rows.items()}
+            data, values = quantize(some, type_name)
+            dtype = dtypes.WEIGHT_TYPES[type_name]
+            weights = {name: ArrayTensor.from_bytes(data[i], (len(i), 2048), dtype) for name, i in order.items()}
+            run = mesh.compile(block, weights, kernel="wgmma-bf16")
+            for tokens in (1, 300):
+                x = rng.normal(size=(tokens, 2048))
+                gate, up = (x @ values[order[name]].T for name in ("gate", "up"))
+                gated = gate / 2 * (1 + np.tanh(0.7978845608 * (gate + 0.044715 * gate**3))) * up
+                expected = [gated, np.hstack([(2 * x @ values.T)[:, order[name]] for name in "abc"])]
+                found = run(x)
+                assert relative_error(found[0], expected[0]) < 6e-3, type_name
+                assert relative_error(np.hstack(found[1:]), expected[1]) < 4e-3, type_name
+
+
+@pytest.mark.parametrize("type_name", [*WEIGHT_TYPES, *CODEBOOK_TYPES[:3]])
 def test_every_weight_type_with_huge_activations(mesh, type_name):
     rng = np.random.default_rng(0)
     (weight, values), x, ids = quantized(rng.normal(size=(70, 512)), type_name), rng.normal(size=(20, 512)), [69, 0, 35]

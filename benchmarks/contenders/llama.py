@@ -20,13 +20,17 @@ def load(path, threads, repack=True):
     params.n_ctx = params.n_batch = params.n_ubatch = _MOST_TOKENS
     params.n_threads = params.n_threads_batch = threads
     params.embeddings, params.pooling_type = True, llama.LLAMA_POOLING_TYPE_NONE
-    params.attention_type = llama.LLAMA_ATTENTION_TYPE_NON_CAUSAL  # or T5's output is silently wrong
+    if is_encoder := llama.llama_model_has_encoder(model):
+        params.attention_type = llama.LLAMA_ATTENTION_TYPE_NON_CAUSAL  # or T5's output is silently wrong
     context, width = llama.llama_init_from_model(model, params), llama.llama_model_n_embd(model)
 
     def encode_one(ids):
         tokens = (llama.llama_token * len(ids))(*ids)
-        if status := llama.llama_encode(context, llama.llama_batch_get_one(tokens, len(ids))):
-            raise RuntimeError(f"llama_encode gave {status}")
+        if not is_encoder:
+            llama.llama_memory_clear(llama.llama_get_memory(context), False)
+        run = llama.llama_encode if is_encoder else llama.llama_decode
+        if status := run(context, llama.llama_batch_get_one(tokens, len(ids))):
+            raise RuntimeError(f"llama.cpp gave {status}")
         return np.ctypeslib.as_array(llama.llama_get_embeddings(context), (len(ids), width)).copy()
 
     # A prompt at a time: in one batch, its attention would span all prompts at once.
