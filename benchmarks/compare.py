@@ -37,6 +37,7 @@ def parse_arguments():
     add("--batch", nargs="+", type=int, default=[1, 8], help="prompts in each call")
     add("--cores", type=int, default=len(os.sched_getaffinity(0)), help="for every contender")
     add("--layouts", nargs="+", metavar="DxT", help="our devices x threads; by default one and two devices")
+    add("--kernel", help="pin ours, such as tile-int8 to leave AMX out")
     add("--peers", nargs="*", default=PEERS, choices=PEERS, help="the last two and onnxruntime run in F32 only")
     add("--rounds", type=int, default=2, help="times that every contender takes its turn")
     add("--repeats", type=int, default=2, help="the fewest timed calls in each turn")
@@ -59,7 +60,8 @@ def entries(files, arguments):
         path = folder if files.family == "clip" else str(files.gguf(name))
         for layout in arguments.layouts or [f"1x{cores}", f"2x{max(1, cores // 2)}"]:
             devices, threads = map(int, layout.split("x"))
-            yield Entry(report.OURS, name, "ours", {"path": path, "devices": devices, "threads": threads})
+            options = {"path": path, "devices": devices, "threads": threads, "kernel": arguments.kernel}
+            yield Entry(report.OURS, name, "ours", options)
         if "llama.cpp" in peers:
             yield Entry("llama.cpp", name, "llama", {"path": path, "threads": cores})
         # Its repacked kernels are not always its fastest.

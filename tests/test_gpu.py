@@ -232,6 +232,7 @@ with local_ray._quiet_environment():
     group._PLACEMENT_SECONDS = 1
     with pytest.raises(mb.DeviceError, match="on {len(CARDS) + 1} GPUs"):
         mb.Mesh("{len(CARDS) + 1}xcuda")
+    ray.shutdown()
 """
     done = run_python("-c", script)
     assert done.returncode == 0, done.stderr
