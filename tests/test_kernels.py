@@ -27,7 +27,7 @@ ENGINES = {
     "int16": (("avx2",), 6e-5),
     "bf16": (("avx512",), 6e-3),
     "amx": (("avx512",), 6e-3),
-    "amx-split": (("avx512",), 5e-5),
+    "amx-split": (("avx512",), 2e-4),  # what rounding the activations to F16 would cost
 }
 
 

@@ -1,18 +1,22 @@
 /* BF16 products with F32 sums, through AVX-512 BF16 or AMX. BF16 has F32's range, so nothing overflows.
  *
  * A panel of BF16 weights is already in the pairwise layout that both want. Quantized weights are
- * decoded to it. F16 weights would lose three bits, so the split engine writes each side as the sum
- * of two BF16 numbers and takes the three products that matter. */
+ * decoded to it.
+ *
+ * F16 weights would lose three bits, so the split engine takes two products, a1 w1 + a2 w2. Here w1 is w
+ * rounded, and w2 = w1 + (w - w1) / SHARE. a1 is all but SHARE of an activation, rounded, and a2 is the
+ * rest. So a2 restores both roundings at once, and the error is half that of rounding a to F16. */
 #include "formats.h"
 
 #define DOT_TOKENS 12
 #define AMX_TOKENS 32
 #define GROUP_VECTORS GROUP /* 16 pairs, for two sides */
+#define SHARE 0x1p-5f
 
 static bool supports(int type) { return type != F32 && type != F16; }
 static bool supports_split(int type) { return type == F16; }
 
-INLINE vf upper_bits(vf x) { return (vf)((vu)x & 0xffff0000); }
+INLINE vf rounded(vf x) { return (vf)(((vu)x + 0x8000) & 0xffff0000); }
 
 /* Layout: [group][term][token][32]. */
 INLINE void pack_as(int tile_tokens, int terms, const float *x, int64_t stride, int tokens, int depth, vu *out) {
@@ -22,8 +26,9 @@ INLINE void pack_as(int tile_tokens, int terms, const float *x, int64_t stride, 
             vf low = load_some(x + t * stride + k, depth - k), high = load_some(x + t * stride + k + LANES, depth - k - LANES);
             vu *slot = out + k / GROUP * terms * tile_tokens + t;
             if (terms == 2) {
-                slot[tile_tokens] = (vu)_mm512_cvtne2ps_pbh(high - upper_bits(high), low - upper_bits(low));
-                low = upper_bits(low), high = upper_bits(high);
+                const vf most_low = rounded(low * (1 - SHARE)), most_high = rounded(high * (1 - SHARE));
+                slot[tile_tokens] = (vu)_mm512_cvtne2ps_pbh(high - most_high, low - most_low);
+                low = most_low, high = most_high;
             }
             *slot = (vu)_mm512_cvtne2ps_pbh(high, low);
         }
@@ -59,12 +64,13 @@ static const void *unpack(int type, const uint8_t *chunk, int groups, void *out)
 }
 
 static const void *unpack_split(int type __attribute__((unused)), const uint8_t *chunk, int groups, void *scratch) {
-    const vu *words = (const vu *)chunk;
-    for (vu *out = scratch; groups; groups--, words += GROUP_VECTORS, out += 2 * GROUP_VECTORS)
-        for (int i = 0; i < GROUP_VECTORS; i++) {
-            const vf even = half_to_float(words[i]), odd = half_to_float(words[i] >> 16);
-            out[i] = pair_of((vu)even, (vu)odd);
-            out[GROUP_VECTORS + i] = pair_of((vu)(even - upper_bits(even)), (vu)(odd - upper_bits(odd)));
+    const __m256i *halves = (const __m256i *)chunk;
+    for (vu *out = scratch; groups; groups--, out += 2 * GROUP_VECTORS)
+        for (int i = 0; i < GROUP_VECTORS; i++, halves += 2) {
+            const vf low = _mm512_cvtph_ps(_mm256_loadu_si256(halves)), high = _mm512_cvtph_ps(_mm256_loadu_si256(halves + 1));
+            const vf near_low = rounded(low), near_high = rounded(high);
+            out[i] = (vu)_mm512_cvtne2ps_pbh(near_high, near_low);
+            out[GROUP_VECTORS + i] = (vu)_mm512_cvtne2ps_pbh(near_high + (high - near_high) / SHARE, near_low + (low - near_low) / SHARE);
         }
     return scratch;
 }
@@ -104,13 +110,13 @@ static void amx_begin(void) {
 
 static void amx_end(void) { __asm__ volatile("ldtilecfg %0" : : "m"(previous_config)); }
 
-INLINE void amx_product(const vu *w, const vu *a, bool load_weights, bool load_activations) {
-    if (load_activations) _tile_stream_loadd(4, a, 64);
-    if (load_weights) _tile_loadd(6, w, 128);
+INLINE void amx_product(const vu *w, const vu *a) {
+    _tile_stream_loadd(4, a, 64);
+    _tile_loadd(6, w, 128);
     _tile_dpbf16ps(0, 4, 6);
-    if (load_weights) _tile_loadd(7, w + 1, 128);
+    _tile_loadd(7, w + 1, 128);
     _tile_dpbf16ps(1, 4, 7);
-    if (load_activations) _tile_stream_loadd(5, a + 16, 64);
+    _tile_stream_loadd(5, a + 16, 64);
     _tile_dpbf16ps(2, 5, 6);
     _tile_dpbf16ps(3, 5, 7);
 }
@@ -124,14 +130,7 @@ static void tile_amx(int type, const void *weights, const void *activations, int
         _tile_stream_loadd(0, sums, 128); _tile_stream_loadd(1, sums + LANES, 128);
         _tile_stream_loadd(2, lower, 128); _tile_stream_loadd(3, lower + LANES, 128);
     }
-    if (type == F16)
-        for (; groups; groups--, w += 2 * GROUP_VECTORS, a += 2 * AMX_TOKENS) {
-            amx_product(w, a + AMX_TOKENS, true, true);
-            amx_product(w, a, false, true);
-            amx_product(w + GROUP_VECTORS, a, true, false);
-        }
-    else
-        for (; groups; groups--, w += GROUP_VECTORS, a += AMX_TOKENS) amx_product(w, a, true, true);
+    for (int steps = type == F16 ? 2 * groups : groups; steps; steps--, w += GROUP_VECTORS, a += AMX_TOKENS) amx_product(w, a);
     _tile_stored(0, sums, 128); _tile_stored(1, sums + LANES, 128);
     _tile_stored(2, lower, 128); _tile_stored(3, lower + LANES, 128);
 }
