@@ -138,7 +138,7 @@ def test_an_encoder_that_was_never_loaded_or_comes_from_another_file(meshes, sma
     original = flux(small)
     original.save_pretrained(tmp_path / "flux")
     file = save(tensors_of(original.text_encoder_2), tmp_path / "t5xxl.safetensors")
-    for encoders in (None, {"text_encoder_2": file}):
+    for encoders in (None, {"text_encoder_2": file}, {"text_encoder_2": mb.load(file, meshes(2))}):
         pipeline = diffusers.FluxPipeline.from_pretrained(tmp_path / "flux", text_encoder_2=None)
         assert_same(embeddings(mb.shard_pipeline(pipeline, meshes(2), encoders)), embeddings(original))
     assert embeddings(pipeline.to(torch.bfloat16))[0].dtype == torch.bfloat16

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
+from seeded_models import seeded
 from support import run_python, save_seeded_t5, write_gguf
 
 import meta_backend as mb
@@ -173,6 +174,23 @@ def test_random_damage_to_a_header_is_refused_or_harmless(folder, name):
         except mb.ModelFileError:
             refusals += 1
     assert refusals > 200
+
+
+@pytest.mark.parametrize("name", ["t5", "clip-g", "llama", "gemma3"])
+def test_random_settings_are_refused_or_harmless(tmp_path, name):
+    seeded(name).save_pretrained(tmp_path)
+    original, rng, refusals = (tmp_path / "config.json").read_text(), np.random.default_rng(0), 0
+    oddities = [None, 0, -1, 3, 10**12, 0.5, 1e400, "x", True, [], [1], {}, {"full_attention": 1}, {"type": []}]
+    for _ in range(300):
+        config = json.loads(original)
+        part = config.get("text_config", config)
+        part[str(rng.choice(list(part)))] = oddities[rng.integers(len(oddities))]
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        try:
+            EncoderRecipe(tmp_path).trace([3])
+        except mb.ModelFileError:
+            refusals += 1
+    assert refusals > 50
 
 
 def test_a_file_that_changes_after_it_was_opened(folder):

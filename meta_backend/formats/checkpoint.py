@@ -52,7 +52,7 @@ class Checkpoint:
         return None if found is None else str(found)
 
     def within(self, prefix: str) -> "Checkpoint":
-        return dataclasses.replace(self, prefix=prefix)
+        return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors))
 
     def names(self) -> list[str]:
         return [n.removeprefix(self.prefix) for n in (*self.tensors, *self.unsupported) if n.startswith(self.prefix)]

@@ -47,8 +47,7 @@ def read_prompts(path: str, column: str | None = None) -> Iterator[tuple[str, st
 def _lines(path: str, name: str) -> Iterator[Line]:
     number = 0
     try:
-        with contextlib.nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-            assert isinstance(file, io.BufferedReader)
+        with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
             text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
             while line := text.readline(_MOST_CHARACTERS):

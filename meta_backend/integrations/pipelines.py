@@ -42,11 +42,13 @@ _TORCH_TYPES = {
     "float8_e5m2": "F8_E5M2",
 }
 
+Replacement = Source | TextEncoder | None
+
 
 def shard_pipeline(
     pipeline: Any,
     mesh: Mesh,
-    encoders: str | Sequence[str] | Mapping[str, Source | None] | None = None,
+    encoders: str | Sequence[str] | Mapping[str, Replacement] | None = None,
     *,
     policy: Policy = "auto",
     layers: Sequence[int] | None = None,
@@ -56,8 +58,8 @@ def shard_pipeline(
 ) -> Any:
     """Run a pipeline's text encoders on `mesh`, and return the pipeline. Its denoiser is not sharded.
 
-    `encoders` is "all", names such as "text_encoder_2", or a dict from names to models to load in their
-    place; by default, the largest. One that was loaded as None is read from the pipeline's own files.
+    `encoders` is "all", names such as "text_encoder_2", or a dict from names to files or loaded encoders to
+    put in their place; by default, the largest. One that is None is read from the pipeline's own files.
     `layers` are the hidden states that the pipeline reads, if not its usual ones. The rest is as for `load`.
     """
     if not isinstance(pipeline, diffusers.DiffusionPipeline) or not isinstance(mesh, Mesh):
@@ -65,17 +67,22 @@ def shard_pipeline(
     options, replacements = KernelOptions(precision, kernel), {}
     for name, source in _chosen(pipeline, encoders).items():
         old = getattr(pipeline, name)
-        checkpoint = _checkpoint(pipeline, name, source)
-        habits = _habits(pipeline, checkpoint, layers)
-        recipe = EncoderRecipe(checkpoint, layers=habits.layers, quantize=quantize, precision=precision)
+        if isinstance(source, TextEncoder):
+            recipe = source._recipe
+            habits = _habits(pipeline, recipe.architecture.settings.layers, layers or recipe.layers)
+        else:
+            checkpoint = _checkpoint(pipeline, name, source)
+            habits = _habits(pipeline, recognise(checkpoint, None, [0]).settings.layers, layers)
+            recipe = EncoderRecipe(checkpoint, layers=habits.layers, quantize=quantize, precision=precision)
         width, results = recipe.architecture.settings.width, recipe.trace([1])[1]
         projects = "WithProjection" in (_declared_class(pipeline, name) if old is None else type(old).__name__)
         if projects and "text_embeds" not in results:
-            raise ModelFileError(f"{checkpoint.source} lacks 'text_projection.weight', which {name} needs")
+            raise ModelFileError(f"{name} needs 'text_projection.weight', which its replacement lacks")
         projection = results["text_embeds"].shape[1] if projects else width
         config = getattr(old, "config", SimpleNamespace(hidden_size=width, d_model=width, projection_dim=projection))
         like = torch.empty(0, dtype=_result_type(pipeline, old), device=getattr(old, "device", pipeline.device))
-        encoder, on_gpu = TextEncoder(recipe, mesh, policy, options), set(mesh.devices) != {"cpu"}
+        encoder = source if isinstance(source, TextEncoder) else TextEncoder(recipe, mesh, policy, options)
+        on_gpu = set(mesh.devices) != {"cpu"}
         replacements[name] = ShardedEncoder(encoder, habits, projects, config, like, on_gpu)
 
     # Only now, so that a failure above leaves the pipeline as it was.
@@ -90,7 +97,7 @@ def shard_pipeline(
     return pipeline
 
 
-def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Source | None]:
+def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Replacement]:
     parts = {name: part for name, part in sorted(pipeline.components.items()) if name.startswith("text_encoder")}
     at_hand = [name for name, part in parts.items() if part is not None or pipeline.name_or_path]
     if encoders is None and at_hand:
@@ -143,10 +150,9 @@ def _from_module(name: str, module: Any) -> Checkpoint:
     return checkpoint
 
 
-def _habits(pipeline: Any, checkpoint: Checkpoint, layers: Sequence[int] | None) -> Habits:
+def _habits(pipeline: Any, total: int, layers: Sequence[int] | None) -> Habits:
     names = [kind.__name__ for kind in type(pipeline).__mro__ if kind.__module__.startswith("diffusers.pipelines.")]
     usual = next((habits for start, habits in _HABITS.items() if names[0].startswith(start)), Habits())
-    total = recognise(checkpoint, None, [0]).settings.layers
     fitting = usual.layers if usual.layers and max(usual.layers) <= total else None
     return Habits(fitting if layers is None else layers, usual.drops_padding)
 
