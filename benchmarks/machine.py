@@ -44,12 +44,15 @@ def core_peaks(cores):
     return alone, together
 
 
-def describe(cores):
+def cpu_name():
     sets = ", ".join(name for flag, name in _FLAGS.items() if flag in _cpu_field("flags").split())
+    return f"{_cpu_field('model name')} (family {_cpu_field('cpu family')} model {_cpu_field('model')}; {sets})"
+
+
+def describe(cores):
     versions = {}
     for package in _PACKAGES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    cpu = f"{_cpu_field('model name')} (family {_cpu_field('cpu family')} model {_cpu_field('model')}; {sets})"
     peaks = dict(zip(("core_peak_gflops", "all_busy_gflops"), core_peaks(cores), strict=True))
-    return {"cpu": cpu, "cores": len(cores), **peaks, "versions": versions}
+    return {"cpu": cpu_name(), "cores": len(cores), **peaks, "versions": versions}

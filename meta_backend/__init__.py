@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
     from meta_backend.sharding.placement import MIRRORED
     from meta_backend.sharding.split_state import SplitState, TensorInfo, split
-    from meta_backend.tasks.text_encoder import Encoding, load
+    from meta_backend.tasks.loading import load
+    from meta_backend.tasks.text_encoder import Encoding
 
 _HOMES = {
     "Mesh": "cluster.mesh",
@@ -24,7 +25,7 @@ _HOMES = {
     "TensorInfo": "sharding.split_state",
     "split": "sharding.split_state",
     "Encoding": "tasks.text_encoder",
-    "load": "tasks.text_encoder",
+    "load": "tasks.loading",
     "shard_pipeline": "integrations.pipelines",  # not in __all__, or `import *` would need diffusers
 }
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import subprocess
 import sys
 import time
@@ -137,3 +138,27 @@ def eventually(condition, seconds=20):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.05)
     return condition()
+
+
+def worst_window_db(found, expected, size=1024):
+    """The least ratio of signal to error among the windows that are not silent (below -60 dB of full scale)."""
+    assert found.shape == expected.shape
+    starts = np.arange(0, len(expected), size)
+    signal, error = (np.add.reduceat(np.float64(x) ** 2, starts) for x in (expected, found - expected))
+    heard = signal > 1e-6 * np.diff([*starts, len(expected)])
+    return (10 * np.log10(signal / np.maximum(error, 1e-30)))[heard if heard.any() else ...].min()
+
+
+def peak_above_idle(mesh, calls):
+    """For each call, the most memory that a one-device mesh's actor held, beyond what it did before the first."""
+    folder = Path(f"/proc/{mesh._pids()[0]}")
+
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s+(\d+)", (folder / "status").read_text())[1])
+
+    idle, peaks = kilobytes("VmRSS"), []
+    for call in calls:
+        (folder / "clear_refs").write_text("5")  # resets the peak
+        call()
+        peaks.append(kilobytes("VmHWM") - idle)
+    return peaks

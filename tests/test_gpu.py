@@ -9,6 +9,7 @@ import pytest
 from file_forms import save_llama_cpp_decoder
 from packed_weights import quantized
 from random_programs import RandomProgram
+from random_signals import RandomSignalNetwork
 from seeded_models import reference, sample_batch, seeded
 from support import (
     CODEBOOK_TYPES,
@@ -26,7 +27,7 @@ from support import (
 import meta_backend as mb
 from meta_backend.cluster.devices import parse_devices
 from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph import dtypes
+from meta_backend.graph import dtypes, head_ops
 from meta_backend.native import cuda, cuda_kernels, ggml, gpus
 from meta_backend.sharding import planner
 
@@ -118,6 +119,29 @@ def test_other_architectures_in_f32_and_in_bf16(mesh, tmp_path, name, settings):
         for field, array in expected.items():
             assert relative_error(getattr(found[0], field), array) < 1e-4, field
             assert relative_error(getattr(found[1], field), array) <= 1.25 * relative_error(theirs[field], array), field
+
+
+def test_random_signal_networks(mesh):
+    for seed in range(20):
+        net = RandomSignalNetwork(seed)
+        for policy in ("time", net.random_policy()):
+            run = mesh.compile(net, net.weights, policy)
+            assert max(relative_error(run(net.x), net.expected) for _ in range(2)) < 1e-5, seed
+
+
+def test_relative_attention(mesh):
+    q, k, v, (keys, values) = (
+        *np.random.default_rng(0).normal(size=(3, 30, 2, 48)),
+        np.random.default_rng(1).normal(size=(2, 9, 48)),
+    )
+    offsets = np.arange(30) - np.arange(30)[:, None] + 4
+    near_k, near_v = (np.where(((offsets >= 0) & (offsets < 9))[..., None], x[offsets % 9], 0) for x in (keys, values))
+    weights = np.exp(np.einsum("ihd,ijhd->ijh", q, k + near_k[:, :, None]) / 48**0.5)
+    expected = np.einsum("ijh,ijhd->ihd", weights / weights.sum(1, keepdims=True), v + near_v[:, :, None])
+    run = mesh.compile(
+        lambda w, q, k, v: head_ops.relative_attention(q, k, v, w["a"], w["b"]), {"a": keys, "b": values}
+    )
+    assert relative_error(run(*(x.reshape(30, 96) for x in (q, k, v))), expected.reshape(30, 96)) < 1e-5
 
 
 def test_adjacent_rope_pairs(mesh, tmp_path):

@@ -5,6 +5,7 @@ AddressSanitizer sees any overrun.
 """
 
 import ctypes
+import functools
 import math
 import os
 import subprocess
@@ -49,6 +50,9 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3))),
     "gelu": lambda x: x / 2 * np.vectorize(math.erfc)(-x / np.sqrt(2)),
     "quick_gelu": lambda x: x * np.exp(-np.logaddexp(0, -1.702 * x)),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "elu": lambda x: np.where(x < 0, np.expm1(-abs(x)), x),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
 }
 
@@ -152,7 +156,7 @@ def test_attention(build):
         starts = np.cumsum(lengths) - lengths
         mask[starts + lengths // 2] = 0
         found = np.full(q.shape, np.nan, np.float32)
-        job = kernels.AttentionJob(*(array.ctypes.data for array in (q, k, v, bias, mask, found)))
+        job = kernels.AttentionJob(*(array.ctypes.data for array in (q, k, v, bias, mask)), out=found.ctypes.data)
         job.lengths, job.sequences = (ctypes.c_int64 * len(lengths))(*lengths), len(lengths)
         job.heads, job.head_dim, job.reach, job.scale = heads * group, d, reach, 0.5
         job.group, job.causal = group, causal
@@ -198,6 +202,47 @@ def test_norms_activations_rope_and_sums(build, width):
     piece = kernels.CombinePiece(found.ctypes.data, sources, 3, 7, 4 * width, 4 * width, 4 * width + 8)
     run_op(lib.mb_combine, kernels.CombineJob(ctypes.pointer(piece), 1), 3)
     np.testing.assert_array_equal(found, (terms[0] + terms[1] + terms[2])[:, 2:])
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+def test_convolution(build):
+    lib = open_build(build)
+    for seed in range(40):
+        rng, name = np.random.default_rng(seed), [None, *kernels.CONV_ACTIVATIONS][seed % 4]
+        length, channels, out = (
+            int(rng.integers(1, most)) for most in (420, 20 if seed % 3 else 330, 40 if seed % 5 else 600)
+        )
+        taps, dilation = int(rng.choice([1, 2, 7, 11])), int(rng.choice([1, 9]))
+        padding, floats = (
+            int(rng.integers((taps - 1) * dilation + 1)),
+            functools.partial(rng.standard_normal, dtype=np.float32),
+        )
+        x, filters, (frequency, gain) = (
+            floats((length, channels)) * 3,
+            floats((out, taps, channels)),
+            floats((2, channels)),
+        )
+        bias, terms, found = floats(out), floats((2, length, out)), np.full((length, out), np.nan, np.float32)
+        padded = np.pad(filters, ((0, -out % lib.mb_panel_rows()), (0, 0), (0, -channels % lib.mb_conv_channel_step())))
+        panels = padded.reshape(-1, lib.mb_panel_rows(), *padded.shape[1:]).transpose(0, 2, 3, 1).copy()
+        addresses = (array.ctypes.data for array in (panels, x, frequency, gain, bias, *terms, found))
+        sizes = (length, length, channels, out, taps, dilation, padding, kernels.CONV_ACTIVATIONS.get(name, 0))
+        run_op(
+            lib.mb_conv,
+            kernels.ConvJob(*addresses, *sizes, 0.1),
+            1 + seed % 3,
+            lib.mb_conv_scratch((taps - 1) * dilation),
+        )
+
+        x = np.float64(x)
+        x = {
+            "elu": ACTIVATIONS["elu"](x),
+            "leaky_relu": np.maximum(x, x / 10),
+            "snake": x + gain * np.sin(x * frequency) ** 2,
+        }.get(name, x)
+        x = np.pad(x, ((padding, taps * dilation), (0, 0)))
+        expected = sum(x[tap * dilation :][:length] @ filters[:, tap].T for tap in range(taps)) + bias + terms.sum(0)
+        assert relative_error(found, expected) < 2e-6, seed
 
 
 def test_all_of_the_above_under_address_sanitizer(tmp_path):

@@ -38,7 +38,11 @@ _MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
     "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
-    "--policy": {"default": "auto", "metavar": "P", "help": "auto (default), tensor, batch, mirrored or a TOML file"},
+    "--policy": {
+        "default": "auto",
+        "metavar": "P",
+        "help": "auto (default), tensor, batch, time, mirrored or a TOML file",
+    },
     "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
     "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},
     "--component": {
@@ -90,7 +94,25 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
-    return {"encode": encode, "plan": plan, "devices": devices}
+
+    speak = command("speak", "Speak text with a Piper voice.", *_SPLITTING, "--threads")
+    speak.add_argument("voice", metavar="VOICE", help="an .onnx file, or a voice's name such as en_US-john-medium")
+    speak.add_argument("text", metavar="TEXT", nargs="*", default=[], help="what to say (default: standard input)")
+    speak.add_argument("--speed", type=float, default=1.0, metavar="X", help="2 is twice as fast (default: 1)")
+    speak.add_argument("--speaker", metavar="NAME", help="a name or number, for a voice with several")
+    speak.add_argument("--seed", type=int, metavar="N", help="makes the audio repeatable")
+
+    to_codes = command("encode-audio", "Turn audio into Qwen3-TTS codes.", *_SPLITTING, "--threads")
+    to_audio = command("decode-audio", "Turn Qwen3-TTS codes into audio.", *_SPLITTING, "--threads")
+    for parser in (to_codes, to_audio):
+        parser.add_argument("model", metavar="MODEL", help="the 12 Hz codec: a hub name, a folder or a GGUF file")
+    to_codes.add_argument("audio", metavar="AUDIO", help="a WAV, FLAC, Ogg or MP3 file")
+    to_codes.add_argument("-o", "--output", required=True, metavar="FILE", help="a .npy file")
+    to_audio.add_argument("codes", metavar="CODES", help="a .npy file of [frames, 16] integers")
+    to_audio.add_argument("--chunked", action="store_true", help="start afresh every 300 frames, like the original")
+    for parser in (speak, to_audio):
+        parser.add_argument("-o", "--output", required=True, metavar="FILE", help="a .wav file, or - for stdout")
+    return {parser.prog.split()[1]: parser for parser in (encode, speak, to_codes, to_audio, plan, devices)}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -99,7 +121,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "meta-backend",
         description="Run one model across several devices.",
-        epilog="\n".join(f"  {name:9}{command.description}" for name, command in commands.items()),
+        epilog="\n".join(f"  {name:14}{command.description}" for name, command in commands.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
@@ -117,7 +139,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            importlib.import_module(f"meta_backend.cli.{chosen.command}").run(arguments)
+            importlib.import_module(f"meta_backend.cli.{chosen.command.replace('-', '_')}").run(arguments)
     except MetaBackendError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, DeviceError) else 2

@@ -21,7 +21,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.open_backend import open_backend
 from meta_backend.device.probe import Case, Probe
 from meta_backend.device.runtime import Request, Runtime
-from meta_backend.formats.converted_tensor import Weight
+from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.native.ggml import gg
 from meta_backend.sharding.program import WeightKey
 
@@ -108,7 +108,9 @@ class DeviceActor:
     def rank_kernels(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
         return self._probe.rankings(cases, options)
 
-    def load(self, model: int, parts: Mapping[WeightKey, Weight], rankings: Mapping[WeightKey, Sequence[str]]) -> None:
+    def load(
+        self, model: int, parts: Mapping[WeightKey, Loadable], rankings: Mapping[WeightKey, Sequence[str]]
+    ) -> None:
         self._runtime.load(model, parts, rankings)
 
     def unload(self, model: int) -> None:

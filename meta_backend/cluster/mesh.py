@@ -14,8 +14,7 @@ from meta_backend.cluster.function import CompiledFunction, input_signature
 from meta_backend.cluster.model import ShardedModel
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.formats.converted_tensor import Weight
-from meta_backend.formats.lazy_tensor import ArrayTensor
+from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.sharding.policy import Policy
 
 
@@ -87,7 +86,7 @@ class Mesh:
         return f"Mesh({','.join(self._names)!r}, threads={self._threads})"
 
     def _shard(
-        self, weights: Mapping[str, Weight], input_names: Collection[str], policy: Policy, options: KernelOptions
+        self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions
     ) -> ShardedModel:
         return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options)
 

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import operator
 import threading
 import weakref
 from collections import Counter, OrderedDict
@@ -21,7 +22,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.probe import Case, case_of, check_pin
 from meta_backend.device.runtime import Request
 from meta_backend.errors import InputError
-from meta_backend.formats.converted_tensor import Weight
+from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.graph.ops import check_ids
 from meta_backend.sharding.capacity import Limit, fit
@@ -72,7 +73,7 @@ class ShardedModel:
         mesh: object,
         dispatcher: Dispatcher,
         allowance: Allowance,
-        weights: Mapping[str, Weight],
+        weights: Mapping[str, Loadable],
         input_names: Collection[str],
         policy: Policy,
         options: KernelOptions,
@@ -138,7 +139,7 @@ class ShardedModel:
         group, ratios = self._dispatcher.group(), self._allowance.ratios
         work = Counter[Case]()
         for (name, role), value in graph.weights.items():
-            if role is Role.MATMUL:
+            if role in (Role.MATMUL, Role.FILTER):
                 work[case_of(self.types[name])] += math.prod(value.shape)
         # Equal hardware gets equal shares: a noisy measurement would only unbalance it.
         if ratios is None and +work and len(set(group.hardware)) > 1:
@@ -201,7 +202,9 @@ class ShardedModel:
                 residence.vacate(self._number)
                 raise
             residence.weights.update(missing)
-            group.held[self._number] = plan.weight_bytes()
+            before = group.held.get(self._number, [0] * len(plan.programs))
+            added = [sum(program.weights[key].nbytes for key in missing) for program in plan.programs]
+            group.held[self._number] = list(map(operator.add, before, added))
         return group
 
     def _send_weights(self, group: ActorGroup, plan: Plan, keys: list[WeightKey], progress: Progress) -> None:
@@ -231,7 +234,7 @@ class ShardedModel:
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)
 
-    def _parts(self, plan: Plan, rank: int, keys: list[WeightKey]) -> dict[WeightKey, Weight]:
+    def _parts(self, plan: Plan, rank: int, keys: list[WeightKey]) -> dict[WeightKey, Loadable]:
         parts = {}
         for key in keys:
             weight, placement = self._weights[key[0]], plan.placements[key[0]]

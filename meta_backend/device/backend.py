@@ -101,6 +101,10 @@ class Backend:
     def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
         raise NotImplementedError
 
+    def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
+        """[out, taps, in] as this device's convolution wants it."""
+        return np.ascontiguousarray(filters.swapaxes(0, 1))
+
     def can_look_up(self, table: TensorType) -> bool:
         return ggml_supports(self.device, table, Role.TABLE)
 

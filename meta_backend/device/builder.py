@@ -50,7 +50,11 @@ class Builder:
         return tensor
 
     def reshape(self, tensor: Pointer, shape: Shape) -> Pointer:
-        return gg.reshape_4d(self.ctx, tensor, *ne(shape))
+        view = gg.reshape_4d(self.ctx, tensor, *ne(shape))
+        if ggml.fields(view).view_offs:
+            # Or ggml would write a result over it from the start of its source, and threads would race.
+            gg.set_output(view)
+        return view
 
     def native(self, op: str, job: ctypes.Structure, shape: Shape, **operands: Pointer) -> Pointer:
         """Add one of our C ops. The job's fields named in `operands`, and its `out`, get addresses later."""

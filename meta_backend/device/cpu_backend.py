@@ -79,6 +79,13 @@ class CpuBackend(Backend):
         gg.backend_buffer_free(buffer)
         return supported
 
+    def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
+        (out, taps, channels), lib = filters.shape, kernels.library()
+        padded = np.pad(filters, ((0, -out % lib.mb_panel_rows()), (0, 0), (0, -channels % lib.mb_conv_channel_step())))
+        return np.ascontiguousarray(
+            padded.reshape(-1, lib.mb_panel_rows(), taps, padded.shape[2]).transpose(0, 2, 3, 1)
+        )
+
     def scratch(self, bytes_per_thread: int) -> Pointer:
         """The address of the workspace, grown if need be. That address stays the same."""
         if bytes_per_thread > self._workspace.stride:

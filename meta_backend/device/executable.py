@@ -190,6 +190,8 @@ def _lowering(builder: Builder, program: Program) -> CpuLowering | CudaLowering 
 def _flops(node: Node) -> int:
     if node.op == "linear":
         return 2 * math.prod(node.output.shape) * node.inputs[0].shape[-1]
+    if node.op == "conv1d":
+        return 2 * node.output.shape[0] * math.prod(node.inputs[1].shape)
     if node.op == "attention":
         return 4 * node.output.shape[1] * sum(length**2 for length in node.attrs["lengths"])
     return 0

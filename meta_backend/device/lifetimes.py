@@ -9,7 +9,7 @@ from meta_backend.sharding.program import Collective, Program
 
 def shared_homes(program: Program, peers: Communicator) -> Iterator[tuple[Value, int]]:
     """Values with the addresses at which they spare their collective a copy."""
-    owner: dict[Value, Value] = {}  # a reshape is a view
+    owner: dict[Value, Value] = {}  # a reshape is a view, and rows may be
     born: dict[Value, int] = {}
     last_read: dict[Value, int] = {}
     collectives: list[Collective] = []
@@ -22,7 +22,7 @@ def shared_homes(program: Program, peers: Communicator) -> Iterator[tuple[Value,
             continue
         for node in step.nodes:
             last_read.update((owner.get(value, value), now) for value in node.inputs)
-            if node.op == "reshape":
+            if node.op in ("reshape", "rows"):
                 owner[node.output] = owner.get(node.inputs[0], node.inputs[0])
             elif node.op != "constant":  # which is written at the start
                 born[node.output] = now

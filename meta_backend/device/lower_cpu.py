@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from meta_backend.device.builder import Builder
 from meta_backend.device.cpu_backend import CpuBackend, engine_of
 from meta_backend.device.fusion import Projections, count_uses, fuse
+from meta_backend.device.lower_conv import Convolution, fuse_convolutions, lower_convolution
 from meta_backend.device.lower_ops import GGML_OPS, NORMS
 from meta_backend.device.matmul_kernels import ON_CPU
 from meta_backend.graph.dtypes import F32
@@ -39,8 +40,11 @@ class CpuLowering:
 
     def lower(self, nodes: list[Node]) -> Iterator[tuple[Node, ...]]:
         """Yields the nodes of each op after adding it."""
-        for item in fuse(nodes, self._engines, self._uses):
-            if isinstance(item, Projections):
+        for item in fuse_convolutions(fuse(nodes, self._engines, self._uses), self._uses):
+            if isinstance(item, Convolution):
+                lower_convolution(self._b, self._backend, item)
+                yield (item.node,)
+            elif isinstance(item, Projections):
                 _projections(self._b, self._backend, item)
                 yield item.linears
             else:
@@ -115,6 +119,14 @@ def _embedding(b: Builder, node: Node) -> Pointer:
     return _native(b, "lookup", job, node, "ids table")
 
 
+def _rows(b: Builder, node: Node) -> Pointer:
+    """A view, unless it is padded."""
+    (x,), start, shape = node.inputs, node.attrs["start"], node.output.shape
+    if start < 0 or node.attrs["stop"] > x.shape[0]:
+        return GGML_OPS["rows"](b, node)
+    return b.reshape(gg.view_1d(b.ctx, b.tensors[x], math.prod(shape), x.dtype.nbytes((start, *shape[1:]))), shape)
+
+
 def _norm(b: Builder, node: Node) -> Pointer:
     (width,) = node.inputs[1].shape
     job = NormJob(rows=math.prod(node.output.shape) // width, width=width, eps=node.attrs["eps"])
@@ -137,10 +149,10 @@ def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
     lengths, reach = node.attrs["lengths"], node.inputs[3].shape[0] // 2
     job = AttentionJob(sequences=len(lengths), reach=reach, causal=node.attrs["causal"], scale=node.attrs["scale"])
     job.heads, job.head_dim, job.group = head_sizes(node)
-    job.lengths = (ctypes.c_int64 * len(lengths))(*lengths)
+    job.lengths, job.near = (ctypes.c_int64 * len(lengths))(*lengths), node.inputs[-1].shape[0] // 2
     job.scratch = backend.scratch(library().mb_attention_scratch(reach + 1, job.head_dim))
-    return _native(b, "attention", job, node, "query key value bias key_mask")
+    return _native(b, "attention", job, node, "query key value bias key_mask near_keys near_values")
 
 
 _OPS = GGML_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
-_OPS |= {"embedding": _embedding, "rope": _rope}
+_OPS |= {"embedding": _embedding, "rope": _rope, "rows": _rows}

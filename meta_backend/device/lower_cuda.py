@@ -67,6 +67,10 @@ class CudaLowering:
                 self._attention(item)
             elif item.op == "embedding":
                 self._embedding(item)
+            elif item.op == "conv1d":
+                self._conv1d(item)
+            elif item.op in ("snake", "leaky_relu"):
+                self._signal_activation(item)
             elif item.op == "rope":
                 self._rope(item)
             elif item.op in ACTIVATIONS:
@@ -195,6 +199,26 @@ class CudaLowering:
         sizes = (dtype == BF16, width, head_dim, node.attrs["adjacent"])
         self._launch("rope", (rows, 1), _THREADS, *map(_Tensor, operands), *sizes)
 
+    def _conv1d(self, node: Node) -> None:
+        (x, filters), attrs = (self._b.tensors[value] for value in node.inputs), node.attrs
+        out = self._result(node.output, [x, filters], F32)
+        sizes = (
+            node.inputs[0].shape[0],
+            node.output.shape[0],
+            node.inputs[1].shape,
+            attrs["padding"][0],
+            attrs["dilation"],
+        )
+        self._b.launches.append(
+            lambda: self._backend.convolve(gg.get_data(x), gg.get_data(filters), gg.get_data(out), *sizes)
+        )
+
+    def _signal_activation(self, node: Node) -> None:
+        operands, count = [self._b.tensors[value] for value in node.inputs], math.prod(node.output.shape)
+        tensors = [*[*map(_Tensor, operands), 0, 0][:3], _Tensor(self._result(node.output, operands, F32))]
+        sizes = (node.output.shape[-1], count, float(node.attrs.get("slope", 0)))
+        self._launch("signal_activation", (-(-count // _THREADS), 1), _THREADS, *tensors, *sizes)
+
     def _embedding(self, node: Node) -> None:
         (ids, table), stored = (self._b.tensors[value] for value in node.inputs), node.inputs[1]
         out, held = self._result(node.output, [ids, table], F32), 0
@@ -216,14 +240,16 @@ class CudaLowering:
         if (key := ("tiles", lengths, queries)) not in self._b.shared:
             self._b.shared[key] = self._b.constant(np.array(tiles, np.int32))
         operands = [self._operand(value, dtype) for value in node.inputs[:3]]
-        operands += [self._b.tensors[value] for value in node.inputs[3:]]
-        operands += [self._result(node.output, [*operands, self._b.shared[key]], dtype), self._b.shared[key]]
+        operands += [self._b.tensors[value] for value in node.inputs[3:5]]
+        near = [_Tensor(self._b.tensors[value]) for value in node.inputs[5:]]
+        operands += [self._result(node.output, [*operands, *near, self._b.shared[key]], dtype), self._b.shared[key]]
         sizes = (head_dim, group, node.attrs["causal"], reach, float(node.attrs["scale"]))
+        nearby = () if dtype == BF16 else (*near, node.inputs[5].shape[0] // 2) if near else (0, 0, 0)
         # Flash attention holds two tiles of keys and two of values, with padded rows.
         name, shared = (
             (f"flash_{head_dim}", BF16.nbytes((4, 64, head_dim + 8))) if dtype == BF16 else ("attention_f32", 0)
         )
-        self._launch(name, (len(tiles), heads), threads, *map(_Tensor, operands), *sizes, shared=shared)
+        self._launch(name, (len(tiles), heads), threads, *map(_Tensor, operands), *sizes, *nearby, shared=shared)
         if self._best_type(node.output) == F32:
             self._operand(node.output, F32)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from meta_backend.device.builder import Builder
-from meta_backend.device.lower_ops import GGML_OPS, NORMS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS, take_rows
 from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
 from meta_backend.native.ggml import Pointer, gg
@@ -16,6 +16,7 @@ from meta_backend.native.ggml import Pointer, gg
 _FLOAT_BYTES = 4
 _HIDDEN = -1e30
 _ACTIVATIONS = {"gelu_tanh": "gelu", "gelu": "gelu_erf", "quick_gelu": "gelu_quick", "silu": "silu"}
+_ACTIVATIONS |= {name: name for name in ("tanh", "sigmoid", "elu")}
 
 
 class GgmlGpuLowering:
@@ -67,7 +68,21 @@ def _square_bias(b: Builder, bias: Value, length: int) -> Pointer:
     return b.shared[key]
 
 
+def _conv1d(b: Builder, node: Node) -> Pointer:
+    """A matmul for each tap."""
+    (x, filters), terms = node.inputs, []
+    out, taps, channels = filters.shape
+    for tap in range(taps):
+        start = tap * node.attrs["dilation"] - node.attrs["padding"][0]
+        matrix = gg.view_1d(b.ctx, b.tensors[filters], out * channels, tap * out * channels * _FLOAT_BYTES)
+        shifted = take_rows(b, x, start, start + node.output.shape[0])
+        terms.append(gg.mul_mat(b.ctx, b.reshape(gg.cont(b.ctx, matrix), (out, channels)), shifted))
+    return functools.reduce(lambda first, second: gg.add(b.ctx, first, second), terms)
+
+
 def _attention(b: Builder, node: Node) -> Pointer:
+    if node.inputs[5:]:  # relative tables: no GPU takes this node, so it is left to the CPU
+        return b.placeholder(node.output.shape, node.output.dtype, [b.tensors[value] for value in node.inputs])
     ctx, lengths, (_, head_dim, _), results = b.ctx, node.attrs["lengths"], head_sizes(node), []
 
     def by_head(value: Value, start: int, length: int) -> Pointer:
@@ -93,4 +108,4 @@ def _activation(b: Builder, node: Node) -> Pointer:
 
 
 _OPS = GGML_OPS | dict.fromkeys(_ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
-_OPS |= {"rope": _rope, "attention": _attention}
+_OPS |= {"rope": _rope, "attention": _attention, "conv1d": _conv1d}

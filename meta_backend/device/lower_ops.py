@@ -9,7 +9,7 @@ import numpy as np
 from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
 from meta_backend.graph.dtypes import F32, I32, Shape
-from meta_backend.graph.ir import Node
+from meta_backend.graph.ir import Node, Value
 from meta_backend.native.ggml import PRECISION_F32, Pointer, gg
 
 NORMS = ("rms_norm", "head_norm", "layer_norm")
@@ -33,6 +33,29 @@ def _slice(b: Builder, node: Node) -> Pointer:
     ]
     joined = functools.reduce(lambda a, c: gg.concat(b.ctx, a, c, 1), (gg.cont(b.ctx, view) for view in views))
     return b.reshape(joined, node.output.shape)
+
+
+def take_rows(b: Builder, x: Value, start: int, stop: int, repeat_edges: bool = False) -> Pointer:
+    """As ne [width, rows]."""
+    length, width = x.shape[0], math.prod(x.shape[1:])
+
+    def inside(first: int, count: int) -> Pointer:
+        view = gg.view_1d(b.ctx, b.tensors[x], count * width, first * width * _ELEMENT_BYTES)
+        return b.reshape(gg.cont(b.ctx, view), (count, width))
+
+    def outside(edge: int, count: int) -> Pointer:
+        row = inside(edge, 1) if repeat_edges else b.constant(np.zeros(1, np.float32))
+        return gg.repeat_4d(b.ctx, row, *ne((count, width)))
+
+    counts = min(stop, 0) - start, min(stop, length) - max(start, 0), stop - max(start, length)
+    makers = zip((outside, inside, outside), (0, max(start, 0), length - 1), counts, strict=True)
+    return functools.reduce(lambda a, c: gg.concat(b.ctx, a, c, 1), (make(at, n) for make, at, n in makers if n > 0))
+
+
+def _snake(b: Builder, node: Node) -> Pointer:
+    x, frequency, gain = (b.tensors[value] for value in node.inputs)
+    sine = gg.sin(b.ctx, gg.mul(b.ctx, x, frequency))
+    return gg.add(b.ctx, x, gg.mul(b.ctx, gg.mul(b.ctx, sine, sine), gain))
 
 
 def _commutative(b: Builder, node: Node) -> Pointer:
@@ -85,6 +108,9 @@ GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
     "multiply": _commutative,
     "relu": lambda b, node: gg.relu(b.ctx, b.tensors[node.inputs[0]]),
     "reshape": lambda b, node: b.reshape(b.tensors[node.inputs[0]], node.output.shape),
+    "rows": lambda b, node: b.reshape(take_rows(b, node.inputs[0], **node.attrs), node.output.shape),
+    "leaky_relu": lambda b, node: gg.leaky_relu(b.ctx, b.tensors[node.inputs[0]], node.attrs["slope"], False),
+    "snake": _snake,
     "sum": _sum,
     "embedding": _embedding,
     "linear": _linear,
@@ -94,4 +120,5 @@ GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
 def tensors_needed(node: Node) -> int:
     """At least as many as lowering `node` creates: ggml aborts when a context is full."""
     pieces = len(node.attrs.get("ranges", node.attrs.get("rows", ())))
+    pieces += 2 * node.inputs[1].shape[1] if node.op == "conv1d" else node.op == "rows"
     return 6 + 12 * pieces + 32 * (len(node.attrs.get("lengths", ())) + (node.op == "rope"))

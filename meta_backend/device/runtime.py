@@ -12,7 +12,7 @@ from meta_backend.device.backend import Backend
 from meta_backend.device.executable import Executable, Reply
 from meta_backend.device.matmul_kernels import KERNELS
 from meta_backend.device.weights import Stored, return_freed_memory, store
-from meta_backend.formats.converted_tensor import Weight
+from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.sharding.program import Program, WeightKey
 
 
@@ -42,7 +42,9 @@ class Runtime:
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
 
-    def load(self, model: int, parts: Mapping[WeightKey, Weight], rankings: Mapping[WeightKey, Sequence[str]]) -> None:
+    def load(
+        self, model: int, parts: Mapping[WeightKey, Loadable], rankings: Mapping[WeightKey, Sequence[str]]
+    ) -> None:
         for key, part in parts.items():
             ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
             self._models[model].weights[key] = store(self._backend, part, key[1], ranking)

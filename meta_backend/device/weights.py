@@ -13,7 +13,8 @@ from meta_backend.device.backend import Backend, Context
 from meta_backend.device.cpu_backend import zeroed_pages
 from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.formats.converted_tensor import Weight
+from meta_backend.formats.converted_tensor import read_floats
+from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.graph.dtypes import F32
 from meta_backend.graph.ir import Role
 from meta_backend.native.ggml import Pointer, gg
@@ -32,8 +33,11 @@ class Stored:
     """The memory lives as long as this does."""
 
 
-def store(backend: Backend, source: Weight, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
+def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
     """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
+    if role is Role.FILTER:
+        arranged = backend.arrange_filters(read_floats(source))
+        source = ArrayTensor.from_bytes(arranged, arranged.shape, F32)
     kernel = next((kernel for kernel in ranking if backend.can_multiply(kernel, source.type)), None)
     if role is Role.MATMUL and kernel is None:
         raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")
@@ -66,7 +70,7 @@ def _rounded_chunk(unit: int) -> int:
     return max(1, _CHUNK_BYTES // unit) * unit
 
 
-def _repack(source: Weight) -> np.ndarray:
+def _repack(source: Loadable) -> np.ndarray:
     (rows, depth), dtype, lib = source.type.shape, source.type.dtype, library()
     row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
     panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)

@@ -10,7 +10,7 @@ import gguf
 import numpy as np
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.lazy_tensor import LazyTensor
+from meta_backend.formats.lazy_tensor import LazyTensor, Loadable
 from meta_backend.graph.dtypes import U8, DType, TensorType
 from meta_backend.graph.numpy_executor import Ranges
 from meta_backend.native import ggml
@@ -79,11 +79,11 @@ def converted(weight: Weight, dtype: DType) -> ConvertedTensor:
     return ConvertedTensor(weight, dtype)
 
 
-def read_bytes(weight: Weight) -> bytes:
+def read_bytes(weight: Loadable) -> bytes:
     size = weight.type.dtype.nbytes(weight.type.shape)
     return b"".join(chunk.tobytes() for chunk in weight.chunks(size)) if size else b""
 
 
-def read_floats(weight: Weight) -> np.ndarray:
+def read_floats(weight: Loadable) -> np.ndarray:
     raw = np.frombuffer(read_bytes(weight), np.uint8)
     return gguf.dequantize(raw, weight.type.dtype.ggml_type).reshape(weight.type.shape)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
@@ -14,7 +15,16 @@ from meta_backend.graph.dtypes import BF16, F16, F32, DType, Shape, TensorType
 from meta_backend.graph.numpy_executor import Ranges, take_ranges
 
 
-def _part_type(whole: TensorType, dim: int, ranges: Ranges) -> TensorType:
+class Loadable(Protocol):
+    """What a device needs of a weight."""
+
+    @property
+    def type(self) -> TensorType: ...
+    def part(self, dim: int, ranges: Ranges) -> "Loadable": ...
+    def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]: ...
+
+
+def part_type(whole: TensorType, dim: int, ranges: Ranges) -> TensorType:
     size = sum(stop - start for start, stop in ranges)
     return TensorType((*whole.shape[:dim], size, *whole.shape[dim + 1 :]), whole.dtype)
 
@@ -35,7 +45,7 @@ class FileTensor:
 
     @property
     def type(self) -> TensorType:
-        return self.whole if self.ranges is None else _part_type(self.whole, self.dim, self.ranges)
+        return self.whole if self.ranges is None else part_type(self.whole, self.dim, self.ranges)
 
     def part(self, dim: int, ranges: Ranges) -> "FileTensor":
         return dataclasses.replace(self, dim=dim, ranges=ranges)
@@ -43,7 +53,7 @@ class FileTensor:
     def rows(self, start: int, stop: int) -> "FileTensor":
         """As a whole tensor of their own."""
         offset = self.offset + self.whole.dtype.nbytes((start, *self.whole.shape[1:]))
-        return FileTensor(self.path, self.stamp, offset, _part_type(self.whole, 0, ((start, stop),)))
+        return FileTensor(self.path, self.stamp, offset, part_type(self.whole, 0, ((start, stop),)))
 
     def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         """The bytes in order. They are read, not mapped, and each chunk reuses the last one's memory."""
@@ -103,7 +113,7 @@ class ArrayTensor:
         return cls.from_bytes(np.array(array, native, order="C"), array.shape, dtype)
 
     def part(self, dim: int, ranges: Ranges) -> "ArrayTensor":
-        dtype, part = self.type.dtype, _part_type(self.type, dim, ranges)
+        dtype, part = self.type.dtype, part_type(self.type, dim, ranges)
         if dim == len(self.type.shape) - 1:
             ranges = tuple((dtype.nbytes((start,)), dtype.nbytes((stop,))) for start, stop in ranges)
         return ArrayTensor(part, np.ascontiguousarray(take_ranges(self.data, dim, ranges)))

@@ -52,5 +52,6 @@ def open_checkpoint(
         )
         return checkpoint
     advice = signature.PICKLE_ADVICE if kind == signature.PICKLE else "give a GGUF or safetensors file, or a folder"
+    advice = "a Piper voice is for `meta-backend speak`" if kind == signature.ONNX else advice
     label = " is mislabelled: it" if path.suffix in (".gguf", ".safetensors") else ""
     raise ModelFileError(f"{path}{label} is {kind}; {advice}")

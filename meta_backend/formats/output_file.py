@@ -8,9 +8,9 @@ from pathlib import Path
 from meta_backend.errors import InputError
 
 
-def check_writable(path: Path) -> None:
-    if path.suffix not in (".npy", ".safetensors"):
-        raise InputError(f"cannot tell the format of {path}; end its name in .npy or .safetensors")
+def check_writable(path: Path, suffixes: tuple[str, ...] = (".npy", ".safetensors")) -> None:
+    if path.suffix not in suffixes:
+        raise InputError(f"cannot tell the format of {path}; end its name in {' or '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise InputError(f"cannot write {path}; choose a file in a folder that exists and is writable")
 

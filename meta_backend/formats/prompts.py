@@ -44,6 +44,10 @@ def read_prompts(path: str, column: str | None = None) -> Iterator[tuple[str, st
     yield from ((f"line {number} of {name}", prompt.strip()) for number, prompt in prompts)
 
 
+def read_text(path: str) -> str:
+    return "".join(line for _, line in _lines(path, "standard input" if path == "-" else path))
+
+
 def _lines(path: str, name: str) -> Iterator[Line]:
     number = 0
     try:

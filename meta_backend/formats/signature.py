@@ -6,6 +6,7 @@ from meta_backend.errors import ModelFileError
 
 GGUF = "a GGUF file"
 SAFETENSORS = "a safetensors file"
+ONNX = "an ONNX file"
 PICKLE = "a pickle file"
 PICKLE_ADVICE = (
     "pickle files can run code, so convert it first, with transformers' save_pretrained or with "
@@ -17,6 +18,7 @@ _SIGNATURES = (
     (b"PK\x03\x04", PICKLE),
     *((bytes([0x80, protocol]), PICKLE) for protocol in range(2, 6)),
     (b"version https://git-lfs", "a Git LFS pointer (run `git lfs pull`)"),
+    (b"\x08", ONNX),
     (b"<", "a web page (the download failed)"),
 )
 

@@ -29,14 +29,14 @@ def rope(x: Tensor, turns: Tensor, adjacent: bool) -> Tensor:
 
 def attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, key_mask: Tensor,
-    *, lengths: Sequence[int], scale: float, causal: bool = False,
+    *, lengths: Sequence[int], scale: float, causal: bool = False, window: int | None = None,
 ) -> Tensor:  # fmt: skip
     """Self-attention within each sequence of `lengths` rows. A query that sees no key gives zeros.
 
     `key` and `value` may have fewer heads, each of which serves a run of the query's. `bias` is
     [2 * reach + 1, heads], where `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score
     of key j for query i. `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
-    `causal` promises a bias from `causal_bias`, so that later keys can be skipped.
+    `causal` promises a bias from `causal_bias` with that `window`, so that other keys can be skipped.
     """
     operands = (query, key, value, bias, key_mask)
     rows, width, shared, heads = sum(lengths), query.shape[-1], key.shape[-1], bias.shape[-1]
@@ -45,7 +45,23 @@ def attention(
     if found != expected or width % heads or width % shared or shared % (width // heads) or min(lengths) < 1:
         raise InputError(f"attention: got shapes {found}, but {heads} heads and lengths {lengths} need {expected}")
     graph, values = graph_of(*operands), tuple(map(value_of, operands))
-    return record(graph, "attention", values, (rows, width), lengths=tuple(lengths), scale=scale, causal=causal)
+    return record(
+        graph, "attention", values, (rows, width), lengths=tuple(lengths), scale=scale, causal=causal, window=window
+    )
+
+
+def relative_attention(query: Tensor, key: Tensor, value: Tensor, near_keys: Tensor, near_values: Tensor) -> Tensor:
+    """VITS's attention over one sequence, where nearby keys and values get a vector for their offset added.
+
+    The tables are [2 * distance + 1, head_dim], with the earliest key first.
+    """
+    (rows, width), (offsets, head_dim) = query.shape, near_keys.shape
+    if near_values.shape != near_keys.shape or offsets % 2 == 0 or width % head_dim:
+        raise InputError(f"relative_attention: tables of {near_keys.shape} do not fit states of {query.shape}")
+    zeros = [ops.constant(np.zeros(shape), query) for shape in ((2 * rows - 1, width // head_dim), (rows,))]
+    result = attention(query, key, value, zeros[0], zeros[1], lengths=[rows], scale=head_dim**-0.5)
+    graph_of(result).nodes[-1].inputs += (value_of(near_keys), value_of(near_values))
+    return result
 
 
 def causal_bias(beside: Tensor, lengths: Sequence[int], heads: int, window: int | None = None) -> Tensor:
@@ -57,5 +73,5 @@ def causal_bias(beside: Tensor, lengths: Sequence[int], heads: int, window: int 
 
 def head_sizes(attention: Node) -> tuple[int, int, int]:
     """The number of heads, their width, and how many share a key."""
-    query, key, _, bias, _ = attention.inputs
+    query, key, _, bias, *_ = attention.inputs
     return bias.shape[1], query.shape[1] // bias.shape[1], query.shape[1] // key.shape[1]

@@ -44,6 +44,8 @@ class Role(enum.Enum):
     """In the file's type, and in the layout of the kernel that multiplies by it."""
     TABLE = "table"
     """In the file's type; only the rows that are looked up get decoded."""
+    FILTER = "filter"
+    """In F32, and in the layout of the device's convolution."""
     DENSE = "dense"
     """Decoded to F32, and from there on like any activation."""
 

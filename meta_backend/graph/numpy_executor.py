@@ -26,8 +26,8 @@ def _embedding(ids: Array, table: Array, rows: Ranges | None = None) -> Array:
 
 
 def _attention(
-    query: Array, key: Array, value: Array, bias: Array, key_mask: Array,
-    lengths: tuple[int, ...], scale: float, causal: bool,
+    query: Array, key: Array, value: Array, bias: Array, key_mask: Array, *near: Array,
+    lengths: tuple[int, ...], scale: float, causal: bool, window: int | None,
 ) -> Array:  # fmt: skip
     reach, heads = bias.shape[0] // 2, bias.shape[1]
     results, start = [], 0
@@ -37,11 +37,27 @@ def _attention(
         q, k, v = (np.repeat(x, heads // len(x), 0) for x in by_head)
         scores = q @ k.swapaxes(1, 2) * scale + key_mask[rows]
         scores += bias[reach + position - position[:, None]].transpose(2, 0, 1)
+        if near:
+            is_at = (position - position[:, None] + len(near[0]) // 2)[..., None] == np.arange(len(near[0]))
+            scores += np.einsum("hio,ijo->hij", q @ near[0].T * scale, is_at)
         weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e30))
-        mixed = weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ v
+        weights /= np.maximum(weights.sum(-1, keepdims=True), 1)
+        mixed = weights @ v + (np.einsum("hij,ijo->hio", weights, is_at) @ near[1] if near else 0)
         results.append(mixed.swapaxes(0, 1).reshape(length, -1))
         start += length
     return np.concatenate(results)
+
+
+def _rows(x: Array, start: int, stop: int, repeat_edges: bool) -> Array:
+    wanted = np.arange(start, stop)
+    nearest = wanted.clip(0, len(x) - 1)
+    return np.asarray((x[nearest].T * (repeat_edges | (wanted == nearest))).T)
+
+
+def _conv1d(x: Array, filters: Array, padding: tuple[int, int], dilation: int) -> Array:
+    padded = np.pad(x, (padding, (0, 0)))
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (filters.shape[1] - 1) * dilation + 1, 0)
+    return np.asarray(np.einsum("tik,oki->to", windows[..., ::dilation], filters))
 
 
 def _rms_norm(x: Array, gain: Array, eps: float) -> Array:
@@ -67,6 +83,13 @@ _OPS: dict[str, Callable[..., Array]] = {
     "gelu": lambda x: 0.5 * x * (1 + np.vectorize(math.erf)(x / np.sqrt(2))),
     "quick_gelu": lambda x: 0.5 * x * (1 + np.tanh(0.851 * x)),
     "silu": lambda x: 0.5 * x * (1 + np.tanh(0.5 * x)),
+    "tanh": np.tanh,
+    "sigmoid": lambda x: 0.5 * (1 + np.tanh(0.5 * x)),
+    "elu": lambda x: np.maximum(x, 0) + np.expm1(np.minimum(x, 0)),
+    "leaky_relu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "snake": lambda x, frequency, gain: x + gain * np.sin(frequency * x) ** 2,
+    "rows": _rows,
+    "conv1d": _conv1d,
     "linear": lambda x, weight: x @ weight.T,
     "embedding": _embedding,
     "rms_norm": _rms_norm,

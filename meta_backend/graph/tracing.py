@@ -58,7 +58,7 @@ def value_of(tensor: Tensor, role: Role = Role.DENSE) -> Value:
     source = tensor._source
     if not tensor._is_weight:
         return source
-    dtype = F32 if role is Role.DENSE else source.dtype
+    dtype = F32 if role in (Role.DENSE, Role.FILTER) else source.dtype
     return tensor._graph.weights.setdefault((source.name, role), Value(source.shape, dtype, source.name))
 
 

@@ -11,7 +11,9 @@ from meta_backend.errors import DeviceError
 
 BUILDS = ("avx512", "avx2", "generic")
 MAX_PARTS = 4
-ACTIVATIONS = {"gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4}
+ACTIVATIONS = {"gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4, "tanh": 5, "sigmoid": 6, "elu": 7}
+CONV_ACTIVATIONS = {"elu": 7, "leaky_relu": 8, "snake": 9}
+"""Those that a convolution can apply to its input."""
 GATES = ("gelu_tanh", "silu")
 """The activations that a matmul can apply itself."""
 
@@ -52,10 +54,20 @@ class BlasJob(ctypes.Structure):
 
 class AttentionJob(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "query key value bias key_mask out"),
+        *_fields(c_void_p, "query key value bias key_mask near_keys near_values out"),
         ("lengths", ctypes.POINTER(c_int64)),
-        *_fields(c_int64, "sequences heads head_dim reach group causal"),
+        *_fields(c_int64, "sequences heads head_dim reach near group causal"),
         ("scale", c_double),
+        ("scratch", c_void_p),
+        ("next", c_int64),
+    )
+
+
+class ConvJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "panels x frequency gain bias first_term second_term out"),
+        *_fields(c_int64, "length rows channels filters taps dilation padding activation"),
+        ("slope", c_double),
         ("scratch", c_void_p),
         ("next", c_int64),
     )
@@ -103,6 +115,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mb_packed_bytes": (c_int64, c_void_p, c_int64, c_int64),
     "mb_matmul_scratch": (c_int64, c_void_p),
     "mb_attention_scratch": (c_int64, c_int64, c_int64),
+    "mb_conv_scratch": (c_int64, c_int64),
+    "mb_conv_channel_step": (c_int64,),
     "mb_post": (None, c_void_p, c_uint32),
     "mb_wait": (c_int64, c_void_p, c_int64, c_int64, c_uint32, c_double),
 }

@@ -49,7 +49,14 @@ class Split:
         return Split(dim, tuple(tuple(size * multiply // divide for size in sizes) for sizes in self.segments))
 
 
-Placement = Mirrored | Partial | Split
+@dataclass(frozen=True)
+class Overlapping:
+    """For an input that is split along time: the rows that each member gets, with their halo."""
+
+    spans: tuple[tuple[int, int], ...]
+
+
+Placement = Mirrored | Partial | Split | Overlapping
 MIRRORED = Mirrored()
 PARTIAL = Partial()
 

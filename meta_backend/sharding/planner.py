@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from meta_backend.errors import PolicyError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Node, Value
 from meta_backend.sharding.placement import MIRRORED, PARTIAL, Group, Placement, Split, even_sizes, local_shapes
@@ -99,6 +100,11 @@ class _Planner:
         if rule.anchor is not None:
             dims, placement = rule.operands[rule.anchor], self._own(node.inputs[rule.anchor])
             if isinstance(placement, Split):
+                if dims[placement.dim] is None:
+                    raise PolicyError(
+                        f"{node.inputs[rule.anchor].name!r} cannot be split along its taps (dim {placement.dim}); "
+                        "split its output channels (dim 0) or its input channels (dim 2)"
+                    )
                 yield _cut_along(rule, dims, placement)
                 return
             anchored = {factor.name for factor in dims if factor}

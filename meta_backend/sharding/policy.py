@@ -26,6 +26,7 @@ from meta_backend.sharding.split_state import (
     check_choice,
     tensor_info,
 )
+from meta_backend.sharding.windows import can_split_time, make_time_plan
 
 Answer = SplitState | Mapping[str, Any] | Mirrored | SplitRequest
 SplitFunction = Callable[[TensorInfo, int], Answer]
@@ -60,6 +61,8 @@ class Sharding:
         """The plan under other ratios. It fixes no placement."""
         if self.preset == "auto":
             self.preset, self.reason = choose_preset(graph, self._devices)
+        if self.preset == "time" and can_split_time(graph):
+            return make_time_plan(graph, ratios)
         types = {name: TensorType(value.shape, value.dtype) for name, value in graph.inputs.items()}
         choices = {name: self._ask(name, found, is_input=True) for name, found in types.items()}
         if self.preset == "batch":

@@ -6,7 +6,7 @@ from meta_backend.graph.ir import Graph, Role
 from meta_backend.sharding.grain import Dimension, Family
 from meta_backend.sharding.split_state import SplitRequest
 
-PRESETS = ("auto", "tensor", "batch", "mirrored")
+PRESETS = ("auto", "tensor", "batch", "time", "mirrored")
 
 # With less matmul work than this, an exchange costs more than the arithmetic that it shares.
 _TENSOR_MIN_BYTES = 1 << 20
@@ -14,6 +14,8 @@ _TENSOR_MIN_BYTES = 1 << 20
 
 def choose_preset(graph: Graph, devices: int) -> tuple[str, str]:
     """What `auto` stands for, and why."""
+    if any(role is Role.FILTER for _, role in graph.weights):
+        return "time", "convolutions need only a halo, so the devices exchange nothing"
     if devices == 1:
         return "mirrored", "there is one device"
     if sum(value.nbytes for (_, role), value in graph.weights.items() if role is not Role.DENSE) < _TENSOR_MIN_BYTES:
@@ -29,7 +31,7 @@ def tensor_splits(graph: Graph, families: Mapping[Dimension, Family]) -> dict[st
     """
     weights = set(graph.weights.values())
     chosen: dict[str, SplitRequest] = {}
-    for role in (Role.MATMUL, Role.TABLE):
+    for role in (Role.MATMUL, Role.FILTER, Role.TABLE):
         for (name, used_as), weight in graph.weights.items():
             if used_as is not role or name in chosen or families[weight, 0].shared:
                 continue

@@ -9,7 +9,7 @@ import numpy as np
 from meta_backend.graph.dtypes import I32, TensorType
 from meta_backend.graph.ir import Node, Role, Value
 from meta_backend.graph.numpy_executor import take_ranges
-from meta_backend.sharding.placement import Group, Placement, Split
+from meta_backend.sharding.placement import Group, Overlapping, Placement, Split
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
 WeightKey = tuple[str, Role]
@@ -84,7 +84,7 @@ class Plan:
     placements: Mapping[str, Placement]
     """Of the weights and inputs, by name."""
     programs: list[Program]
-    outputs: list[tuple[TensorType, Placement]]
+    outputs: Sequence[tuple[TensorType, Placement]]
 
     @property
     def collectives(self) -> list[Collective]:
@@ -96,6 +96,8 @@ class Plan:
     def share(self, member: int, name: str, array: np.ndarray) -> np.ndarray:
         """The part of the weight or input `name` that one device gets."""
         placement = self.placements[name]
+        if isinstance(placement, Overlapping):
+            return array[slice(*placement.spans[member])]
         return take_ranges(array, placement.dim, placement.ranges(member)) if isinstance(placement, Split) else array
 
     def assemble(self, returned: Sequence[Mapping[int, np.ndarray]]) -> list[np.ndarray]:

@@ -101,11 +101,21 @@ def _attention(node: Node) -> Rule:
     step = 1 if lone else group
     queries, keys = (rows, Factor("heads", step * head_dim)), (rows, None if lone else Factor("heads", head_dim))
     return Rule(
-        (queries, keys, keys, (None, Factor("heads", step)), (rows,)),
+        (queries, keys, keys, (None, Factor("heads", step)), (rows,), *[(None, None)] * len(node.inputs[5:])),
         queries,
         cuts={rows.name: tuple(itertools.accumulate(node.attrs["lengths"], initial=0))},
         shared=(1, 2) if lone else (),
     )
+
+
+def _rows(node: Node) -> Rule:
+    dims = (None, *_free(len(node.output.shape))[1:])
+    return Rule((dims,), dims, additive=True)
+
+
+def _conv1d(node: Node) -> Rule:
+    inner, outer = Factor("in"), Factor("out")
+    return Rule(((None, inner), (outer, None, inner)), (None, outer), anchor=1)
 
 
 def _constant(node: Node) -> Rule:
@@ -121,6 +131,9 @@ _RULES: dict[str, Callable[[Node], Rule]] = {
     "gelu": _elementwise,
     "quick_gelu": _elementwise,
     "silu": _elementwise,
+    **dict.fromkeys(("tanh", "sigmoid", "elu", "leaky_relu", "snake"), _elementwise),
+    "rows": _rows,
+    "conv1d": _conv1d,
     "linear": _linear,
     "embedding": _embedding,
     "rms_norm": _norm,
@@ -131,6 +144,18 @@ _RULES: dict[str, Callable[[Node], Rule]] = {
     "reshape": _reshape,
     "attention": _attention,
 }
+
+
+def reach_of(node: Node) -> tuple[int, int] | None:
+    """For an op that slides along the first dimension: how many rows before and after its own each result reads."""
+    if node.op == "rows":
+        return -node.attrs["start"], node.attrs["start"]
+    if node.op == "conv1d":
+        before = node.attrs["padding"][0]
+        return before, (node.inputs[1].shape[1] - 1) * node.attrs["dilation"] - before
+    if node.op == "attention" and node.attrs["window"] and len(node.attrs["lengths"]) == 1:
+        return node.attrs["window"] - 1, 0
+    return None
 
 
 def rule_for(node: Node) -> Rule:

@@ -11,8 +11,6 @@ from meta_backend.cluster.mesh import Mesh
 from meta_backend.cluster.model import Compiled, Progress
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.errors import InputError
-from meta_backend.formats.model_source import Source
 from meta_backend.formats.tokenizer import Chat
 from meta_backend.sharding.policy import Policy
 from meta_backend.tasks import token_batch
@@ -139,31 +137,3 @@ def _unpack(
             found[name] = np.empty((*shape, packed.shape[1]), np.float32)
         for into, rows in zip(found[name][call.first :], np.split(packed, np.cumsum(call.lengths)[:-1]), strict=False):
             into[: len(rows)], into[len(rows) :] = rows, rows[-1]
-
-
-def load(
-    model: Source,
-    mesh: Mesh,
-    policy: Policy = "auto",
-    *,
-    component: str | None = None,
-    tokenizer: Source | None = None,
-    layers: Sequence[int] | None = None,
-    quantize: str | None = None,
-    precision: str = "default",
-    kernel: str | None = None,
-) -> TextEncoder:
-    """Load a hub model, a folder, or a GGUF or safetensors file onto `mesh`.
-
-    `component` chooses among the encoders of a pipeline or an all-in-one file, and `tokenizer` supplies
-    one. `layers` is the default for `encode`, and no layer past them is loaded. `quantize`, such as "q8_0",
-    shrinks a file of floats as it loads. `precision="exact"` keeps all arithmetic in F32. `kernel` pins a
-    matmul kernel, by the name that `meta-backend devices` shows.
-    """
-    if not isinstance(mesh, Mesh):
-        raise InputError(f'mesh must be a Mesh, such as Mesh("2xcpu"), not {mesh!r}')
-    options = KernelOptions(precision, kernel)
-    recipe = EncoderRecipe(
-        model, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
-    )
-    return TextEncoder(recipe, mesh, policy, options)

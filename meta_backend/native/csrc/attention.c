@@ -74,11 +74,22 @@ static void attend(const attention_job *job, const buffers *b, int64_t start, in
         }
     for (int64_t j = 0; j < seen; j += PANEL)
         f32_tile(b->keys + j * depth, b->queries, width, STEP, depth, b->scores + j, pitch, true);
+#define EACH_NEARBY(t) for (int64_t j = max64(first + t - job->near, 0); j < min64(first + t + job->near + 1, seen); j++)
+#define NEARBY(table, t) ((table) + (job->near + j - first - t) * d)
+    for (int64_t t = 0; t < count && job->near_keys; t++)
+        EACH_NEARBY(t) {
+            vf sum = {0};
+            for (int64_t i = 0; i < d; i += LANES) sum += *(vf *)(b->queries + t * width + i) * load_some(NEARBY(job->near_keys, t) + i, d - i);
+            b->scores[t * pitch + j] += lane_sum(sum);
+        }
     for (int64_t t = 0; t < count; t++)
         normalise[t] = soften((vf *)(b->scores + t * pitch), (const vf *)(b->bias + length - 1 - (first + t)),
                               (const vf *)b->mask, ceil_div(seen, PANEL) * 2);
     for (int64_t i = 0; i < d; i += PANEL) {
         f32_tile(b->values + i * padded, b->scores, pitch, STEP, round_up(seen, STEP), result, PANEL, true);
+        for (int64_t t = 0; t < count && job->near_values; t++)
+            EACH_NEARBY(t) UNROLL for (int side = 0; side < 2; side++) ((vf *)result)[2 * t + side] +=
+                b->scores[t * pitch + j] * load_some(NEARBY(job->near_values, t) + i + side * LANES, d - i - side * LANES);
         for (int64_t t = 0; t < count; t++)
             UNROLL for (int side = 0; side < 2; side++)
                 store_some(job->out + at + t * stride + i + side * LANES, ((vf *)result)[2 * t + side] * normalise[t],

@@ -16,7 +16,7 @@
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
 
-enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU };
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE };
 
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
@@ -71,15 +71,26 @@ typedef struct {
 
 typedef struct {
     const float *query, *key, *value, *bias, *key_mask;
+    const float *near_keys, *near_values; /* or NULL: added to those up to `near` rows from the query */
     float *out;
     const int64_t *lengths;
-    int64_t sequences, heads, head_dim, reach;
+    int64_t sequences, heads, head_dim, reach, near;
     int64_t group;  /* heads that share their keys and values */
     int64_t causal; /* the bias hides every later key */
     double scale;
     const workspace *scratch;
     _Atomic int64_t next;
 } attention_job;
+
+/* `rows` results, of x with `padding` rows of zeros before it. x is activated first; the rest is added after. */
+typedef struct {
+    const float *panels, *x, *frequency, *gain, *bias, *first_term, *second_term;
+    float *out;
+    int64_t length, rows, channels, filters, taps, dilation, padding, activation;
+    double slope;
+    const workspace *scratch;
+    _Atomic int64_t next;
+} conv_job;
 
 /* `held` has a start and a stop for each run of the whole table's rows that is here. Other ids give zeros. */
 typedef struct {

@@ -95,6 +95,11 @@ INLINE vf minus_abs(vf x) { return (vf)((vu)x | 0x80000000); }
 
 /* ggml's own go through F16 tables. */
 INLINE vf activate(int kind, vf x) {
+    if (kind == ELU) return choose(x < 0.0f, exp_negative(minus_abs(x)) - 1.0f, x);
+    if (kind == TANH || kind == SIGMOID) {
+        const vf e = exp_negative(minus_abs(kind == TANH ? x + x : x));
+        return (kind == TANH ? choose(x < 0.0f, e - 1.0f, 1.0f - e) : choose(x < 0.0f, e, splat(1))) / (e + 1.0f);
+    }
     if (kind == GELU) {
         /* Half of erfc(|x| / sqrt(2)), to 1e-7 (Abramowitz and Stegun, 7.1.26). */
         const vf t = 1.0f / (1.0f - 0.2316419f * minus_abs(x));

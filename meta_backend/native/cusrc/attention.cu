@@ -4,8 +4,10 @@
 struct tile { int start, length, first; };
 
 // Any head size up to 256, in F32: a warp for each query, eight queries to a block.
+// If there are tables, keys and values up to `near` rows from the query get their row of them added.
 KERNEL attention_f32(const float *query, const float *key, const float *value, const float *bias, const float *key_mask,
-                     float *out, const tile *tiles, i64 head_dim, i64 group, i64 causal, i64 reach, float scale) {
+                     float *out, const tile *tiles, i64 head_dim, i64 group, i64 causal, i64 reach, float scale,
+                     const float *near_keys, const float *near_values, i64 near) {
     const tile t = tiles[blockIdx.x];
     const int i = t.first + threadIdx.x / 32, lane = threadIdx.x % 32, heads = gridDim.y;
     if (i >= t.length) return;
@@ -17,11 +19,13 @@ KERNEL attention_f32(const float *query, const float *key, const float *value, c
     for (int j = 0; j < (causal ? i + 1 : t.length); j++) {
         if (key_mask[t.start + j] == NEGATIVE_INFINITY) continue;
         float score = 0;
-        EACH_PIECE score += q[p] * key[key_base + j * key_stride + 32 * p];
+        const bool is_near = near_keys && abs(j - i) <= near;
+        const i64 near_at = (near + j - i) * head_dim + lane;
+        EACH_PIECE score += q[p] * (key[key_base + j * key_stride + 32 * p] + (is_near ? near_keys[near_at + 32 * p] : 0));
         score = warp_sum(score) + bias[(reach + j - i) * heads + blockIdx.y];
         const float raised = fmaxf(top, score), shrink = expf(top - raised), weight = expf(score - raised);
         top = raised, total = total * shrink + weight;
-        EACH_PIECE sums[p] = sums[p] * shrink + weight * value[key_base + j * key_stride + 32 * p];
+        EACH_PIECE sums[p] = sums[p] * shrink + weight * (value[key_base + j * key_stride + 32 * p] + (is_near ? near_values[near_at + 32 * p] : 0));
     }
     EACH_PIECE out[base + i * stride + 32 * p] = total == 0 ? 0 : sums[p] / total;
 }

@@ -74,9 +74,12 @@ INLINE float warp_sum(float x) {
     return x;
 }
 
-enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU };
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU };
 
 INLINE float activate(int kind, float x) {
+    if (kind == TANH) return tanhf(x);
+    if (kind == SIGMOID) return 1 / (1 + expf(-x));
+    if (kind == ELU) return x < 0 ? expm1f(x) : x;
     if (kind == GELU) return 0.5f * x * (1 + erff(x * 0.70710678119f));
     const float slope = kind == GELU_TANH ? x * x * 0.0713548162726f + 1.5957691216057f : kind == SILU ? 1.0f : 1.702f;
     return __fdividef(x, 1 + __expf(fminf(-x * slope, 80)));

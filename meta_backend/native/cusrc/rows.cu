@@ -96,3 +96,11 @@ KERNEL rope(const float *x, const float *turns, void *out, i64 narrow, i64 width
         else ((float *)out)[first] = y, ((float *)out)[second] = z;
     }
 }
+
+// x + gain * sin(frequency * x)^2 for each channel; without those, leaky ReLU.
+KERNEL signal_activation(const float *x, const float *frequency, const float *gain, float *out, i64 channels, i64 count, float slope) {
+    const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    const float sine = frequency ? sinf(frequency[i % channels] * x[i]) : 0;
+    out[i] = frequency ? x[i] + gain[i % channels] * sine * sine : x[i] < 0 ? x[i] * slope : x[i];
+}

@@ -1,0 +1,21 @@
+"""meta-backend encode-audio"""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+
+from meta_backend.cli.audio import open_codec, start_mesh
+from meta_backend.formats import audio_file
+from meta_backend.formats.output_file import check_writable, write_atomically
+from meta_backend.tasks.codec import SAMPLE_RATE, Codec
+
+
+def run(arguments: argparse.Namespace) -> None:
+    check_writable(output := Path(arguments.output), (".npy",))
+    samples, recipe = audio_file.mono(arguments.audio, None, SAMPLE_RATE), open_codec(arguments)
+    recipe.require_encoder()
+    with start_mesh(arguments) as mesh:
+        codes = Codec(recipe, mesh, arguments.policy).encode(samples)
+    write_atomically(output, lambda new: np.save(new, codes))
+    print(f"wrote {output}: codes of shape {codes.shape}")

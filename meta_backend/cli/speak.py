@@ -1,0 +1,26 @@
+"""meta-backend speak"""
+
+import argparse
+import sys
+
+from meta_backend.cli.audio import check_audio_output, start_mesh, write_audio
+from meta_backend.errors import InputError
+from meta_backend.formats.piper_voice import read_voice
+from meta_backend.formats.prompts import read_text
+from meta_backend.tasks.voice import Voice, VoiceRecipe, check_delivery
+
+
+def run(arguments: argparse.Namespace) -> None:
+    # Everything that can be refused is refused before Ray starts.
+    check_audio_output(arguments.output)
+    check_delivery(arguments.speed, arguments.seed)
+    if not arguments.text and sys.stdin.isatty():
+        raise InputError("there is no text; give it as an argument, or on standard input")
+    text = read_text("-") if arguments.text in ([], ["-"]) else " ".join(arguments.text)
+    recipe = VoiceRecipe(read_voice(arguments.voice))
+    recipe.speaker_number(arguments.speaker)
+    recipe.phoneme_ids(text)
+    with start_mesh(arguments) as mesh:
+        voice = Voice(recipe, mesh, arguments.policy)
+        pieces = voice.stream(text, speed=arguments.speed, speaker=arguments.speaker, seed=arguments.seed)
+        write_audio(arguments.output, pieces, voice.sample_rate)

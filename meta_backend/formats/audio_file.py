@@ -1,0 +1,72 @@
+"""Audio in, at any rate and in any common format; 16-bit WAV out."""
+
+import numbers
+import os
+import struct
+from collections.abc import Iterable
+from typing import IO
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from meta_backend.errors import InputError
+
+_UNKNOWN_SIZE = 0xFFFFFFFF
+_HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
+_MOST_CHANNELS, _RATES = 32, (1000, 768000)
+
+
+def mono(audio: ArrayLike | str | os.PathLike[str], rate: int | None, wanted_rate: int) -> np.ndarray:
+    """A file, or samples as [time] or [time, channels], as one channel of float32."""
+    if isinstance(audio, str | os.PathLike):
+        if rate is not None:
+            raise InputError("a file has its own sample rate; leave sample_rate out")
+        audio, rate = _read(audio)
+    samples, rate = np.asarray(audio), wanted_rate if rate is None else rate
+    if not (isinstance(rate, numbers.Integral) and _RATES[0] <= rate <= _RATES[1]):
+        raise InputError(f"the sample rate is {rate!r}; it must be a whole number from {_RATES[0]} to {_RATES[1]}")
+    if not samples.size or samples.ndim not in (1, 2) or samples[0].size > _MOST_CHANNELS:
+        raise InputError(f"the audio has shape {samples.shape}; give some samples, as [time] or [time, channels]")
+    if samples.dtype.name in ("uint8", "int8", "int16", "int32"):
+        limits = np.iinfo(samples.dtype)
+        samples = (samples.astype(np.float32) - (limits.min + limits.max + 1) / 2) / 2 ** (limits.bits - 1)
+    if samples.dtype.kind != "f" or not np.isfinite(samples).all():
+        raise InputError(f"the audio ({samples.dtype}) must be finite floats, or integers of 8, 16 or 32 bits")
+    mixed = samples.reshape(len(samples), -1).mean(1, np.float32)
+    if rate == wanted_rate:
+        return np.asarray(mixed)
+    import soxr
+
+    resampled = np.asarray(soxr.resample(mixed, rate, wanted_rate))
+    return resampled if resampled.size else np.asarray(mixed[:1])
+
+
+def _read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
+    import soundfile
+
+    try:
+        with open(path, "rb") as file:
+            return soundfile.read(file, dtype="float32")
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"cannot read {path} ({error.error_string}); convert it to WAV, FLAC, Ogg or MP3") from None
+
+
+def write_wav(file: IO[bytes], pieces: Iterable[np.ndarray], rate: int, can_seek: bool) -> int:
+    """Each piece as it comes. Returns the number of samples. In a pipe, the header leaves the length open."""
+
+    def header(size: int) -> bytes:
+        sizes = min(size + _HEADER.size - 8, _UNKNOWN_SIZE), min(size, _UNKNOWN_SIZE)
+        return _HEADER.pack(b"RIFF", sizes[0], b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", sizes[1])
+
+    file.write(header(_UNKNOWN_SIZE))
+    count = 0
+    for piece in pieces:
+        file.write(np.rint(np.clip(piece, -1, 1) * 32767).astype("<i2").tobytes())
+        file.flush()
+        count += len(piece)
+    if can_seek:
+        file.seek(0)
+        file.write(header(2 * count))
+    return count

@@ -1,0 +1,80 @@
+"""Runs graphs of signals on a mesh: whole, or a window at a time with the halo that the graph calls for."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from meta_backend.cluster.model import Compiled, ShardedModel
+from meta_backend.graph import signal_ops
+from meta_backend.graph.dtypes import F32, I32, TensorType
+from meta_backend.graph.ir import Graph
+from meta_backend.graph.tracing import trace
+from meta_backend.sharding.windows import input_rows
+
+Arrays = Mapping[str, np.ndarray]
+# Longer than any halo.
+_PROBE_STEPS = 1 << 13
+
+
+def _types(inputs: Arrays) -> dict[str, TensorType]:
+    return {name: TensorType(x.shape, I32 if x.dtype == np.int32 else F32) for name, x in inputs.items()}
+
+
+def compile_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays, key: Hashable = None) -> Compiled:
+    types = _types(inputs)
+    return model.compiled((key or function, *types.items()), lambda: trace(function, model.types, types))
+
+
+def run_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
+    return model.run(compile_whole(model, function, inputs), inputs)
+
+
+def spans(total: int, size: int, first: int | None = None) -> Iterator[tuple[int, int]]:
+    """Windows of `size`. From a smaller `first` one they double, so that each is ready before the last has played."""
+    start, step = 0, min(first or size, size)
+    while start < total:
+        yield start, min(start + step, total)
+        start, step = start + step, min(2 * step, size)
+
+
+class Windowed:
+    """A graph that turns each step of `rows_in` rows into `rows_out`. Its windows join with no seam."""
+
+    def __init__(
+        self,
+        model: ShardedModel,
+        function: Callable[..., Any],
+        rows_in: int,
+        rows_out: int,
+        example: Arrays,
+        fixed: Arrays,
+    ) -> None:
+        """Loads its weights. `example` has a row of each input that runs along time, and `fixed` the others."""
+        self._model, self._function, self._rows_in, self._rows_out = model, function, rows_in, rows_out
+        middle = _PROBE_STEPS // 2
+
+        def lasting(steps: int) -> Arrays:
+            return {name: np.broadcast_to(x, (steps * rows_in, *x.shape[1:])) for name, x in example.items()} | dict(
+                fixed
+            )
+
+        graph: Graph = trace(function, model.types, _types(lasting(_PROBE_STEPS)))[0]
+        start, stop = input_rows(graph, example, (middle * rows_out, (middle + 1) * rows_out))
+        self._before, self._after = middle - start // rows_in, -(-stop // rows_in) - middle - 1
+        model.load(compile_whole(model, function, lasting(1)))
+
+    def run(
+        self, read: Callable[[int, int], Arrays], length: int, start: int, stop: int, fixed: Arrays
+    ) -> list[np.ndarray]:
+        """The results for steps `start` to `stop`, of a signal of `length` rows from which `read` takes some."""
+        first = max(start - self._before, 0)
+        inputs = {**read(first * self._rows_in, min((stop + self._after) * self._rows_in, length)), **fixed}
+        kept = (start - first) * self._rows_out, (stop - first) * self._rows_out
+        window = functools.partial(self._cropped, kept)
+        return self._model.run(compile_whole(self._model, window, inputs, (self._function, kept)), inputs)
+
+    def _cropped(self, kept: tuple[int, int], w: Any, **inputs: Any) -> list[Any]:
+        results = self._function(w, **inputs)
+        return [signal_ops.rows(result, *kept) for result in (results if isinstance(results, tuple) else [results])]

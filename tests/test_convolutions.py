@@ -1,0 +1,63 @@
+"""Convolutions under every split, in numpy and through real actors, against PyTorch."""
+
+import numpy as np
+import pytest
+from random_signals import RandomSignalNetwork
+from support import relative_error
+
+import meta_backend as mb
+from meta_backend.graph import signal_ops
+from meta_backend.graph.dtypes import F32, TensorType
+from meta_backend.graph.tracing import trace
+from meta_backend.sharding.policy import Sharding
+from meta_backend.sharding.simulate import simulate
+
+
+def plan_of(function, weights, x, policy, devices):
+    types = {name: TensorType(weight.shape, F32) for name, weight in weights.items()}
+    return Sharding(policy, types, ["x"], devices).plan(trace(function, types, {"x": TensorType(x.shape, F32)})[0])
+
+
+def test_random_networks_in_numpy():
+    for seed in range(300):
+        net, devices = RandomSignalNetwork(seed), 1 + seed % 7
+        for policy in ("time", "tensor", net.random_policy()):
+            plan = plan_of(net, net.weights, net.x, policy, devices)
+            (found,) = simulate(plan, net.weights | {"x": net.x})
+            assert relative_error(found, net.expected) < 1e-5, (seed, policy)
+            assert policy != "time" or not plan.collectives
+
+
+@pytest.mark.parametrize("devices", [1, 2, 3])
+def test_random_networks_on_actors(meshes, devices):
+    for seed in range(15 * devices, 15 * devices + 15):
+        net = RandomSignalNetwork(seed)
+        for policy in ("time", net.random_policy()):
+            assert relative_error(meshes(devices).compile(net, net.weights, policy)(net.x), net.expected) < 1e-5, seed
+
+
+def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
+    def two_layers(w, x):
+        return signal_ops.conv1d(signal_ops.conv1d(x, w["a"], None, (3, 3)), w["a"], None, (27, 27), dilation=9)
+
+    plan = plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, np.zeros((64, 2)), "auto", 4)
+    assert plan.placements["x"].spans == ((0, 46), (0, 62), (2, 64), (18, 64))
+    computed = [[node.output.shape[0] for node in program.steps[0].nodes] for program in plan.programs]
+    assert computed == [[43, 16], [59, 16], [59, 16], [43, 16]]
+    with pytest.raises(mb.PolicyError, match="'a' cannot be split along its taps"):
+        plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, np.zeros((64, 2)), mb.split(1), 2)
+
+
+def test_threads_do_not_overwrite_rows_that_are_still_to_be_read():
+    x = np.random.default_rng(0).standard_normal((4000, 64), np.float32)
+    with mb.Mesh("cpu", threads=2) as mesh:
+        run = mesh.compile(lambda w, x: signal_ops.rows(x * 2, 900, 4000) + 1, {}, "mirrored")
+        for _ in range(10):
+            np.testing.assert_array_equal(run(x), x[900:] * 2 + 1)
+
+
+def test_time_is_right_for_a_graph_that_mixes_all_rows(meshes):
+    x = np.random.default_rng(0).normal(size=(5, 3))
+    centred, total = meshes(3).compile(lambda w, x: (x + mb.ops.mean(x, 0) * -1, mb.ops.mean(x)), {}, "time")(x)
+    assert relative_error(centred, x - x.mean(0)) < 1e-6
+    assert total == pytest.approx(x.mean())
