@@ -126,8 +126,8 @@ def test_both_kinds_of_gguf(meshes, made, tmp_path):
 
 
 def test_a_stream_ten_times_as_long_needs_no_more_memory(made, monkeypatch):
-    monkeypatch.setattr(codec_module, "_SOUND_FRAMES", 640)  # as many samples as in the real model's windows
-    folder, expected = made("small")
+    monkeypatch.setattr(codec_module, "_SOUND_FRAMES", 7)  # so that the short stream fills its windows too
+    folder, expected = made("real")
     with mb.Mesh("cpu") as mesh:
         codec, codes = mb.load(folder, mesh), expected["codes"]
         short, long = peak_above_idle(mesh, [functools.partial(codec.decode, np.tile(codes, (n, 1))) for n in (2, 20)])

@@ -139,7 +139,8 @@ def test_relative_attention(mesh):
     weights = np.exp(np.einsum("ihd,ijhd->ijh", q, k + near_k[:, :, None]) / 48**0.5)
     expected = np.einsum("ijh,ijhd->ihd", weights / weights.sum(1, keepdims=True), v + near_v[:, :, None])
     run = mesh.compile(
-        lambda w, q, k, v: head_ops.relative_attention(q, k, v, w["a"], w["b"]), {"a": keys, "b": values}
+        lambda w, q, k, v: head_ops.relative_attention(q, k, v, w["m"], w["a"], w["b"]),
+        {"a": keys, "b": values, "m": np.zeros(30)},
     )
     assert relative_error(run(*(x.reshape(30, 96) for x in (q, k, v))), expected.reshape(30, 96)) < 1e-5
 

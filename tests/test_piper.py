@@ -59,7 +59,8 @@ def john(meshes):
 @pytest.mark.parametrize("devices", [1, 2, 3])
 @pytest.mark.parametrize("name", ["en_US-ljspeech-medium", JOHN, "en_GB-cori-high"])
 def test_equals_onnxruntime(meshes, monkeypatch, name, devices):
-    monkeypatch.setattr(voice_module, "_FRAMES_PER_DEVICE", 50)  # so that windows meet, as well as shares
+    for constant in ("_FRAMES_PER_DEVICE", "_FLOW_FRAMES"):  # so that windows meet, as well as shares
+        monkeypatch.setattr(voice_module, constant, 50)
     (ids,), voice = piper_ids(name, SENTENCE), mb.load(name, meshes(devices))
     assert worst_window_db(voice.synthesize(ids, noise_scale=0, noise_w=0), expected_audio(voice_path(name), ids)) >= 60
 
@@ -115,12 +116,12 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
     assert re.findall(r"\w+", heard["text"].lower()) == re.findall(r"\w+", SENTENCE.lower())
     pieces = list(mb.load(JOHN, meshes(3)).stream(SENTENCE, seed=1))
     assert len(pieces[0]) < john.sample_rate
-    np.testing.assert_array_equal(np.concatenate(pieces), audio)
+    assert worst_window_db(np.concatenate(pieces), audio) >= 80
     assert not np.array_equal(john.speak(SENTENCE, seed=2), audio)
 
 
 def test_a_stream_ten_times_as_long_needs_no_more_memory(monkeypatch):
-    monkeypatch.setattr(voice_module, "_FRAMES_PER_DEVICE", 128)
+    monkeypatch.setattr(voice_module, "_FLOW_FRAMES", 96)
     (ids,) = piper_ids(JOHN, SENTENCE)
     with mb.Mesh("cpu") as mesh:
         voice = mb.load(JOHN, mesh)

@@ -93,14 +93,14 @@ class ShardedModel:
         self._unloaded = False
         weakref.finalize(self, dispatcher.submit, lambda: residence.vacate(number)).atexit = False
 
-    def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]]) -> Compiled:
+    def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
         with self._planning:
             if key not in self._compiled:
                 graph, returned = trace()
                 if not self._compiled:
                     self.sharding.ratios = self._dispatcher.call(lambda: self._choose_ratios(graph))
                 self._compiled[key] = Compiled(
-                    next(_numbers), self.sharding.plan(graph), graph.index_limits(), returned
+                    next(_numbers), self.sharding.plan(graph, repeatable), graph.index_limits(), returned
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)

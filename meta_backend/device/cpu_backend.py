@@ -14,6 +14,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Role
 from meta_backend.native import ggml, kernels
+from meta_backend.native.filters import arrange
 from meta_backend.native.ggml import Pointer, gg
 
 
@@ -80,11 +81,7 @@ class CpuBackend(Backend):
         return supported
 
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
-        (out, taps, channels), lib = filters.shape, kernels.library()
-        padded = np.pad(filters, ((0, -out % lib.mb_panel_rows()), (0, 0), (0, -channels % lib.mb_conv_channel_step())))
-        return np.ascontiguousarray(
-            padded.reshape(-1, lib.mb_panel_rows(), taps, padded.shape[2]).transpose(0, 2, 3, 1)
-        )
+        return arrange(kernels.library(), filters)
 
     def scratch(self, bytes_per_thread: int) -> Pointer:
         """The address of the workspace, grown if need be. That address stays the same."""

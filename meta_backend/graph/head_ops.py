@@ -50,7 +50,9 @@ def attention(
     )
 
 
-def relative_attention(query: Tensor, key: Tensor, value: Tensor, near_keys: Tensor, near_values: Tensor) -> Tensor:
+def relative_attention(
+    query: Tensor, key: Tensor, value: Tensor, key_mask: Tensor, near_keys: Tensor, near_values: Tensor
+) -> Tensor:
     """VITS's attention over one sequence, where nearby keys and values get a vector for their offset added.
 
     The tables are [2 * distance + 1, head_dim], with the earliest key first.
@@ -58,8 +60,8 @@ def relative_attention(query: Tensor, key: Tensor, value: Tensor, near_keys: Ten
     (rows, width), (offsets, head_dim) = query.shape, near_keys.shape
     if near_values.shape != near_keys.shape or offsets % 2 == 0 or width % head_dim:
         raise InputError(f"relative_attention: tables of {near_keys.shape} do not fit states of {query.shape}")
-    zeros = [ops.constant(np.zeros(shape), query) for shape in ((2 * rows - 1, width // head_dim), (rows,))]
-    result = attention(query, key, value, zeros[0], zeros[1], lengths=[rows], scale=head_dim**-0.5)
+    no_bias = ops.constant(np.zeros((2 * rows - 1, width // head_dim)), query)
+    result = attention(query, key, value, no_bias, key_mask, lengths=[rows], scale=head_dim**-0.5)
     graph_of(result).nodes[-1].inputs += (value_of(near_keys), value_of(near_values))
     return result
 

@@ -98,6 +98,8 @@ def elu(x: Tensor) -> Tensor:
 
 
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
+    if not 0 <= slope <= 1:
+        raise InputError(f"leaky_relu: the slope must be from 0 to 1, not {slope}")
     return _activation("leaky_relu", x, slope=slope)
 
 

@@ -29,8 +29,12 @@ def plain(function: Callable[..., Tensor], *arguments: float) -> Layer:
     return lambda w, x: function(x, *arguments)
 
 
-def _filters(weight: np.ndarray, outputs: slice, inputs: slice) -> np.ndarray:
-    return np.atleast_3d(weight)[outputs, inputs].swapaxes(1, 2)
+def _filters(weight: np.ndarray, outputs: slice, inputs: slice, gain: float) -> np.ndarray:
+    return np.atleast_3d(weight)[outputs, inputs].swapaxes(1, 2) * gain
+
+
+def _transposed(weight: np.ndarray, stride: int, gain: float) -> np.ndarray:
+    return signal_ops.transposed_filters(weight, stride) * gain
 
 
 def _some(vector: np.ndarray, outputs: slice) -> np.ndarray:
@@ -65,14 +69,20 @@ class Layers:
 
     def conv(
         self, name: str, channels: int, out: int | None = None, *, dilation: int = 1, causal: bool = False,
-        biased: bool = True, outputs: slice = _ALL, inputs: slice = _ALL, part: str = "",
+        biased: bool = True, outputs: slice = _ALL, inputs: slice = _ALL, part: str = "", gain: float = 1,
     ) -> Layer:  # fmt: skip
-        """PyTorch's Conv1d or Linear, keeping the length. With `outputs` or `inputs`, a `part` of it."""
+        """PyTorch's Conv1d or Linear, keeping the length. With `outputs` or `inputs`, a `part` of it.
+
+        `gain` multiplies its input.
+        """
         weight = self._weight(name, out, channels)
         out, _, taps = (*weight.type.shape, 1)[:3]
         shape, halo = (len(range(out)[outputs]), taps, len(range(channels)[inputs])), (taps - 1) * dilation
         key = self.derived(
-            f"{name}{part}.weight", shape, functools.partial(_filters, outputs=outputs, inputs=inputs), weight
+            f"{name}{part}.weight",
+            shape,
+            functools.partial(_filters, outputs=outputs, inputs=inputs, gain=gain),
+            weight,
         )
         bias = f"{name}{part}.bias"
         if biased:
@@ -101,11 +111,13 @@ class Layers:
 
         return layer, stride
 
-    def transposed(self, name: str, channels: int, out: int, stride: int, *, causal: bool = False) -> Layer:
+    def transposed(
+        self, name: str, channels: int, out: int, stride: int, *, causal: bool = False, gain: float = 1
+    ) -> Layer:
         """Trimmed to `stride` times the length: at the end if `causal`, and otherwise at both."""
         weight = self.checkpoint.require(f"{name}.weight", (channels, out, None))
         kernel, stride = weight.type.shape[2], self._stride(name, weight, stride)
-        arrange = functools.partial(signal_ops.transposed_filters, stride=stride)
+        arrange = functools.partial(_transposed, stride=stride, gain=gain)
         key = self.derived(f"{name}.weight", (stride * out, kernel // stride, channels), arrange, weight)
         repeat = functools.partial(np.tile, reps=stride)
         bias = self.derived(f"{name}.bias", (stride * out,), repeat, self.checkpoint.require(f"{name}.bias", (out,)))

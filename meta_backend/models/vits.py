@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections import ChainMap
 from collections.abc import Callable
 
 import numpy as np
@@ -75,28 +76,32 @@ class Vits:
         flow = np.stack([projected(f"{name}.enc.cond_layer") for name in self._flows]).reshape(-1, self._flow_width)
         return dict(zip(SPEAKER_INPUTS, (projected("dp.cond"), flow, projected("dec.cond")), strict=True))
 
-    def describe(self, w: Weights, ids: Tensor, duration_voice: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def describe(
+        self, w: Weights, ids: Tensor, key_mask: Tensor, mask: Tensor, duration_voice: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """For each phoneme: the means and log scales of its sound, and what its duration is drawn from."""
+        w = _with_mask(w, mask, self.width, self._hidden, self.duration_width, key_mask=key_mask)
         x = self._encoder(w, ops.embedding(ids, w[self._table]) * self.width**0.5)
         h = self._duration_in(w, x)
         return self._statistics(w, x), self._duration_out(w, h if duration_voice is None else h + duration_voice)
 
-    def sound(
-        self,
-        w: Weights,
-        low: Tensor,
-        high: Tensor,
-        flow_voice: Tensor | None = None,
-        decoder_voice: Tensor | None = None,
-    ) -> Tensor:
-        """`hop` samples for each frame, before their tanh, from the two halves of its channels."""
+    def flow(
+        self, w: Weights, low: Tensor, high: Tensor, mask: Tensor, flow_voice: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """From the two halves of each frame's channels as they were drawn, to those that `sound` takes."""
+        w = _with_mask(w, mask, self._flow_width)
+        minus = ops.constant(np.full(low.shape[1], -1), low)
         each = 0 if flow_voice is None else flow_voice.shape[0] // len(self._couplings)
         for index, coupling in enumerate(self._couplings):
             voice = None if flow_voice is None else signal_ops.rows(flow_voice, index * each, (index + 1) * each)
             if index % 2:
-                high += coupling(w, low, voice) * -1
+                high += coupling(w, low, voice) * minus
             else:
-                low += coupling(w, high, voice) * -1
+                low += coupling(w, high, voice) * minus
+        return low, high
+
+    def sound(self, w: Weights, low: Tensor, high: Tensor, decoder_voice: Tensor | None = None) -> Tensor:
+        """`hop` samples for each frame, before their tanh."""
         x = self._decoder_in[0](w, low) + self._decoder_in[1](w, high)
         return self._decoder(w, x if decoder_voice is None else x + decoder_voice)
 
@@ -115,15 +120,19 @@ class Vits:
         q, k, v, out = (layers.conv(f"{name}.conv_{part}", width, width) for part in "qkvo")
 
         def attend(w: Weights, x: Tensor) -> Tensor:
-            return head_ops.relative_attention(q(w, x), k(w, x), v(w, x), w[tables[0]], w[tables[1]])
+            return head_ops.relative_attention(q(w, x), k(w, x), v(w, x), w["key_mask"], w[tables[0]], w[tables[1]])
 
         ffn, norm = f"enc_p.encoder.ffn_layers.{index}.conv_", f"enc_p.encoder.norm_layers_{{}}.{index}"
-        hidden = layers.outputs_of(f"{ffn}1")
+        self._hidden = hidden = layers.outputs_of(f"{ffn}1")
         return in_turn(
             residual(attend, out),
             layers.layer_norm(norm.format(1), width, parts=_NORM_PARTS),
             residual(
-                layers.conv(f"{ffn}1", width), plain(signal_ops.leaky_relu, 0), layers.conv(f"{ffn}2", hidden, width)
+                _masked,
+                layers.conv(f"{ffn}1", width),
+                _masked,
+                plain(signal_ops.leaky_relu, 0),
+                layers.conv(f"{ffn}2", hidden, width),
             ),
             layers.layer_norm(norm.format(2), width, parts=_NORM_PARTS),
         )
@@ -133,6 +142,7 @@ class Vits:
         return in_turn(
             *(
                 residual(
+                    _masked,
                     layers.depthwise(
                         f"{name}.convs_sep.{index}", width, dilation=self._step(f"{name}.convs_sep.{index}")
                     ),
@@ -146,11 +156,13 @@ class Vits:
             )
         )
 
-    def _spline(self, name: str) -> Callable[[Weights, Tensor, Tensor], Tensor]:
+    def _spline(self, name: str) -> Callable[..., Tensor]:
         """A graph for the knots of one spline, from the channel that it leaves alone."""
         before = self._layers.conv(f"{name}.pre", 1, self.duration_width)
         after = in_turn(self._separable(f"{name}.convs"), self._layers.conv(f"{name}.proj", self.duration_width))
-        return lambda w, kept, condition: after(w, before(w, kept) + condition)
+        return lambda w, kept, condition, mask: after(
+            _with_mask(w, mask, self.duration_width), before(w, kept) + condition
+        )
 
     def _coupling(self, name: str, flipped: bool) -> Voiced:
         """What to take from one half of the channels, given the other. Their reversal is folded into its filters."""
@@ -173,6 +185,7 @@ class Vits:
         def coupling(w: Weights, given: Tensor, voice: Tensor | None) -> Tensor:
             x, skips = before(w, given), []
             for index, (gate, (*back, skip)) in enumerate(zip(gates, mixers, strict=True)):
+                x = _masked(w, x)
                 sides = [conv(w, x) for conv in gate]
                 if voice is not None:
                     sides = [
@@ -186,6 +199,7 @@ class Vits:
         return coupling
 
     def _upsampler(self) -> tuple[Layer, int]:
+        """A stage is the mean of its blocks. The division passes through the leaky ReLU into the next filters."""
         layers, stages, hop = self._layers, [], 1
         channels, count = layers.outputs_of("dec.conv_pre"), layers.count("dec.ups.{}.weight")
         each = (
@@ -200,10 +214,10 @@ class Vits:
             blocks = [self._block(f"dec.resblocks.{index * each + block}", channels) for block in range(each)]
             stages += [
                 plain(signal_ops.leaky_relu, _SLOPE),
-                layers.transposed(f"dec.ups.{index}", 2 * channels, channels, stride),
+                layers.transposed(f"dec.ups.{index}", 2 * channels, channels, stride, gain=1 / each if index else 1),
             ]
-            stages.append(functools.partial(_mean_of, blocks))
-        last = layers.conv("dec.conv_post", channels, 1, biased=False)
+            stages.append(functools.partial(_sum_of, blocks))
+        last = layers.conv("dec.conv_post", channels, 1, biased=False, gain=1 / each)
         return in_turn(*stages, plain(signal_ops.leaky_relu, _LAST_SLOPE), last), hop
 
     def _block(self, name: str, channels: int) -> Layer:
@@ -221,5 +235,14 @@ class Vits:
         return self._file.steps.get(f"{conv}.weight", 1)
 
 
-def _mean_of(blocks: list[Layer], w: Weights, x: Tensor) -> Tensor:
-    return functools.reduce(operator.add, (block(w, x) for block in blocks)) * (1 / len(blocks))
+def _sum_of(blocks: list[Layer], w: Weights, x: Tensor) -> Tensor:
+    return functools.reduce(operator.add, (block(w, x) for block in blocks))
+
+
+def _with_mask(w: Weights, mask: Tensor, *widths: int, **others: Tensor) -> Weights:
+    """Puts the mask where `_masked` finds it, at each width: ggml is slow to broadcast a column."""
+    return ChainMap({f"mask {width}": mask + np.zeros(width) for width in widths} | others, w)  # type: ignore[arg-type]
+
+
+def _masked(w: Weights, x: Tensor) -> Tensor:
+    return x * w[f"mask {x.shape[1]}"]

@@ -52,8 +52,10 @@ class Sharding:
         self._choices = {name: self._ask(name, found, is_input=False) for name, found in weights.items()}
         self._fixed: dict[str, Placement] = {}
 
-    def plan(self, graph: Graph) -> Plan:
-        plan = self.try_plan(graph, self.ratios)
+    def plan(self, graph: Graph, repeatable: bool = False) -> Plan:
+        """If `repeatable`, the `time` preset leaves all to the first device, so that their number changes no bit."""
+        alone = repeatable and self.preset == "time"
+        plan = self.try_plan(graph, [rank == 0 for rank in range(self._devices)] if alone else self.ratios)
         self._fixed |= {name: plan.placements[name] for name, _ in graph.weights}
         return plan
 

@@ -125,14 +125,6 @@ class Codec:
 
     def _one_pass(self, codes: np.ndarray, skipped: int, first: int | None) -> Iterator[np.ndarray]:
         frames, size = len(codes), _LATENT_FRAMES * self._devices
-
-        @functools.lru_cache(2)
-        def block(start: int) -> np.ndarray:
-            return self._latent.run(functools.partial(_by_book, codes), frames, start, min(start + size, frames), {})[0]
-
-        def read(start: int, stop: int) -> Arrays:
-            blocks = range(start // size * size, stop, size)
-            return {"latent": np.concatenate([block(at)[max(start - at, 0) : stop - at] for at in blocks])}
-
+        read = self._latent.reader(functools.partial(_by_book, codes), frames, size, {}, ["latent"])
         for start, stop in spans(frames - skipped, _SOUND_FRAMES * self._devices, first):
             yield np.clip(self._sound.run(read, frames, skipped + start, skipped + stop, {})[0][:, 0], -1, 1)

@@ -3,7 +3,8 @@
 import functools
 import math
 import numbers
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,12 +18,15 @@ from meta_backend.graph.ops import check_ids
 from meta_backend.models import spline
 from meta_backend.models.vits import SPEAKER_INPUTS, Vits
 from meta_backend.sharding.policy import Policy
-from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole, run_whole, spans
+from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole
 
 Speaker = int | str | None
-_INPUT_NAMES = ("ids", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
+_INPUT_NAMES = ("ids", "key_mask", "mask", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
 _START, _GAP, _END = "^", "_", "$"
-_FRAMES_PER_DEVICE, _FIRST_FRAMES = 320, 48
+# The decoder's windows stay in the cache. Those of the flow are long, because its halo is wide.
+_FRAMES_PER_DEVICE, _FIRST_FRAMES, _FLOW_FRAMES = 96, 48, 512
+# Phonemes and frames are padded to a multiple of this, so that few programs have to be planned.
+_PAD_STEP = 32
 _LONGEST_PHONEME = 1000
 """In frames, over ten seconds. Only absurd noise gets there."""
 _MOST_IDS, _SPEEDS, _MOST_NOISE = 1 << 14, (0.1, 10), 10
@@ -79,15 +83,16 @@ class Voice:
     """What `load` returns for a Piper voice. Samples are float32, within -1 and 1, and not normalised."""
 
     def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
-        self._recipe, self._vits, self._window = recipe, (vits := recipe.model), _FRAMES_PER_DEVICE * len(mesh.devices)
+        self._recipe, self._vits, self._devices = recipe, (vits := recipe.model), len(mesh.devices)
         self._model = model = mesh._shard(vits.weights, _INPUT_NAMES, policy, KernelOptions())
         self._speakers = functools.lru_cache(16)(vits.speaker_vectors)
-        describing, sounding = self._conditions(0)
+        describing, flowing, sounding = self._conditions(0)
         half = np.zeros((1, vits.channels // 2), np.float32)
+        self._flow = Windowed(model, vits.flow, 1, 1, {"low": half, "high": half, "mask": half[:, :1]}, flowing)
         self._sound = Windowed(model, vits.sound, 1, vits.hop, {"low": half, "high": half}, sounding)
-        model.load(compile_whole(model, vits.describe, {"ids": np.zeros(1, np.int32), **describing}))
+        model.load(compile_whole(model, vits.describe, _padded(np.zeros(1, np.int32)) | describing))
         for knots in vits.splines:
-            shapes = {"kept": (1, 1), "condition": (1, vits.duration_width)}
+            shapes = {"kept": (1, 1), "condition": (1, vits.duration_width), "mask": (1, 1)}
             model.load(
                 compile_whole(model, knots, {name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
             )
@@ -133,18 +138,23 @@ class Voice:
         """Free the weights on every device. Dropping the last reference does the same."""
         self._model.unload()
 
-    def _conditions(self, speaker: int) -> tuple[Arrays, Arrays]:
-        """The speaker's inputs to `describe`, and to `sound`."""
+    def _run(self, graph: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
+        return self._model.run(compile_whole(self._model, graph, inputs), inputs)
+
+    def _conditions(self, speaker: int) -> list[dict[str, np.ndarray]]:
+        """The speaker's inputs to `describe`, to `flow` and to `sound`."""
         vectors = self._speakers(speaker)
-        describing = {name: x for name, x in vectors.items() if name == SPEAKER_INPUTS[0]}
-        return describing, {name: x for name, x in vectors.items() if name not in describing}
+        return [{name: vectors[name]} if vectors else {} for name in SPEAKER_INPUTS]
 
     def _say(
         self, sentences: Sequence[np.ndarray], speed: float, speaker: Speaker, seed: int | None,
         noise_scale: float | None, noise_w: float | None, first: int | None,
     ) -> Iterator[np.ndarray]:  # fmt: skip
         check_delivery(speed, seed, noise_scale, noise_w)
-        own, (describing, sounding) = self._recipe.settings, self._conditions(self._recipe.speaker_number(speaker))
+        own, (describing, flowing, sounding) = (
+            self._recipe.settings,
+            self._conditions(self._recipe.speaker_number(speaker)),
+        )
         sound_noise, duration_noise = (
             (own.noise_scale if noise_scale is None else noise_scale),
             (own.noise_w if noise_w is None else noise_w),
@@ -154,24 +164,31 @@ class Voice:
             # All noise is drawn here, so that neither devices nor windows can change it.
             rng = np.random.default_rng(seed)
             for index, ids in enumerate(sentences):
-                statistics, condition = run_whole(self._model, self._vits.describe, {"ids": ids, **describing})
-                durations = self._durations(condition, rng.standard_normal((2, len(ids))) * duration_noise)
+                padded = _padded(ids)
+                statistics, condition = self._run(self._vits.describe, padded | describing)
+                durations = self._durations(
+                    condition, padded["mask"], rng.standard_normal((2, len(ids))) * duration_noise
+                )
                 frames = np.repeat(np.arange(len(ids)), np.ceil(durations * own.length_scale / speed).astype(np.int64))
                 noise = rng.standard_normal((len(frames), self._vits.channels), np.float32) * np.float32(sound_noise)
-                read = functools.partial(_latent, statistics, frames, noise)
-                for start, stop in spans(len(frames), self._window, None if index else first):
-                    yield np.tanh(self._sound.run(read, len(frames), start, stop, sounding)[0][:, 0])
+                drawn, padded_frames = (
+                    functools.partial(_drawn, statistics, frames, noise),
+                    len(frames) + -len(frames) % _PAD_STEP,
+                )
+                read = self._flow.reader(drawn, padded_frames, _FLOW_FRAMES * self._devices, flowing, ["low", "high"])
+                window = _FRAMES_PER_DEVICE * self._devices
+                for piece in self._sound.in_few_shapes(read, len(frames), window, None if index else first, sounding):
+                    yield np.tanh(piece[:, 0])
 
         return pieces()
 
-    def _durations(self, condition: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def _durations(self, condition: np.ndarray, mask: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """In frames. Each spline moves one of two channels, as the other one says."""
         vits, (moved, kept) = self._vits, noise
         for knots in vits.splines:
-            (parameters,) = run_whole(
-                self._model, knots, {"kept": kept.astype(np.float32)[:, None], "condition": condition}
-            )
-            moved, kept = kept, spline.invert(moved, parameters, vits.duration_width)
+            column = np.pad(kept, (0, len(mask) - len(kept))).astype(np.float32)[:, None]
+            (parameters,) = self._run(knots, {"kept": column, "condition": condition, "mask": mask})
+            moved, kept = kept, spline.invert(moved, parameters[: len(moved)], vits.duration_width)
         logarithms = (kept - vits.duration_mean) * np.exp(-vits.duration_log_scale)
         if not np.isfinite(logarithms).all():
             raise ModelFileError(
@@ -180,6 +197,15 @@ class Voice:
         return np.asarray(np.exp(np.minimum(logarithms, math.log(_LONGEST_PHONEME))))
 
 
-def _latent(statistics: np.ndarray, frames: np.ndarray, noise: np.ndarray, start: int, stop: int) -> Arrays:
+def _padded(ids: np.ndarray) -> dict[str, np.ndarray]:
+    padded = np.pad(ids, (0, -len(ids) % _PAD_STEP))
+    real = np.arange(len(padded)) < len(ids)
+    return {"ids": padded, "key_mask": np.where(real, 0, np.float32(-np.inf)), "mask": real.astype(np.float32)[:, None]}
+
+
+def _drawn(statistics: np.ndarray, frames: np.ndarray, noise: np.ndarray, start: int, stop: int) -> Arrays:
+    """`frames` has the phoneme of each. Past their end there is padding."""
     mean, log_scale = np.split(statistics[frames[start:stop]], 2, 1)
-    return dict(zip(("low", "high"), np.split(mean + noise[start:stop] * np.exp(log_scale), 2, 1), strict=True))
+    latent = np.pad(mean + noise[start:stop] * np.exp(log_scale), ((0, stop - start - len(mean)), (0, 0)))
+    low, high = np.split(latent, 2, 1)
+    return {"low": low, "high": high, "mask": (np.arange(start, stop) < len(frames)).astype(np.float32)[:, None]}

@@ -1,7 +1,7 @@
 """Runs graphs of signals on a mesh: whole, or a window at a time with the halo that the graph calls for."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from meta_backend.graph.tracing import trace
 from meta_backend.sharding.windows import input_rows
 
 Arrays = Mapping[str, np.ndarray]
+Read = Callable[[int, int], Arrays]
+"""Gives the rows of a graph's inputs from a start to a stop."""
+_ROUND_STEPS = 16
 # Longer than any halo.
 _PROBE_STEPS = 1 << 13
 
@@ -22,13 +25,10 @@ def _types(inputs: Arrays) -> dict[str, TensorType]:
     return {name: TensorType(x.shape, I32 if x.dtype == np.int32 else F32) for name, x in inputs.items()}
 
 
-def compile_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays, key: Hashable = None) -> Compiled:
+def compile_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays) -> Compiled:
+    """For results that decide a length, which a difference in rounding could change."""
     types = _types(inputs)
-    return model.compiled((key or function, *types.items()), lambda: trace(function, model.types, types))
-
-
-def run_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
-    return model.run(compile_whole(model, function, inputs), inputs)
+    return model.compiled((function, *types.items()), lambda: trace(function, model.types, types), repeatable=True)
 
 
 def spans(total: int, size: int, first: int | None = None) -> Iterator[tuple[int, int]]:
@@ -63,17 +63,46 @@ class Windowed:
         graph: Graph = trace(function, model.types, _types(lasting(_PROBE_STEPS)))[0]
         start, stop = input_rows(graph, example, (middle * rows_out, (middle + 1) * rows_out))
         self._before, self._after = middle - start // rows_in, -(-stop // rows_in) - middle - 1
-        model.load(compile_whole(model, function, lasting(1)))
+        model.load(self._compiled(lasting(1), (0, rows_out)))
 
-    def run(
-        self, read: Callable[[int, int], Arrays], length: int, start: int, stop: int, fixed: Arrays
-    ) -> list[np.ndarray]:
+    def run(self, read: Read, length: int, start: int, stop: int, fixed: Arrays) -> list[np.ndarray]:
         """The results for steps `start` to `stop`, of a signal of `length` rows from which `read` takes some."""
         first = max(start - self._before, 0)
         inputs = {**read(first * self._rows_in, min((stop + self._after) * self._rows_in, length)), **fixed}
         kept = (start - first) * self._rows_out, (stop - first) * self._rows_out
-        window = functools.partial(self._cropped, kept)
-        return self._model.run(compile_whole(self._model, window, inputs, (self._function, kept)), inputs)
+        return self._model.run(self._compiled(inputs, kept), inputs)
+
+    def reader(self, read: Read, steps: int, size: int, fixed: Arrays, names: Sequence[str]) -> Read:
+        """The results, under `names`, as the input of another graph. They are computed `size` steps at a time."""
+
+        @functools.lru_cache(2)
+        def block(start: int) -> list[np.ndarray]:
+            return self.run(read, steps, start, min(start + size, steps), fixed)
+
+        def read_results(start: int, stop: int) -> Arrays:
+            blocks = range(start // size * size, stop, size)
+            parts = [[result[max(start - at, 0) : stop - at] for result in block(at)] for at in blocks]
+            return dict(zip(names, map(np.concatenate, zip(*parts, strict=True)), strict=True))
+
+        return read_results
+
+    def in_few_shapes(
+        self, read: Read, steps: int, size: int, first: int | None, fixed: Arrays
+    ) -> Iterator[np.ndarray]:
+        """The first result, a window at a time. The last reaches back to a round size, so that its program is reused."""
+        for start, stop in spans(steps, size, first):
+            if stop + self._after < steps:
+                yield self.run(read, steps, start, stop, fixed)[0]
+                continue
+            overlap = min((start - steps) % _ROUND_STEPS, start)
+            yield self.run(read, steps, start - overlap, steps, fixed)[0][overlap * self._rows_out :]
+            return
+
+    def _compiled(self, inputs: Arrays, kept: tuple[int, int]) -> Compiled:
+        window, types = functools.partial(self._cropped, kept), _types(inputs)
+        return self._model.compiled(
+            (self._function, kept, *types.items()), lambda: trace(window, self._model.types, types)
+        )
 
     def _cropped(self, kept: tuple[int, int], w: Any, **inputs: Any) -> list[Any]:
         results = self._function(w, **inputs)
