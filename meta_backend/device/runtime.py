@@ -48,6 +48,7 @@ class Runtime:
         for key, part in parts.items():
             ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
             self._models[model].weights[key] = store(self._backend, part, key[1], ranking)
+        return_freed_memory()
 
     def unload(self, model: int) -> None:
         self._models.pop(model, None)

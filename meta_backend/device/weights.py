@@ -84,6 +84,6 @@ def _repack(source: Loadable) -> np.ndarray:
 
 
 def return_freed_memory() -> None:
-    """glibc otherwise keeps what the programs of an unloaded model held."""
+    """glibc otherwise keeps what loading needed for a moment, or what an unloaded model held."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
