@@ -103,7 +103,8 @@ def main():
         mesh.close()
 
     print(
-        f"\n| work | peer, ms | {' | '.join(f'{layout}, ms (ratio)' for layout in meshes)} |\n|---|{'--:|' * (1 + len(meshes))}"
+        f"\n| work | peer, ms | {' | '.join(f'{layout}, ms (ratio)' for layout in meshes)} |"
+        f"\n|---|{'--:|' * (1 + len(meshes))}"
     )
     for work, seconds in rows.items():
         peer, *ours = seconds.values()

@@ -10,8 +10,9 @@ import numpy as np
 from meta_backend.collectives.interface import Communicator
 from meta_backend.device.backend import Backend
 from meta_backend.device.executable import Executable, Reply
+from meta_backend.device.host_memory import map_large_blocks, return_freed_memory
 from meta_backend.device.matmul_kernels import KERNELS
-from meta_backend.device.weights import Stored, return_freed_memory, store
+from meta_backend.device.weights import Stored, store
 from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.sharding.program import Program, WeightKey
 
@@ -39,6 +40,7 @@ class _Model:
 
 class Runtime:
     def __init__(self, backend: Backend, peers: Communicator | None) -> None:
+        map_large_blocks()
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
 

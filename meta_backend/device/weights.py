@@ -1,6 +1,5 @@
 """Puts one device's part of a weight into memory, in the layout that its kernel wants."""
 
-import ctypes
 import math
 import weakref
 from collections.abc import Sequence
@@ -81,9 +80,3 @@ def _repack(source: Loadable) -> np.ndarray:
         lib.mb_repack(dtype.ggml_type, chunk.ctypes.data, count, depth, row_bytes, address)
         address += count // panel_rows * panel_bytes
     return panels
-
-
-def return_freed_memory() -> None:
-    """glibc otherwise keeps what loading needed for a moment, or what an unloaded model held."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -89,7 +89,7 @@ class Windowed:
     def in_few_shapes(
         self, read: Read, steps: int, size: int, first: int | None, fixed: Arrays
     ) -> Iterator[np.ndarray]:
-        """The first result, a window at a time. The last reaches back to a round size, so that its program is reused."""
+        """The first result, by windows. The last reaches back to a round size, so that its program is reused."""
         for start, stop in spans(steps, size, first):
             if stop + self._after < steps:
                 yield self.run(read, steps, start, stop, fixed)[0]
