@@ -89,7 +89,7 @@ INLINE void stage_as(int kind, bool fast, const conv_job job, const piece p) {
     const int64_t span = fast ? (POINTS - 1) * job.dilation : 0;
     for (int64_t unit = 0; unit < p.units; unit++) {
         const int64_t row = first_row_of(fast, job.dilation, p.first_unit + unit) - job.padding;
-        if (row >= 0 && row + span < job.length && job.channels % LANES == 0) stage_unit(kind, fast, true, &job, &p, row, p.staged + unit * p.pitch);
+        if (row >= 0 && row + span < job.length && job.channels % max64(LANES, STEP) == 0) stage_unit(kind, fast, true, &job, &p, row, p.staged + unit * p.pitch);
         else stage_unit(job.activation, fast, false, &job, &p, row, p.staged + unit * p.pitch);
     }
 }
