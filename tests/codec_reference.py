@@ -77,7 +77,7 @@ def _seeded_model(site, size):
             tensor.normal_(1, 0.2) if tensor.ndim == 1 else tensor.normal_(
                 0, ({"real": 0.6, "small": 0.8}[size] if name[0] == "d" else 1) * inputs**-0.5
             )
-    model.decoder.decoder[-1].conv.weight.data *= 0.1  # or most samples would be clipped
+    model.decoder.decoder[-1].conv.weight.data *= {"real": 0.4, "small": 0.1}[size]  # loud, but not clipped
     return model
 
 
