@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 _XXL = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "d_kv": 64, "vocab_size": 32128}
 _QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
 _CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
-# llama.cpp computes every token's logits even for embeddings. With so few, that costs it nothing.
+# So few that any logits which llama.cpp computes cost it nothing.
 _QWEN_VOCABULARY = 256
 
 
