@@ -14,7 +14,7 @@ import pytest
 import soundfile
 import soxr
 from huggingface_hub import hf_hub_download
-from support import peak_above_idle, worst_window_db
+from support import peak_above_idle, run_python, worst_window_db
 
 import meta_backend as mb
 from meta_backend.cli.main import main
@@ -44,11 +44,17 @@ def expected_audio(path, ids, length_scale=1.0, **speaker):
     )
 
 
+@functools.cache
 def piper_ids(name, text):
-    import piper
-
-    voice = piper.PiperVoice(None, piper.PiperConfig.from_dict(json.loads(open(voice_path(name) + ".json").read())))  # noqa: SIM115
-    return [tuple(voice.phonemes_to_ids(sentence)) for sentence in voice.phonemize(text)]
+    """In a process of its own: espeak-ng reads freed memory once both Piper and we have started it."""
+    script = """
+import json, sys, piper
+voice = piper.PiperVoice(None, piper.PiperConfig.from_dict(json.load(open(sys.argv[1], "rb"))))
+print(json.dumps([voice.phonemes_to_ids(sentence) for sentence in voice.phonemize(sys.argv[2])]))
+"""
+    done = run_python("-c", script, voice_path(name) + ".json", text)
+    assert done.returncode == 0, done.stderr
+    return [tuple(ids) for ids in json.loads(done.stdout)]
 
 
 @pytest.fixture(scope="module")
