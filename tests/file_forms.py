@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 import torch
 from safetensors.torch import save_file
-from support import quantize
+from support import finish_gguf, quantize
 
 _WAN = {
     r"encoder\.block\.(\d+)\.layer\.0\.layer_norm": r"blocks.\1.norm1",
@@ -92,13 +92,6 @@ def save(tensors, path):
     return path
 
 
-def _finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
 def save_gguf(tensors, path, type_name="F32", architecture=None, metadata=(), rename=str, per_part=0):
     """Returns the values that were stored. With no architecture there is no metadata, as from stable-diffusion.cpp."""
     writer, values = gguf.GGUFWriter(path, architecture or "", split_max_tensors=per_part), dict(tensors)
@@ -113,7 +106,7 @@ def save_gguf(tensors, path, type_name="F32", architecture=None, metadata=(), re
             values[name] = torch.tensor(decoded)
         else:
             writer.add_tensor(rename(name), tensor.numpy())
-    _finish(writer)
+    finish_gguf(writer)
     return values
 
 
@@ -153,5 +146,5 @@ def add_vocabulary(source, path, metadata):
         writer.add_key_value(key if "." in key else f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
         writer.add_tensor(tensor.name, np.array(tensor.data))
-    _finish(writer)
+    finish_gguf(writer)
     return path

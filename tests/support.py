@@ -78,6 +78,13 @@ def gguf_names(layers):
     return gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, layers)
 
 
+def finish_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_gguf(folder, path, type_name, architecture="t5encoder"):
     """The encoder in `folder` with llama.cpp's names and keys. Rows that fit no K-quant block get Q8_0."""
     config = json.loads((folder / "config.json").read_text())
@@ -109,10 +116,7 @@ def write_gguf(folder, path, type_name, architecture="t5encoder"):
         else:
             fitting = "Q8_0" if array.shape[1] % gguf.GGML_QUANT_SIZES[Type[type_name]][0] else type_name
             writer.add_tensor(new_name, quantize(array, fitting)[0], raw_dtype=Type[fitting])
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish_gguf(writer)
     return path
 
 

@@ -66,7 +66,7 @@ def test_files_are_known_by_their_content(folder):
         ({"d_ff": 100}, r"wo.weight' has shape \(32, 64\).*\(32, 100\)"),
         ({"num_layers": 10**9}, "lacks the tensor 'encoder.block.2"),
         ({"num_layers": 1}, "more layers than the 1"),
-        ({"num_heads": "many"}, "setting 'num_heads'"),
+        ({"num_heads": "many"}, "bad or unsupported setting 'num_heads'"),
         ({"feed_forward_proj": "gated-silu", "dense_act_fn": "silu"}, "unsupported activation 'silu'"),
     ],
 )

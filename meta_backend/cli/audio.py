@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from meta_backend.cluster.mesh import Mesh
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.formats.audio_file import write_wav
 from meta_backend.formats.checkpoint import Checkpoint
@@ -17,13 +16,9 @@ from meta_backend.models import codec_names
 from meta_backend.tasks.codec import CodecRecipe
 
 
-def start_mesh(arguments: argparse.Namespace) -> Mesh:
-    return Mesh(arguments.devices, threads=arguments.threads, ratios=arguments.ratios, memory=arguments.memory)
-
-
 def open_codec(arguments: argparse.Namespace) -> CodecRecipe:
     def accept(checkpoint: Checkpoint) -> Checkpoint:
-        if checkpoint.declared not in codec_names.MODEL_TYPES:
+        if not codec_names.is_codec(checkpoint):
             raise ModelFileError(f"{checkpoint.source} is {checkpoint.declared!r}, not the Qwen3-TTS 12 Hz codec")
         return checkpoint
 

@@ -4,7 +4,8 @@ import argparse
 
 import numpy as np
 
-from meta_backend.cli.audio import check_audio_output, open_codec, start_mesh, write_audio
+from meta_backend.cli.audio import check_audio_output, open_codec, write_audio
+from meta_backend.cli.mesh import start_mesh
 from meta_backend.errors import InputError
 from meta_backend.tasks.codec import Codec
 

@@ -12,6 +12,7 @@ from typing import IO
 import numpy as np
 
 from meta_backend.cli.display import print_table, size
+from meta_backend.cli.mesh import start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
 from meta_backend.cli.progress import show_progress
 from meta_backend.cluster.devices import check_threads, parse_devices
@@ -41,17 +42,15 @@ def run(arguments: argparse.Namespace) -> None:
 
     with contextlib.ExitStack() as cleanup:
         job = _job(arguments, recipe, cleanup.enter_context(tempfile.TemporaryFile(dir=output.parent)))
-        main_field, main_type = next(iter(job.arrays().items()))
-        partial = PartialOutput(output, ArrayFile(output.suffix, job.arrays()), job.identity(options.precision))
+        main_field, main_type = next(iter(job.arrays.items()))
+        partial = PartialOutput(output, ArrayFile(output.suffix, job.arrays), job.identity(options.precision))
         cleanup.callback(partial.close)
         if partial.done:
             print(f"resuming: {partial.done} of {job.count} prompts are done", file=sys.stderr)
         with show_progress() as progress:
             started = time.perf_counter()
             progress("starting devices", 0, 0)
-            mesh = cleanup.enter_context(
-                Mesh(arguments.devices, threads=arguments.threads, ratios=arguments.ratios, memory=arguments.memory)
-            )
+            mesh = cleanup.enter_context(start_mesh(arguments))
             ready = time.perf_counter()
             encoder = TextEncoder(recipe, mesh, arguments.policy, options, progress)
             loaded = time.perf_counter()

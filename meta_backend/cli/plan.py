@@ -12,9 +12,8 @@ from meta_backend.cli.display import fold, layer_pattern, print_table, size
 from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.devices import parse_devices
 from meta_backend.device.backend import ggml_supports
-from meta_backend.device.cuda_backend import decodes
 from meta_backend.errors import InputError
-from meta_backend.graph.dtypes import TensorType
+from meta_backend.graph.dtypes import TensorType, has_decoder
 from meta_backend.graph.ir import Role
 from meta_backend.native.gpus import usable_gpus
 from meta_backend.sharding.capacity import fit
@@ -91,7 +90,7 @@ def _left_to_the_cpu(name: str, program: Program) -> list[str]:
         if part.nbytes and role is not Role.DENSE
     ]
     if name.startswith("cuda"):
-        return [weight for weight, role, part in held if role is Role.TABLE and not decodes(part.dtype)]
+        return [weight for weight, role, part in held if role is Role.TABLE and not has_decoder(part.dtype)]
     gpu = None if name == "cpu" else next((g for g in usable_gpus() if g.name == name), None)
     return [
         w for w, role, part in held if gpu and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)

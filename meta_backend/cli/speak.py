@@ -3,7 +3,8 @@
 import argparse
 import sys
 
-from meta_backend.cli.audio import check_audio_output, start_mesh, write_audio
+from meta_backend.cli.audio import check_audio_output, write_audio
+from meta_backend.cli.mesh import start_mesh
 from meta_backend.errors import InputError
 from meta_backend.formats.piper_voice import read_voice
 from meta_backend.formats.prompts import read_text

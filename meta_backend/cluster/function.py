@@ -1,11 +1,12 @@
 """A user's own function, compiled for a mesh."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.model import ShardedModel
 from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import F32, I32, TensorType
@@ -20,7 +21,11 @@ def input_signature(function: Callable[..., Any]) -> inspect.Signature:
     return inspect.Signature(parameters[1:])
 
 
-class CompiledFunction:
+def input_types(inputs: Mapping[str, np.ndarray]) -> dict[str, TensorType]:
+    return {name: TensorType(x.shape, I32 if x.dtype == np.int32 else F32) for name, x in inputs.items()}
+
+
+class CompiledFunction(ModelHandle):
     """Call it with numpy arrays. It is planned once for each set of input shapes."""
 
     def __init__(self, function: Callable[..., Any], model: ShardedModel) -> None:
@@ -33,7 +38,7 @@ class CompiledFunction:
         except TypeError as error:
             raise InputError(f"{error}; the inputs are {self._signature}") from None
         inputs = {name: _as_input(name, value) for name, value in given.items()}
-        types = {name: TensorType(x.shape, F32 if x.dtype == np.float32 else I32) for name, x in inputs.items()}
+        types = input_types(inputs)
         compiled = self._model.compiled(tuple(types.items()), lambda: trace(self._by_name, self._model.types, types))
         results = self._model.run(compiled, inputs)
 
@@ -42,14 +47,6 @@ class CompiledFunction:
         if isinstance(compiled.returned, tuple | list):
             return results if isinstance(compiled.returned, list) else tuple(results)
         return results[0]
-
-    def sleep(self) -> None:
-        """Give the devices' memory back. The next call loads the weights again."""
-        self._model.sleep()
-
-    def unload(self) -> None:
-        """Free the weights on every device. Dropping the last reference does the same."""
-        self._model.unload()
 
     def _by_name(self, weights: Any, /, **inputs: Any) -> Any:
         bound = self._signature.bind_partial()

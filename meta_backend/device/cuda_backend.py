@@ -12,7 +12,7 @@ import numpy as np
 from meta_backend.device.backend import Backend, Work
 from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.graph.dtypes import BF16, F16, F32, QUANT_TYPES, DType, Shape, TensorType
+from meta_backend.graph.dtypes import BF16, F16, F32, QUANT_TYPES, DType, Shape, TensorType, has_decoder
 from meta_backend.native import cuda, cuda_kernels, ggml, gpus
 from meta_backend.native.cuda import cublas, driver, make
 from meta_backend.native.ggml import Pointer, gg
@@ -24,10 +24,6 @@ _CUBLAS_COMPUTE = {"f32": 68, "bf16": 68, "tf32": 77}
 _CUBLAS_WORKSPACE_BYTES = 32 << 20
 _CONVERTED_PER_BLOCK = 256 * 8 * 4
 _AMPERE = 80
-
-
-def decodes(dtype: DType) -> bool:
-    return dtype.block == 1 or dtype.name in QUANT_TYPES
 
 
 class CudaBackend(Backend):
@@ -54,15 +50,15 @@ class CudaBackend(Backend):
         dtype = weight.dtype
         if not kernel.cublas:
             # On floats, ggml would only call cuBLAS with less care.
-            return (kernel.name == "ggml" and dtype.block > 1) or (kernel.name == ON_CPU and not decodes(dtype))
+            return (kernel.name == "ggml" and dtype.block > 1) or (kernel.name == ON_CPU and not has_decoder(dtype))
         if kernel.fused:
             return self._capability == cuda_kernels.HOPPER and dtype.name in QUANT_TYPES
         if kernel.cublas != "f32" and (self._capability < _AMPERE or dtype == F32):
             return False
-        return decodes(dtype) and (kernel.cublas, dtype) != ("bf16", F16)
+        return has_decoder(dtype) and (kernel.cublas, dtype) != ("bf16", F16)
 
     def can_look_up(self, table: TensorType) -> bool:
-        return decodes(table.dtype)
+        return has_decoder(table.dtype)
 
     def lock_pages(self, memory: np.ndarray) -> None:
         if memory.ctypes.data not in self._locked:

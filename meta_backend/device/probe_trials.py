@@ -20,7 +20,7 @@ from meta_backend.device.matmul_kernels import KERNELS, Kernel
 from meta_backend.device.open_backend import open_backend
 from meta_backend.device.weights import store
 from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph.dtypes import F32, QUANT_TYPES, WEIGHT_TYPES, DType
+from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, DType, has_decoder
 from meta_backend.graph.ir import Node, Role, Value
 from meta_backend.native import ggml
 from meta_backend.sharding.program import Compute, Program
@@ -32,7 +32,7 @@ _CONTENDER_RATIO = 1.5
 
 
 def _weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarray:
-    if dtype.block == 1 or dtype.name in QUANT_TYPES:
+    if has_decoder(dtype):
         return ggml.quantize(rng.standard_normal((_DISTINCT_ROWS, depth), np.float32) / 32, dtype.ggml_type)
     # The IQ quantizers take many seconds to start. Any bytes will do, with a modest F16 scale.
     blocks = rng.integers(256, size=(_DISTINCT_ROWS, depth // dtype.block, dtype.block_bytes), dtype=np.uint8)

@@ -41,6 +41,10 @@ U8 = DType("U8", GGMLQuantizationType.I8, 1, 1)
 """Raw bytes in a file, which never reach a device."""
 
 
+def has_decoder(dtype: DType) -> bool:
+    return dtype.block == 1 or dtype.name in QUANT_TYPES
+
+
 @dataclass(frozen=True)
 class TensorType:
     shape: Shape

@@ -30,6 +30,7 @@ def rope(x: Tensor, turns: Tensor, adjacent: bool) -> Tensor:
 def attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor, key_mask: Tensor,
     *, lengths: Sequence[int], scale: float, causal: bool = False, window: int | None = None,
+    near: Sequence[Tensor] = (),
 ) -> Tensor:  # fmt: skip
     """Self-attention within each sequence of `lengths` rows. A query that sees no key gives zeros.
 
@@ -37,6 +38,7 @@ def attention(
     [2 * reach + 1, heads], where `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score
     of key j for query i. `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
     `causal` promises a bias from `causal_bias` with that `window`, so that other keys can be skipped.
+    `near` has the two tables of `relative_attention`.
     """
     operands = (query, key, value, bias, key_mask)
     rows, width, shared, heads = sum(lengths), query.shape[-1], key.shape[-1], bias.shape[-1]
@@ -44,7 +46,7 @@ def attention(
     expected = [(rows, width), (rows, shared), (rows, shared), (2 * max(lengths) - 1, heads), (rows,)]
     if found != expected or width % heads or width % shared or shared % (width // heads) or min(lengths) < 1:
         raise InputError(f"attention: got shapes {found}, but {heads} heads and lengths {lengths} need {expected}")
-    graph, values = graph_of(*operands), tuple(map(value_of, operands))
+    graph, values = graph_of(*operands, *near), tuple(map(value_of, (*operands, *near)))
     return record(
         graph, "attention", values, (rows, width), lengths=tuple(lengths), scale=scale, causal=causal, window=window
     )
@@ -61,9 +63,8 @@ def relative_attention(
     if near_values.shape != near_keys.shape or offsets % 2 == 0 or width % head_dim:
         raise InputError(f"relative_attention: tables of {near_keys.shape} do not fit states of {query.shape}")
     no_bias = ops.constant(np.zeros((2 * rows - 1, width // head_dim)), query)
-    result = attention(query, key, value, no_bias, key_mask, lengths=[rows], scale=head_dim**-0.5)
-    graph_of(result).nodes[-1].inputs += (value_of(near_keys), value_of(near_values))
-    return result
+    near = (near_keys, near_values)
+    return attention(query, key, value, no_bias, key_mask, lengths=[rows], scale=head_dim**-0.5, near=near)
 
 
 def causal_bias(beside: Tensor, lengths: Sequence[int], heads: int, window: int | None = None) -> Tensor:

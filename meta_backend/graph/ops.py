@@ -33,9 +33,9 @@ def _floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) ->
     return value
 
 
-def _unary(op: str, x: Tensor) -> Tensor:
+def unary(op: str, x: Tensor, **attrs: Any) -> Tensor:
     graph = graph_of(x)
-    return record(graph, op, (_floats(op, graph, x),), x.shape)
+    return record(graph, op, (_floats(op, graph, x),), x.shape, **attrs)
 
 
 def _binary(op: str, a: Operand, b: Operand) -> Tensor:
@@ -60,27 +60,27 @@ def multiply(a: Operand, b: Operand) -> Tensor:
 
 def relu(x: Tensor) -> Tensor:
     """`max(x, 0)`."""
-    return _unary("relu", x)
+    return unary("relu", x)
 
 
 def gelu_tanh(x: Tensor) -> Tensor:
     """GELU in its tanh form, which T5 1.1 was trained with."""
-    return _unary("gelu_tanh", x)
+    return unary("gelu_tanh", x)
 
 
 def gelu(x: Tensor) -> Tensor:
     """GELU in its exact form."""
-    return _unary("gelu", x)
+    return unary("gelu", x)
 
 
 def quick_gelu(x: Tensor) -> Tensor:
     """`x * sigmoid(1.702 * x)`."""
-    return _unary("quick_gelu", x)
+    return unary("quick_gelu", x)
 
 
 def silu(x: Tensor) -> Tensor:
     """`x * sigmoid(x)`."""
-    return _unary("silu", x)
+    return unary("silu", x)
 
 
 def constant(data: np.ndarray, beside: Tensor) -> Tensor:

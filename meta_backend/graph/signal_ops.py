@@ -6,7 +6,6 @@ the planner and the devices need know no more.
 
 import functools
 import operator
-from typing import Any
 
 import numpy as np
 
@@ -81,26 +80,22 @@ def depthwise_conv1d(x: Tensor, filters: Tensor, bias: Tensor, padding: Padding,
     return functools.reduce(operator.add, terms) + bias
 
 
-def _activation(op: str, x: Tensor, **attrs: Any) -> Tensor:
-    return record(graph_of(x), op, (value_of(x),), x.shape, **attrs)
-
-
 def tanh(x: Tensor) -> Tensor:
-    return _activation("tanh", x)
+    return ops.unary("tanh", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
-    return _activation("sigmoid", x)
+    return ops.unary("sigmoid", x)
 
 
 def elu(x: Tensor) -> Tensor:
-    return _activation("elu", x)
+    return ops.unary("elu", x)
 
 
 def leaky_relu(x: Tensor, slope: float) -> Tensor:
     if not 0 <= slope <= 1:
         raise InputError(f"leaky_relu: the slope must be from 0 to 1, not {slope}")
-    return _activation("leaky_relu", x, slope=slope)
+    return ops.unary("leaky_relu", x, slope=slope)
 
 
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:

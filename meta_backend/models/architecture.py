@@ -32,6 +32,11 @@ class Naming(NamedTuple):
     is_llama_cpp: bool = False
 
 
+def by_tool(names: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
+    """From a table with a column for each tool, the `names` of each one's Naming."""
+    return [dict(zip(names, column, strict=True)) for column in zip(*names.values(), strict=True)]
+
+
 class Settings(pydantic.BaseModel, validate_by_name=True):
     """Read from the keys of config.json or a GGUF, and otherwise from what the shapes say."""
 

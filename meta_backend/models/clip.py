@@ -8,7 +8,18 @@ from pydantic import NonNegativeInt, PositiveInt
 from meta_backend.errors import ModelFileError
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
-from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Settings, Weights, keys, linear
+from meta_backend.models.architecture import (
+    LAST,
+    Architecture,
+    Naming,
+    Packed,
+    Parts,
+    Settings,
+    Weights,
+    by_tool,
+    keys,
+    linear,
+)
 
 # Our name: those of transformers and of OpenCLIP, whose fused and transposed tensors are taken apart first.
 _NAMES = {
@@ -21,7 +32,7 @@ _NAMES = {
     "down": ("mlp.fc2", "mlp.c_proj"),
     "final_norm": ("final_layer_norm", "ln_final"),
 }
-_HF, _OPEN_CLIP = (dict(zip(_NAMES, column, strict=True)) for column in zip(*_NAMES.values(), strict=True))
+_HF, _OPEN_CLIP = by_tool(_NAMES)
 _NESTED = {part: f"text_model.{n}" if part in ("tokens", "positions", "final_norm") else n for part, n in _HF.items()}
 _MARKER = r"(embeddings\.token_embedding\.|final_layer_norm\.bias)"
 _HEAD_DIM, _WIDEST_OF_OPENAI, _LEGACY_END_ID = 64, 768, 2

@@ -5,7 +5,7 @@ import re
 
 from meta_backend.formats.checkpoint import Checkpoint
 
-MODEL_TYPES = ("qwen3_tts_tokenizer_12hz", "qwen3-tts-tokenizer", "qwen3-tts-decoder-12hz")
+_MODEL_TYPES = ("qwen3_tts_tokenizer_12hz", "qwen3-tts-tokenizer", "qwen3-tts-decoder-12hz")
 
 # From the names of qwen3-tts.cpp. Each applies to the result of those before.
 _RENAMES = (
@@ -45,6 +45,10 @@ _DECODER_NAME = re.compile(
     r"|pre_transformer\.(layers\.\d+\.(self_attn|mlp|\w+_layernorm|\w+_layer_scale)\..+|(\w+_proj|norm)\.\w+)"
     r"|upsample\.\d+\.[01]\..+|decoder\.\d+\.(conv\.\w+|alpha|beta|block\.\d+\..+))"
 )
+
+
+def is_codec(checkpoint: Checkpoint) -> bool:
+    return checkpoint.declared in _MODEL_TYPES
 
 
 def with_standard_names(checkpoint: Checkpoint) -> Checkpoint:

@@ -9,7 +9,18 @@ from meta_backend.errors import ModelFileError
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
 from meta_backend.models import rotary
-from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Settings, Weights, keys, linear
+from meta_backend.models.architecture import (
+    LAST,
+    Architecture,
+    Naming,
+    Packed,
+    Parts,
+    Settings,
+    Weights,
+    by_tool,
+    keys,
+    linear,
+)
 
 # Our name: those of transformers and llama.cpp.
 _NAMES = {
@@ -22,7 +33,7 @@ _NAMES = {
     **{part: (f"mlp.{part}_proj", f"ffn_{part}") for part in ("gate", "up", "down")},
     "final_norm": ("norm", "output_norm"),
 }
-HF, LLAMA_CPP = (dict(zip(_NAMES, column, strict=True)) for column in zip(*_NAMES.values(), strict=True))
+HF, LLAMA_CPP = by_tool(_NAMES)
 
 # Shapes do not tell these, so a file without settings is taken for the model that diffusion pipelines use.
 _QWEN = {"theta": 1e6, "eps": 1e-6}
@@ -133,8 +144,12 @@ class Llama(Architecture):
     def attend(self, index: int, w: Weights, h: Tensor, packed: Packed, scale: float) -> Tensor:
         window, lengths = self.window(index), packed.lengths
         rotation = self._rotations[window is not None]
-        speeds = rotation.frequencies(self.head_dim) / self._slowed
-        turns = packed.once(rotation, lambda: ops.constant(rotary.turns(packed.positions(), speeds), h))
+
+        def make_turns() -> Tensor:
+            speeds = rotation.frequencies(self.head_dim) / self._slowed
+            return ops.constant(rotary.turns(packed.positions(), speeds), h)
+
+        turns = packed.once(rotation, make_turns)
         bias = packed.once(window, lambda: head_ops.causal_bias(h, lengths, self.heads, window))
         q, k, v = (linear(h, w, part) for part in "qkv")
         if self._norms_heads:

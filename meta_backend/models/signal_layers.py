@@ -29,6 +29,10 @@ def plain(function: Callable[..., Tensor], *arguments: float) -> Layer:
     return lambda w, x: function(x, *arguments)
 
 
+def _padding(halo: int, causal: bool) -> signal_ops.Padding:
+    return (halo, 0) if causal else (halo // 2, halo - halo // 2)
+
+
 def _filters(weight: np.ndarray, outputs: slice, inputs: slice, gain: float) -> np.ndarray:
     return np.atleast_3d(weight)[outputs, inputs].swapaxes(1, 2) * gain
 
@@ -92,7 +96,7 @@ class Layers:
                 functools.partial(_some, outputs=outputs),
                 self.checkpoint.require(f"{name}.bias", (out,)),
             )
-        padding = (halo, 0) if causal else (halo // 2, halo - halo // 2)
+        padding = _padding(halo, causal)
         return lambda w, x: signal_ops.conv1d(x, w[key], w[bias] if biased else None, padding, dilation)
 
     def strided(
@@ -128,7 +132,7 @@ class Layers:
         weight = self.checkpoint.require(f"{name}.weight", (channels, 1, None))
         key = self.derived(f"{name}.weight", (weight.type.shape[2], channels), np.transpose, weight)
         bias, halo = self.stored(f"{name}.bias", channels), (weight.type.shape[2] - 1) * dilation
-        padding = (halo, 0) if causal else (halo // 2, halo - halo // 2)
+        padding = _padding(halo, causal)
         return lambda w, x: signal_ops.depthwise_conv1d(x, w[key], w[bias], padding, dilation)
 
     def layer_norm(

@@ -6,7 +6,18 @@ from pydantic import NonNegativeInt, PositiveInt
 from meta_backend.errors import ModelFileError
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
-from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Settings, Weights, keys, linear
+from meta_backend.models.architecture import (
+    LAST,
+    Architecture,
+    Naming,
+    Packed,
+    Parts,
+    Settings,
+    Weights,
+    by_tool,
+    keys,
+    linear,
+)
 
 # Our name: those of transformers, llama.cpp and Wan.
 _NAMES = {
@@ -21,7 +32,7 @@ _NAMES = {
     "down": ("1.DenseReluDense.wo", "ffn_down", "ffn.fc2"),
     "final_norm": ("encoder.final_layer_norm", "enc.output_norm", "norm"),
 }
-_HF, _LLAMA_CPP, _WAN = (dict(zip(_NAMES, column, strict=True)) for column in zip(*_NAMES.values(), strict=True))
+_HF, _LLAMA_CPP, _WAN = by_tool(_NAMES)
 
 
 class T5Settings(Settings):

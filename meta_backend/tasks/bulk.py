@@ -1,5 +1,6 @@
 """Encodes any number of prompts into one file, in bounded memory."""
 
+import functools
 import hashlib
 import itertools
 from collections.abc import Iterable, Iterator
@@ -75,6 +76,7 @@ class BulkJob:
         )
         return hashlib.sha256(repr((self._digest.hexdigest(), choices, weights)).encode()).hexdigest()
 
+    @functools.cached_property
     def arrays(self) -> dict[str, ArrayType]:
         """The fields of an Encoding of all the prompts, with the main one first."""
         recipe, rows = self._recipe, (self.count, self.tokens)
@@ -91,7 +93,7 @@ class BulkJob:
 
     def batches(self, done: int = 0) -> Iterator[tuple[list[int], TokenBatch]]:
         """Prompts of like length, with their places in the input. The first `done` in this order are left out."""
-        most = max(1, _BATCH_BYTES * self.count // sum(array.nbytes for array in self.arrays().values()))
+        most = max(1, _BATCH_BYTES * self.count // sum(array.nbytes for array in self.arrays.values()))
         skips_padding, records = self._options.mask_padding and self._options.zero_padding, self._records()
         for start in range(0, self.count, WINDOW):
             window = list(itertools.islice(records, WINDOW))

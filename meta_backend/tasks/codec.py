@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
@@ -61,7 +62,7 @@ def _by_book(codes: np.ndarray, start: int, stop: int) -> Arrays:
     return {f"book{index}": column for index, column in enumerate(codes[start:stop].T)}
 
 
-class Codec:
+class Codec(ModelHandle):
     """What `load` returns for the codec. The encoder's weights are loaded when it is first used."""
 
     sample_rate = SAMPLE_RATE
@@ -100,14 +101,6 @@ class Codec:
             to_points.run(lambda a, b: {"features": features[a:b]}, len(features), *window, {}) for window in windows
         )
         return np.concatenate(list(map(encoder.quantize, points)))
-
-    def sleep(self) -> None:
-        """Give the devices' memory back. The next call loads the weights again."""
-        self._model.sleep()
-
-    def unload(self) -> None:
-        """Free the weights on every device. Dropping the last reference does the same."""
-        self._model.unload()
 
     @functools.cached_property
     def _encoding(self) -> tuple[Windowed, Windowed]:

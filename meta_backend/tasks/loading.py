@@ -18,12 +18,8 @@ from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.voice import Voice, VoiceRecipe
 
 
-def _is_codec(checkpoint: Checkpoint) -> bool:
-    return checkpoint.declared in codec_names.MODEL_TYPES
-
-
 def _accept(checkpoint: Checkpoint) -> None:
-    if not _is_codec(checkpoint):
+    if not codec_names.is_codec(checkpoint):
         check_declared(checkpoint)
 
 
@@ -50,7 +46,7 @@ def load(
         raise InputError(f'mesh must be a Mesh, such as Mesh("2xcpu"), not {mesh!r}')
     options = KernelOptions(precision, kernel)
     checkpoint = None if is_voice(model) else open_checkpoint(model, component, _accept)
-    if checkpoint and not _is_codec(checkpoint):
+    if checkpoint and not codec_names.is_codec(checkpoint):
         recipe = EncoderRecipe(
             checkpoint, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
         )

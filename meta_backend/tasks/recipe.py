@@ -59,7 +59,7 @@ class EncoderRecipe:
     def tokenizer(self) -> TextTokenizer:
         return open_tokenizer(self.architecture.checkpoint, self._tokenizer_source, self.architecture.TOKENIZER)
 
-    @property
+    @functools.cached_property
     def text_pad_id(self) -> int:
         roles = ("pad_token", "eos_token") if self.architecture.TOKENIZER == "decoder" else ("pad_token",)
         return next((i for i in map(self.tokenizer.special_id, roles) if i is not None), self.architecture.pad_id)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.cluster.model import Compiled, Progress
 from meta_backend.device.executable import Timing
@@ -38,7 +39,7 @@ class Encoding:
     """bool [batch]"""
 
 
-class TextEncoder:
+class TextEncoder(ModelHandle):
     """What `load` returns."""
 
     def __init__(
@@ -78,14 +79,6 @@ class TextEncoder:
         wanted = self._recipe.wanted(layers)
         batch = self._recipe.batch(prompts, input_ids, attention_mask, pad_to, chat)
         return self._encode(batch, mask_padding, zero_padding, wanted)
-
-    def sleep(self) -> None:
-        """Give the devices' memory back. The next call loads the weights again."""
-        self._model.sleep()
-
-    def unload(self) -> None:
-        """Free the weights on every device. Dropping the last reference does the same."""
-        self._model.unload()
 
     def _encode(
         self,

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
@@ -79,7 +80,7 @@ def check_delivery(speed: float, seed: int | None, *noises: float | None) -> Non
         raise InputError(f"noise_scale and noise_w are {noises}; each must be from 0 to {_MOST_NOISE}")
 
 
-class Voice:
+class Voice(ModelHandle):
     """What `load` returns for a Piper voice. Samples are float32, within -1 and 1, and not normalised."""
 
     def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
@@ -129,14 +130,6 @@ class Voice:
         """`noise_scale` varies the sound and `noise_w` the durations. By default they are the voice's own."""
         sentence = self._recipe.checked(phoneme_ids)
         return np.concatenate(list(self._say([sentence], speed, speaker, seed, noise_scale, noise_w, None)))
-
-    def sleep(self) -> None:
-        """Give the devices' memory back. The next call loads the weights again."""
-        self._model.sleep()
-
-    def unload(self) -> None:
-        """Free the weights on every device. Dropping the last reference does the same."""
-        self._model.unload()
 
     def _run(self, graph: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
         return self._model.run(compile_whole(self._model, graph, inputs), inputs)

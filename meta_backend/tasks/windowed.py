@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from meta_backend.cluster.function import input_types
 from meta_backend.cluster.model import Compiled, ShardedModel
 from meta_backend.graph import signal_ops
-from meta_backend.graph.dtypes import F32, I32, TensorType
 from meta_backend.graph.ir import Graph
 from meta_backend.graph.tracing import trace
 from meta_backend.sharding.windows import input_rows
@@ -21,13 +21,9 @@ _ROUND_STEPS = 16
 _PROBE_STEPS = 1 << 13
 
 
-def _types(inputs: Arrays) -> dict[str, TensorType]:
-    return {name: TensorType(x.shape, I32 if x.dtype == np.int32 else F32) for name, x in inputs.items()}
-
-
 def compile_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays) -> Compiled:
     """For results that decide a length, which a difference in rounding could change."""
-    types = _types(inputs)
+    types = input_types(inputs)
     return model.compiled((function, *types.items()), lambda: trace(function, model.types, types), repeatable=True)
 
 
@@ -60,7 +56,7 @@ class Windowed:
                 fixed
             )
 
-        graph: Graph = trace(function, model.types, _types(lasting(_PROBE_STEPS)))[0]
+        graph: Graph = trace(function, model.types, input_types(lasting(_PROBE_STEPS)))[0]
         start, stop = input_rows(graph, example, (middle * rows_out, (middle + 1) * rows_out))
         self._before, self._after = middle - start // rows_in, -(-stop // rows_in) - middle - 1
         model.load(self._compiled(lasting(1), (0, rows_out)))
@@ -99,7 +95,7 @@ class Windowed:
             return
 
     def _compiled(self, inputs: Arrays, kept: tuple[int, int]) -> Compiled:
-        window, types = functools.partial(self._cropped, kept), _types(inputs)
+        window, types = functools.partial(self._cropped, kept), input_types(inputs)
         return self._model.compiled(
             (self._function, kept, *types.items()), lambda: trace(window, self._model.types, types)
         )
