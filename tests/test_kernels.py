@@ -213,7 +213,7 @@ def test_convolution(build):
         length, channels, out = (
             int(rng.integers(1, most)) for most in (420, 20 if seed % 3 else 330, 40 if seed % 5 else 600)
         )
-        taps, dilation = int(rng.choice([1, 2, 3, 7, 11])), int(rng.choice([1, 9]))
+        taps, dilation = int(rng.choice([1, 2, 3, 4, 5, 6, 7, 11])), int(rng.choice([1, 9]))
         padding, floats = (
             int(rng.integers((taps - 1) * dilation + 1)),
             functools.partial(rng.standard_normal, dtype=np.float32),

@@ -5,21 +5,24 @@ import math
 
 import numpy as np
 
-_UNIT, _FINITE_POINTS = 4, (0, 1, -1, 2, -2, 0.5)
-_TO_POINTS = np.array(
-    [[p**i / math.prod(p - q for q in _FINITE_POINTS if q != p) for i in range(_UNIT)] for p in _FINITE_POINTS]
-    + [[0, 0, 0, 1]],
-    np.float32,
-)
+_UNIT, _FINITE_POINTS = 4, (0, 1, -1, 2, -2, 0.5, -0.5)
+
+
+def _to_points(count: int) -> np.ndarray:
+    """[points, taps of a group]. The last point is infinity."""
+    finite, taps = _FINITE_POINTS[: count - 1], range(count - _UNIT + 1)
+    rows = [[p**i / math.prod(p - q for q in finite if q != p) for i in taps] for p in finite]
+    return np.array([*rows, [i == taps[-1] for i in taps]], np.float32)
 
 
 def arrange(library: ctypes.CDLL, filters: np.ndarray) -> np.ndarray:
     """From [out, taps, in]."""
     (out, taps, channels), panel = filters.shape, library.mb_panel_rows()
-    unit = _UNIT if library.mb_conv_is_fast(taps) else 1
-    padded = np.pad(filters, ((0, -out % panel), (0, -taps % unit), (0, -channels % library.mb_conv_channel_step())))
-    by_unit = np.ascontiguousarray(
-        padded.reshape(-1, panel, padded.shape[1] // unit, unit, padded.shape[2]).transpose(0, 3, 2, 4, 1)
+    points = library.mb_conv_points(taps)
+    group = max(points - _UNIT + 1, 1)
+    padded = np.pad(filters, ((0, -out % panel), (0, -taps % group), (0, -channels % library.mb_conv_channel_step())))
+    by_group = np.ascontiguousarray(
+        padded.reshape(-1, panel, padded.shape[1] // group, group, padded.shape[2]).transpose(0, 3, 2, 4, 1)
     )
-    by_unit = by_unit.reshape(len(by_unit), unit, -1)
-    return by_unit if unit == 1 else np.asarray(_TO_POINTS @ by_unit)
+    by_group = by_group.reshape(len(by_group), group, -1)
+    return by_group if points == 1 else np.asarray(_to_points(points) @ by_group)

@@ -116,7 +116,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mb_matmul_scratch": (c_int64, c_void_p),
     "mb_attention_scratch": (c_int64, c_int64, c_int64),
     "mb_conv_scratch": (c_int64, c_int64),
-    "mb_conv_is_fast": (c_int64, c_int64),
+    "mb_conv_points": (c_int64, c_int64),
     "mb_conv_channel_step": (c_int64,),
     "mb_post": (None, c_void_p, c_uint32),
     "mb_wait": (c_int64, c_void_p, c_int64, c_int64, c_uint32, c_double),
