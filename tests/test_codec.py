@@ -126,7 +126,7 @@ def test_both_kinds_of_gguf(meshes, made, tmp_path):
 
 
 def test_a_stream_ten_times_as_long_needs_no_more_memory(made, monkeypatch):
-    monkeypatch.setattr(codec_module, "_SOUND_FRAMES", 7)  # so that the short stream fills its windows too
+    monkeypatch.setattr(codec_module, "SOUND_FRAMES", 7)  # so that the short stream fills its windows too
     folder, expected = made("real")
     with mb.Mesh("cpu") as mesh:
         codec, codes = mb.load(folder, mesh), expected["codes"]
@@ -166,6 +166,14 @@ def test_bad_requests(meshes, made):
     ):
         with pytest.raises(mb.InputError, match=message):
             codec.encode(audio)
+
+
+def test_plan(made, capsys):
+    command = ["plan", str(made("small")[0]), "--devices", "2xcpu"]
+    assert main(command) == 0
+    assert re.search(r"policy: time.*sound: latent +F32 +64 x 40 +overlapping", capsys.readouterr().out, re.DOTALL)
+    assert main([*command, "--tokens", "9"]) == 2
+    assert "--tokens is for text encoders" in capsys.readouterr().err
 
 
 def test_the_commands(meshes, made, tmp_path):

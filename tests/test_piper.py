@@ -20,6 +20,7 @@ import meta_backend as mb
 from meta_backend.cli.main import main
 from meta_backend.formats.piper_voice import read_voice
 from meta_backend.tasks import voice as voice_module
+from meta_backend.tasks.voice_recipe import VoiceRecipe
 
 JOHN = "en_US-john-medium"
 SENTENCE = "The quick brown fox jumps over the lazy dog."
@@ -65,7 +66,7 @@ def john(meshes):
 @pytest.mark.parametrize("devices", [1, 2, 3])
 @pytest.mark.parametrize("name", ["en_US-ljspeech-medium", JOHN, "en_GB-cori-high"])
 def test_equals_onnxruntime(meshes, monkeypatch, name, devices):
-    for constant in ("_FRAMES_PER_DEVICE", "_FLOW_FRAMES"):  # so that windows meet, as well as shares
+    for constant in ("SOUND_FRAMES", "FLOW_FRAMES"):  # so that windows meet, as well as shares
         monkeypatch.setattr(voice_module, constant, 50)
     (ids,), voice = piper_ids(name, SENTENCE), mb.load(name, meshes(devices))
     assert worst_window_db(voice.synthesize(ids, noise_scale=0, noise_w=0), expected_audio(voice_path(name), ids)) >= 60
@@ -105,9 +106,9 @@ def test_a_voice_with_several_speakers(meshes, tmp_path):
 
 def test_text_gives_the_ids_that_piper_gives():
     text = "Dr. Who paid $3.50, twice; really? Yes: café naïve!\nA new line (in brackets)."
-    found = voice_module.VoiceRecipe(read_voice(JOHN)).phoneme_ids(text)
+    found = VoiceRecipe(read_voice(JOHN)).phoneme_ids(text)
     assert [tuple(ids.tolist()) for ids in found] == piper_ids(JOHN, text)
-    endless = voice_module.VoiceRecipe(read_voice(JOHN)).phoneme_ids("and so it goes " * 500)
+    endless = VoiceRecipe(read_voice(JOHN)).phoneme_ids("and so it goes " * 500)
     assert len(endless) > 3
     assert max(map(len, endless)) <= 2051
 
@@ -127,7 +128,7 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
 
 
 def test_a_stream_ten_times_as_long_needs_no_more_memory(monkeypatch):
-    monkeypatch.setattr(voice_module, "_FLOW_FRAMES", 96)
+    monkeypatch.setattr(voice_module, "FLOW_FRAMES", 96)
     (ids,) = piper_ids(JOHN, SENTENCE)
     with mb.Mesh("cpu") as mesh:
         voice = mb.load(JOHN, mesh)
@@ -155,6 +156,17 @@ def test_a_stream_ten_times_as_long_needs_no_more_memory(monkeypatch):
 def test_bad_requests(john, call, message):
     with pytest.raises(mb.InputError, match=message):
         call(john)
+
+
+@pytest.mark.parametrize("policy", ["time", "tensor"])
+def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
+    assert main(["plan", JOHN, "--devices", "2xcpu", "--policy", policy, "--json"]) == 0
+    report, model = json.loads(capsys.readouterr().out), mb.load(JOHN, meshes(2), policy)._model
+    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[model._number]
+    assert bool(report["collectives"]) == (policy == "tensor")
+    if policy == "time":
+        sizes = {tensor["name"]: tensor.get("sizes") for tensor in report["tensors"]}
+        assert (sizes["text: ids"], sizes["flow: high"]) == ([256, 0], [512 + 32, 512 + 32])
 
 
 def test_bad_files(meshes, tmp_path):

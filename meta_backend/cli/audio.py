@@ -13,7 +13,7 @@ from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.model_source import open_checkpoint
 from meta_backend.formats.output_file import check_writable, write_atomically
 from meta_backend.models import codec_names
-from meta_backend.tasks.codec import CodecRecipe
+from meta_backend.tasks.codec_recipe import CodecRecipe
 
 
 def open_codec(arguments: argparse.Namespace) -> CodecRecipe:

@@ -8,7 +8,8 @@ from meta_backend.cli.mesh import start_mesh
 from meta_backend.errors import InputError
 from meta_backend.formats.piper_voice import read_voice
 from meta_backend.formats.prompts import read_text
-from meta_backend.tasks.voice import Voice, VoiceRecipe, check_delivery
+from meta_backend.tasks.voice import Voice, check_delivery
+from meta_backend.tasks.voice_recipe import VoiceRecipe
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -20,8 +21,8 @@ def run(arguments: argparse.Namespace) -> None:
     text = read_text("-") if arguments.text in ([], ["-"]) else " ".join(arguments.text)
     recipe = VoiceRecipe(read_voice(arguments.voice))
     recipe.speaker_number(arguments.speaker)
-    recipe.phoneme_ids(text)
+    sentences = recipe.phoneme_ids(text)
     with start_mesh(arguments) as mesh:
         voice = Voice(recipe, mesh, arguments.policy)
-        pieces = voice.stream(text, speed=arguments.speed, speaker=arguments.speaker, seed=arguments.seed)
+        pieces = voice._stream(sentences, arguments.speed, arguments.speaker, arguments.seed)
         write_audio(arguments.output, pieces, voice.sample_rate)

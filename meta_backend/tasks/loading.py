@@ -7,20 +7,14 @@ from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.model_source import Source, open_checkpoint
-from meta_backend.formats.piper_voice import is_voice, read_voice
-from meta_backend.models import codec_names
-from meta_backend.models.recognition import check_declared
+from meta_backend.formats.model_source import Source
 from meta_backend.sharding.policy import Policy
-from meta_backend.tasks.codec import Codec, CodecRecipe
+from meta_backend.tasks.codec import Codec
+from meta_backend.tasks.codec_recipe import CodecRecipe
+from meta_backend.tasks.opening import open_model
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.text_encoder import TextEncoder
-from meta_backend.tasks.voice import Voice, VoiceRecipe
-
-
-def _accept(checkpoint: Checkpoint) -> None:
-    if not codec_names.is_codec(checkpoint):
-        check_declared(checkpoint)
+from meta_backend.tasks.voice import Voice
 
 
 def load(
@@ -45,17 +39,13 @@ def load(
     if not isinstance(mesh, Mesh):
         raise InputError(f'mesh must be a Mesh, such as Mesh("2xcpu"), not {mesh!r}')
     options = KernelOptions(precision, kernel)
-    checkpoint = None if is_voice(model) else open_checkpoint(model, component, _accept)
-    if checkpoint and not codec_names.is_codec(checkpoint):
+    found = open_model(model, component)
+    if isinstance(found, Checkpoint):
         recipe = EncoderRecipe(
-            checkpoint, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
+            found, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
         )
         return TextEncoder(recipe, mesh, policy, options)
     for name, value in {"tokenizer": tokenizer, "layers": layers, "quantize": quantize, "kernel": kernel}.items():
         if value is not None:
             raise InputError(f"{name}= is for text encoders, but {model} is an audio model; leave it out")
-    return (
-        Codec(CodecRecipe(checkpoint), mesh, policy)
-        if checkpoint
-        else Voice(VoiceRecipe(read_voice(model)), mesh, policy)
-    )
+    return Codec(found, mesh, policy) if isinstance(found, CodecRecipe) else Voice(found, mesh, policy)

@@ -33,12 +33,11 @@ class EncoderRecipe:
         layers: Sequence[int] | None = None,
         quantize: str | None = None,
         precision: str = "default",
-        headers_only: bool = False,
     ) -> None:
         if quantize is not None and str(quantize).upper() not in QUANT_TYPES:
             raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(map(str.lower, QUANT_TYPES))}")
         if not isinstance(source, Checkpoint):
-            source = open_checkpoint(source, component, check_declared, headers_only)
+            source = open_checkpoint(source, component, check_declared)
         self.architecture = architecture = recognise(source, component, layers)
         self.layers = None if layers is None else architecture.resolve(layers)
         self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)

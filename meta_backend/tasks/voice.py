@@ -9,66 +9,22 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.cluster.function import input_types
 from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats import phonemes
-from meta_backend.formats.piper_voice import VoiceFile
-from meta_backend.graph.ops import check_ids
 from meta_backend.models import spline
-from meta_backend.models.vits import SPEAKER_INPUTS, Vits
 from meta_backend.sharding.policy import Policy
+from meta_backend.tasks.voice_recipe import FLOW_FRAMES, SOUND_FRAMES, Speaker, VoiceRecipe
 from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole
 
-Speaker = int | str | None
-_INPUT_NAMES = ("ids", "key_mask", "mask", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
-_START, _GAP, _END = "^", "_", "$"
-# The decoder's windows stay in the cache. Those of the flow are long, because its halo is wide.
-_FRAMES_PER_DEVICE, _FIRST_FRAMES, _FLOW_FRAMES = 96, 48, 512
-# Phonemes and frames are padded to a multiple of this, so that few programs have to be planned.
-_PAD_STEP = 32
+_FIRST_FRAMES = 48
+# Lengths are padded to multiples of these, so that few programs have to be planned.
+_PHONEME_STEP, _FRAME_STEP = 32, 64
 _LONGEST_PHONEME = 1000
 """In frames, over ten seconds. Only absurd noise gets there."""
-_MOST_IDS, _SPEEDS, _MOST_NOISE = 1 << 14, (0.1, 10), 10
-
-
-class VoiceRecipe:
-    """A voice as far as it can be known without devices."""
-
-    def __init__(self, file: VoiceFile) -> None:
-        self.settings, self.model = file.settings, Vits(file)
-
-    def phoneme_ids(self, text: str) -> list[np.ndarray]:
-        """Of each sentence. A phoneme that the voice lacks is left out."""
-        known = self.settings.phoneme_id_map
-        if self.settings.phoneme_type != "espeak" or not {_START, _GAP, _END} <= known.keys():
-            raise ModelFileError(
-                f"this voice takes {self.settings.phoneme_type!r} phonemes, not espeak's; give their ids"
-            )
-        marked = ([_START, *filter(known.get, each)] for each in phonemes.sentences(text, self.settings.language))
-        return [self.checked([i for p in each for i in known[p] + known[_GAP]] + known[_END]) for each in marked]
-
-    def checked(self, phoneme_ids: ArrayLike) -> np.ndarray:
-        try:
-            ids = np.asarray(phoneme_ids)
-        except ValueError:
-            ids = np.empty(0)
-        ids = ids[0] if ids.ndim == 2 and len(ids) == 1 else ids
-        if ids.ndim != 1 or not 1 <= len(ids) <= _MOST_IDS:
-            raise InputError(f"phoneme_ids must be one list of 1 to {_MOST_IDS} ids")
-        check_ids("phoneme_ids", ids, self.model.symbols)
-        return ids.astype(np.int32)
-
-    def speaker_number(self, speaker: Speaker) -> int:
-        names, count = self.settings.speaker_id_map, self.model.speakers
-        number: object = 0 if speaker is None else speaker
-        if isinstance(speaker, str):
-            number = names.get(speaker, int(speaker) if speaker.isdecimal() else None)
-        if not (isinstance(number, numbers.Integral) and 0 <= int(number) < count):
-            known = f"0 to {count - 1}, or {', '.join(list(names)[:8])}{' and more' * (len(names) > 8)}"
-            raise InputError(f"there is no speaker {speaker!r}; this voice has {known if count > 1 else 'only one'}")
-        return int(number)
+_SPEEDS, _MOST_NOISE = (0.1, 10), 10
 
 
 def check_delivery(speed: float, seed: int | None, *noises: float | None) -> None:
@@ -85,18 +41,13 @@ class Voice(ModelHandle):
 
     def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
         self._recipe, self._vits, self._devices = recipe, (vits := recipe.model), len(mesh.devices)
-        self._model = model = mesh._shard(vits.weights, _INPUT_NAMES, policy, KernelOptions())
-        self._speakers = functools.lru_cache(16)(vits.speaker_vectors)
-        describing, flowing, sounding = self._conditions(0)
-        half = np.zeros((1, vits.channels // 2), np.float32)
+        self._model = model = mesh._shard(recipe.weights, recipe.input_names, policy, KernelOptions())
+        (_, flowing, sounding), half = recipe.conditions(0), np.zeros((1, vits.channels // 2), np.float32)
         self._flow = Windowed(model, vits.flow, 1, 1, {"low": half, "high": half, "mask": half[:, :1]}, flowing)
         self._sound = Windowed(model, vits.sound, 1, vits.hop, {"low": half, "high": half}, sounding)
-        model.load(compile_whole(model, vits.describe, _padded(np.zeros(1, np.int32)) | describing))
-        for knots in vits.splines:
-            shapes = {"kept": (1, 1), "condition": (1, vits.duration_width), "mask": (1, 1)}
-            model.load(
-                compile_whole(model, knots, {name: np.zeros(shape, np.float32) for name, shape in shapes.items()})
-            )
+        for stage in recipe.stages(self._devices).values():
+            if stage.repeatable:
+                model.load(compile_whole(model, stage.function, stage.inputs))
 
     @property
     def sample_rate(self) -> int:
@@ -115,7 +66,7 @@ class Voice(ModelHandle):
         self, text: str, *, speed: float = 1.0, speaker: Speaker = None, seed: int | None = None
     ) -> Iterator[np.ndarray]:
         """The audio in pieces, the first of them short. Bad arguments are refused at once."""
-        return self._say(self._recipe.phoneme_ids(text), speed, speaker, seed, None, None, _FIRST_FRAMES)
+        return self._stream(self._recipe.phoneme_ids(text), speed, speaker, seed)
 
     def synthesize(
         self,
@@ -132,12 +83,12 @@ class Voice(ModelHandle):
         return np.concatenate(list(self._say([sentence], speed, speaker, seed, noise_scale, noise_w, None)))
 
     def _run(self, graph: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
-        return self._model.run(compile_whole(self._model, graph, inputs), inputs)
+        return self._model.run(compile_whole(self._model, graph, input_types(inputs)), inputs)
 
-    def _conditions(self, speaker: int) -> list[dict[str, np.ndarray]]:
-        """The speaker's inputs to `describe`, to `flow` and to `sound`."""
-        vectors = self._speakers(speaker)
-        return [{name: vectors[name]} if vectors else {} for name in SPEAKER_INPUTS]
+    def _stream(
+        self, sentences: Sequence[np.ndarray], speed: float, speaker: Speaker, seed: int | None
+    ) -> Iterator[np.ndarray]:
+        return self._say(sentences, speed, speaker, seed, None, None, _FIRST_FRAMES)
 
     def _say(
         self, sentences: Sequence[np.ndarray], speed: float, speaker: Speaker, seed: int | None,
@@ -146,7 +97,7 @@ class Voice(ModelHandle):
         check_delivery(speed, seed, noise_scale, noise_w)
         own, (describing, flowing, sounding) = (
             self._recipe.settings,
-            self._conditions(self._recipe.speaker_number(speaker)),
+            self._recipe.conditions(self._recipe.speaker_number(speaker)),
         )
         sound_noise, duration_noise = (
             (own.noise_scale if noise_scale is None else noise_scale),
@@ -166,10 +117,10 @@ class Voice(ModelHandle):
                 noise = rng.standard_normal((len(frames), self._vits.channels), np.float32) * np.float32(sound_noise)
                 drawn, padded_frames = (
                     functools.partial(_drawn, statistics, frames, noise),
-                    len(frames) + -len(frames) % _PAD_STEP,
+                    len(frames) + -len(frames) % _FRAME_STEP,
                 )
-                read = self._flow.reader(drawn, padded_frames, _FLOW_FRAMES * self._devices, flowing, ["low", "high"])
-                window = _FRAMES_PER_DEVICE * self._devices
+                read = self._flow.reader(drawn, padded_frames, FLOW_FRAMES * self._devices, flowing, ["low", "high"])
+                window = SOUND_FRAMES * self._devices
                 for piece in self._sound.in_few_shapes(read, len(frames), window, None if index else first, sounding):
                     yield np.tanh(piece[:, 0])
 
@@ -191,7 +142,7 @@ class Voice(ModelHandle):
 
 
 def _padded(ids: np.ndarray) -> dict[str, np.ndarray]:
-    padded = np.pad(ids, (0, -len(ids) % _PAD_STEP))
+    padded = np.pad(ids, (0, -len(ids) % _PHONEME_STEP))
     real = np.arange(len(padded)) < len(ids)
     return {"ids": padded, "key_mask": np.where(real, 0, np.float32(-np.inf)), "mask": real.astype(np.float32)[:, None]}
 

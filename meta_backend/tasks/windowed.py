@@ -9,6 +9,7 @@ import numpy as np
 from meta_backend.cluster.function import input_types
 from meta_backend.cluster.model import Compiled, ShardedModel
 from meta_backend.graph import signal_ops
+from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph
 from meta_backend.graph.tracing import trace
 from meta_backend.sharding.windows import input_rows
@@ -21,9 +22,8 @@ _ROUND_STEPS = 16
 _PROBE_STEPS = 1 << 13
 
 
-def compile_whole(model: ShardedModel, function: Callable[..., Any], inputs: Arrays) -> Compiled:
+def compile_whole(model: ShardedModel, function: Callable[..., Any], types: Mapping[str, TensorType]) -> Compiled:
     """For results that decide a length, which a difference in rounding could change."""
-    types = input_types(inputs)
     return model.compiled((function, *types.items()), lambda: trace(function, model.types, types), repeatable=True)
 
 

@@ -1,0 +1,59 @@
+"""The Qwen3-TTS 12 Hz codec as far as it can be known without devices."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from meta_backend.errors import InputError, ModelFileError
+from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.graph.dtypes import F32, I32, TensorType
+from meta_backend.graph.ops import check_ids
+from meta_backend.models import codec_names
+from meta_backend.models.qwen_codec import CodecDecoder, CodecEncoder
+from meta_backend.tasks.stages import Stage
+
+# For each device. The transformer takes long windows, because its halo is wide and its rows are cheap.
+SOUND_FRAMES, LATENT_FRAMES = 32, 256
+
+
+class CodecRecipe:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = found = codec_names.with_standard_names(checkpoint)
+        try:
+            self.decoder = CodecDecoder(found)
+        except ModelFileError as error:
+            unknown = codec_names.unknown_names(found)
+            raise (
+                ModelFileError(f"{error}. These of its tensors have no known name: {unknown}") if unknown else error
+            ) from None
+        has_encoder = any(name.startswith("encoder.") for name in found.names())
+        self.encoder = CodecEncoder(found, self.decoder.books) if has_encoder else None
+        self.weights = self.decoder.weights | (self.encoder.weights if self.encoder else {})
+        self.blank_codes = by_book(np.zeros((1, self.decoder.books), np.int32), 0, 1)
+        self.input_names = (*self.blank_codes, "latent", "audio", "features")
+
+    def stages(self, devices: int) -> dict[str, Stage]:
+        """Of decoding."""
+        latent = TensorType((SOUND_FRAMES * devices, self.decoder.width), F32)
+        codes = dict.fromkeys(self.blank_codes, TensorType((LATENT_FRAMES * devices,), I32))
+        return {"sound": Stage(self.decoder.sound, {"latent": latent}), "latent": Stage(self.decoder.latent, codes)}
+
+    def require_encoder(self) -> CodecEncoder:
+        if self.encoder is None:
+            raise ModelFileError(f"{self._checkpoint.source} has only the decoder; to encode, load the whole codec")
+        return self.encoder
+
+    def checked(self, codes: ArrayLike) -> np.ndarray:
+        try:
+            array = np.asarray(codes)
+        except ValueError:
+            raise InputError(f"codes must be [frames, {self.decoder.books}], with rows of one length") from None
+        if array.shape[1:] != (self.decoder.books,) or not len(array):
+            raise InputError(
+                f"codes has shape {array.shape}; it must be [frames, {self.decoder.books}], with some frames"
+            )
+        check_ids("codes", array, self.decoder.book_size)
+        return array.astype(np.int32)
+
+
+def by_book(codes: np.ndarray, start: int, stop: int) -> dict[str, np.ndarray]:
+    return {f"book{index}": column for index, column in enumerate(codes[start:stop].T)}

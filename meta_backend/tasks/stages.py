@@ -1,0 +1,42 @@
+"""A model that runs as several graphs, seen as one plan."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from meta_backend.graph.dtypes import TensorType
+from meta_backend.graph.ir import Graph
+from meta_backend.graph.tracing import trace
+from meta_backend.sharding.placement import Placement
+from meta_backend.sharding.policy import Sharding
+from meta_backend.sharding.program import Plan, Program
+
+
+class Stage(NamedTuple):
+    function: Callable[..., Any]
+    inputs: Mapping[str, TensorType]
+    """Of a typical call."""
+    repeatable: bool = False
+
+
+class Stages:
+    """`graph` has the weights and inputs of all of them, each input under its stage's name."""
+
+    def __init__(self, stages: Mapping[str, Stage], weights: Mapping[str, TensorType]) -> None:
+        self._stages, self.graph = stages, Graph()
+        self._graphs = {name: trace(s.function, weights, s.inputs)[0] for name, s in stages.items()}
+        for name, graph in self._graphs.items():
+            self.graph.inputs |= {f"{name}: {key}": value for key, value in graph.inputs.items()}
+            self.graph.weights |= graph.weights
+
+    def try_plan(self, sharding: Sharding, ratios: Sequence[float]) -> Plan:
+        """For its sizes and placements. It cannot be run."""
+        programs, placements = [Program() for _ in ratios], dict[str, Placement]()
+        for name, graph in self._graphs.items():
+            alone = self._stages[name].repeatable and sharding.preset == "time"
+            plan = sharding.try_plan(graph, [rank == 0 for rank in range(len(ratios))] if alone else ratios)
+            placements |= {f"{name}: {key}" if key in graph.inputs else key: p for key, p in plan.placements.items()}
+            for whole, part in zip(programs, plan.programs, strict=True):
+                whole.weights |= part.weights
+                whole.steps += part.steps
+                whole.outputs |= enumerate(part.outputs.values(), len(whole.outputs))
+        return Plan(tuple(range(len(ratios))), placements, programs, [])
