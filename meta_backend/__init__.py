@@ -12,6 +12,7 @@ from meta_backend.errors import DeviceError, InputError, MetaBackendError, Model
 if TYPE_CHECKING:
     from meta_backend import ops
     from meta_backend.cluster.mesh import Mesh
+    from meta_backend.formats.quant_tensor import QuantTensor
     from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
     from meta_backend.sharding.placement import MIRRORED
     from meta_backend.sharding.split_state import SplitState, TensorInfo, split
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Mesh": "cluster.mesh",
+    "QuantTensor": "formats.quant_tensor",
     "MIRRORED": "sharding.placement",
     "SplitState": "sharding.split_state",
     "TensorInfo": "sharding.split_state",
@@ -38,6 +40,7 @@ __all__ = [
     "MetaBackendError",
     "ModelFileError",
     "PolicyError",
+    "QuantTensor",
     "SplitState",
     "TensorInfo",
     "load",

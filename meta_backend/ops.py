@@ -1,5 +1,64 @@
 """The ops for functions given to `Mesh.compile`. Shapes and `dim` are in NumPy order."""
 
-from meta_backend.graph.ops import add, embedding, gelu_tanh, linear, mean, multiply, relu, reshape, rms_norm
+from meta_backend.graph.image_ops import avg_pool2d, conv2d, group_norm, max_pool2d, upsample
+from meta_backend.graph.layout_ops import (
+    broadcast_to,
+    concatenate,
+    pad,
+    repeat,
+    split,
+    stack,
+    swapaxes,
+    take,
+    transpose,
+)
+from meta_backend.graph.math_ops import (
+    abs,
+    attention,
+    clip,
+    cos,
+    divide,
+    erf,
+    exp,
+    log,
+    matmul,
+    max,
+    maximum,
+    mean,
+    min,
+    minimum,
+    negative,
+    power,
+    sin,
+    softmax,
+    softplus,
+    sqrt,
+    square,
+    subtract,
+    sum,
+    var,
+    where,
+)  # fmt: skip
+from meta_backend.graph.ops import (
+    add,
+    embedding,
+    gelu,
+    gelu_tanh,
+    layer_norm,
+    linear,
+    multiply,
+    quick_gelu,
+    relu,
+    reshape,
+    rms_norm,
+    silu,
+)  # fmt: skip
+from meta_backend.graph.signal_ops import elu, leaky_relu, sigmoid, tanh
 
-__all__ = ["add", "embedding", "gelu_tanh", "linear", "mean", "multiply", "relu", "reshape", "rms_norm"]
+__all__ = [
+    "abs", "add", "attention", "avg_pool2d", "broadcast_to", "clip", "concatenate", "conv2d", "cos", "divide", "elu",
+    "embedding", "erf", "exp", "gelu", "gelu_tanh", "group_norm", "layer_norm", "leaky_relu", "linear", "log", "matmul",
+    "max", "max_pool2d", "maximum", "mean", "min", "minimum", "multiply", "negative", "pad", "power", "quick_gelu",
+    "relu", "repeat", "reshape", "rms_norm", "sigmoid", "silu", "sin", "softmax", "softplus", "split", "sqrt", "square",
+    "stack", "subtract", "sum", "swapaxes", "take", "tanh", "transpose", "upsample", "var", "where",
+]  # fmt: skip

@@ -1,3 +1,4 @@
+import math
 import os
 
 import pytest
@@ -16,12 +17,13 @@ def private_probe_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def meshes():
-    """`meshes(n)` is a mesh of n one-thread devices, started once."""
+    """`meshes(n)` is a mesh of n one-thread devices, started once. `n` may be a grid."""
     started = {}
 
     def mesh(devices):
         if devices not in started:
-            started[devices] = mb.Mesh(f"{devices}xcpu", threads=1)
+            grid = devices if isinstance(devices, tuple) else (devices,)
+            started[devices] = mb.Mesh(f"{math.prod(grid)}xcpu", grid=grid, threads=1)
         return started[devices]
 
     yield mesh

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import gguf
@@ -15,10 +16,25 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 from sentencepiece import sentencepiece_model_pb2
 
+from meta_backend.graph.dtypes import F32, I32, TensorType
+from meta_backend.graph.tracing import trace
+from meta_backend.sharding.policy import Sharding
+
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 WEIGHT_TYPES = ["F32", "F16", "BF16", *QUANT_TYPES]
 ROOT = Path(__file__).parent.parent
+
+
+def plan_of(function, weights, inputs, policy, grid):
+    def types(arrays):
+        return {name: TensorType(x.shape, I32 if x.dtype.kind == "i" else F32) for name, x in arrays.items()}
+
+    return Sharding(policy, types(weights), inputs, grid).plan(trace(function, types(weights), types(inputs))[0])
+
+
+def kinds(plan):
+    return Counter(step.kind for step in plan.collectives)
 
 
 def relative_error(found, expected):

@@ -3,11 +3,9 @@
 import numpy as np
 import pytest
 from packed_weights import quantized
-from random_programs import RandomProgram
 from support import WEIGHT_TYPES, relative_error
 
 import meta_backend as mb
-from meta_backend.sharding import planner
 
 
 def mlp(w, x):
@@ -21,16 +19,6 @@ def matmul(w, x):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-@pytest.mark.parametrize("devices", [1, 2, 3, 5])
-def test_any_valid_policy_gives_numpys_answer(meshes, devices, monkeypatch):
-    monkeypatch.setattr(planner, "SCATTER_MIN_BYTES", 0)
-    for seed in range(120):
-        program = RandomProgram(seed, devices)
-        results = meshes(devices).compile(program, program.weights, program.policy)(program.x)
-        for found, expected in zip(results, program.expected, strict=True):
-            np.testing.assert_allclose(found, np.float32(expected), 1e-4, 1e-4, err_msg=f"seed {seed}", strict=True)
 
 
 def test_more_shapes_than_the_program_cache_holds(meshes, rng):

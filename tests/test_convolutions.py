@@ -3,26 +3,18 @@
 import numpy as np
 import pytest
 from random_signals import RandomSignalNetwork
-from support import relative_error
+from support import plan_of, relative_error
 
 import meta_backend as mb
 from meta_backend.graph import signal_ops
-from meta_backend.graph.dtypes import F32, TensorType
-from meta_backend.graph.tracing import trace
-from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.simulate import simulate
-
-
-def plan_of(function, weights, x, policy, devices):
-    types = {name: TensorType(weight.shape, F32) for name, weight in weights.items()}
-    return Sharding(policy, types, ["x"], devices).plan(trace(function, types, {"x": TensorType(x.shape, F32)})[0])
 
 
 def test_random_networks_in_numpy():
     for seed in range(300):
         net, devices = RandomSignalNetwork(seed), 1 + seed % 7
         for policy in ("time", "tensor", net.random_policy()):
-            plan = plan_of(net, net.weights, net.x, policy, devices)
+            plan = plan_of(net, net.weights, {"x": net.x}, policy, devices)
             (found,) = simulate(plan, net.weights | {"x": net.x})
             assert relative_error(found, net.expected) < 1e-5, (seed, policy)
             assert policy != "time" or not plan.collectives
@@ -40,12 +32,12 @@ def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
     def two_layers(w, x):
         return signal_ops.conv1d(signal_ops.conv1d(x, w["a"], None, (3, 3)), w["a"], None, (27, 27), dilation=9)
 
-    plan = plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, np.zeros((64, 2)), "auto", 4)
+    plan = plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, {"x": np.zeros((64, 2))}, "auto", 4)
     assert plan.placements["x"].spans == ((0, 46), (0, 62), (2, 64), (18, 64))
     computed = [[node.output.shape[0] for node in program.steps[0].nodes] for program in plan.programs]
     assert computed == [[43, 16], [59, 16], [59, 16], [43, 16]]
     with pytest.raises(mb.PolicyError, match="'a' cannot be split along its taps"):
-        plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, np.zeros((64, 2)), mb.split(1), 2)
+        plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, {"x": np.zeros((64, 2))}, mb.split(1), 2)
 
 
 def test_threads_do_not_overwrite_rows_that_are_still_to_be_read():

@@ -1,45 +1,13 @@
 """Plans, run in numpy."""
 
-import pickle
-from collections import Counter
-
 import numpy as np
 import pytest
-from random_programs import RandomProgram
 from safetensors.numpy import load_file
-from support import relative_error, save_seeded_t5, transformers_encoder, transformers_states
+from support import kinds, plan_of, relative_error, save_seeded_t5, transformers_encoder, transformers_states
 
 import meta_backend as mb
-from meta_backend.graph.dtypes import F32, I32, TensorType
-from meta_backend.graph.tracing import trace
-from meta_backend.sharding import planner
-from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.simulate import simulate
 from meta_backend.tasks.recipe import EncoderRecipe
-
-
-def plan_of(function, weights, x, policy, devices):
-    types = {name: TensorType(array.shape, F32) for name, array in weights.items()}
-    graph, _ = trace(function, types, {"x": TensorType(x.shape, I32 if x.dtype.kind == "i" else F32)})
-    return Sharding(policy, types, ["x"], devices).plan(graph)
-
-
-def kinds(plan):
-    return Counter(step.kind for step in plan.collectives)
-
-
-@pytest.mark.parametrize("devices", [1, 2, 3, 5, 7])
-@pytest.mark.parametrize("scatter_from_bytes", [0, planner.SCATTER_MIN_BYTES])
-def test_any_valid_policy_gives_numpys_answer(devices, scatter_from_bytes, monkeypatch):
-    monkeypatch.setattr(planner, "SCATTER_MIN_BYTES", scatter_from_bytes)
-    for seed in range(200):
-        program = RandomProgram(seed, devices)
-        for policy in (program.policy, "tensor", "batch"):
-            plan = pickle.loads(pickle.dumps(plan_of(program, program.weights, program.x, policy, devices)))
-            for found, expected in zip(
-                simulate(plan, {**program.weights, "x": program.x}), program.expected, strict=True
-            ):
-                np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-4, err_msg=f"seed {seed}")
 
 
 def mlp(w, x):
@@ -59,14 +27,14 @@ def mlp(w, x):
 )
 def test_collectives_of_an_mlp(policy, expected):
     weights = {"up": np.ones((12, 4)), "down": np.ones((4, 12)), "bias": np.ones(4)}
-    assert kinds(plan_of(mlp, weights, np.ones((6, 4)), policy, 2)) == expected
+    assert kinds(plan_of(mlp, weights, {"x": np.ones((6, 4))}, policy, 2)) == expected
 
 
 def test_two_partial_sums_are_added_before_one_reduction():
     def both(w, x):
         return mb.ops.linear(x, w["a"]) + mb.ops.linear(x, w["b"])
 
-    plan = plan_of(both, {"a": np.ones((3, 4)), "b": np.ones((3, 4))}, np.ones((2, 4)), mb.split(1), 2)
+    plan = plan_of(both, {"a": np.ones((3, 4)), "b": np.ones((3, 4))}, {"x": np.ones((2, 4))}, mb.split(1), 2)
     assert kinds(plan) == {"all_reduce": 1}
 
 

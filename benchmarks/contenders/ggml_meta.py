@@ -28,6 +28,7 @@ class _SplitState(ctypes.Structure):
 
 
 _library = None
+_callbacks = []  # ggml keeps its meta devices for good, and finds them again by their callback's address
 
 
 def g(name, *arguments):
@@ -49,14 +50,31 @@ def _buckets(tokens):
     return (offset > 0) * 16 + np.where(abs(offset) < 8, abs(offset), far)
 
 
+@contextlib.contextmanager
+def meta_backend_of(package, devices, threads, split):
+    """`split(tensor)` gives the axis and the sizes. Yields `g` and the backend."""
+    global _library
+    _library = ctypes.CDLL(str(Path(find_spec(package).origin).parent / "lib/libggml.so"))
+
+    @ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)
+    def callback(out, tensor, _):
+        state, (axis, sizes) = _SplitState(n_segments=1), split(tensor)
+        state.axis, state.nr[0], state.ne[: len(sizes)] = axis, 1, sizes
+        ctypes.memmove(out, ctypes.byref(state), ctypes.sizeof(state))
+        return out
+
+    _callbacks.append(callback)
+    cpus = (c_void_p * devices)(*[g("backend_dev_by_type", 0)] * devices)
+    backend = g("backend_dev_init", g("backend_meta_device", cpus, devices, callback, None), None)
+    for index in range(devices):
+        g("backend_cpu_set_n_threads", g("backend_meta_simple_backend", backend, index), threads * devices)
+    yield g, backend
+    g("backend_free", backend)
+
+
 class _Model:
-    def __init__(self, path, threads, devices, axes):
-        self.devices, self.axes, self.splits = devices, axes, {}
-        self.callback = ctypes.CFUNCTYPE(c_void_p, c_void_p, c_void_p, c_void_p)(self._split)
-        cpus = (c_void_p * devices)(*[g("backend_dev_by_type", 0)] * devices)
-        self.backend = g("backend_dev_init", g("backend_meta_device", cpus, devices, self.callback, None), None)
-        for index in range(devices):
-            g("backend_cpu_set_n_threads", g("backend_meta_simple_backend", self.backend, index), threads * devices)
+    def __init__(self, path, backend, devices, axes, splits):
+        self.backend, self.devices, self.axes, self.splits = backend, devices, axes, splits
         tensors = {t.name.removesuffix(".weight"): t for t in gguf.GGUFReader(path).tensors if t.name[:4] != "dec."}
         table = tensors.pop("enc.blk.0.attn_rel_b")
         self.table = gguf.dequantize(table.data, table.tensor_type)
@@ -64,18 +82,12 @@ class _Model:
         self.w = self._upload({name: (int(t.tensor_type), t.shape.tolist(), t.data) for name, t in tensors.items()})
         self.width = int(tensors["token_embd"].shape[0])
 
-    def _split(self, out, tensor, _):
-        state, (axis, size) = _SplitState(n_segments=1), self.splits.get(tensor, (_MIRRORED, 0))
-        state.axis, state.nr[0], state.ne[: self.devices] = axis, 1, [size // self.devices] * self.devices
-        ctypes.memmove(out, ctypes.byref(state), ctypes.sizeof(state))
-        return out
-
     def _upload(self, described):
         context, made = _context(), {}
         for name, (kind, ne, _) in described.items():
             made[name] = g("new_tensor_4d", context, kind, *[*ne, 1, 1, 1][:4])
             if (axis := self.axes.get(name.split(".")[-1])) is not None:
-                self.splits[made[name]] = (axis, ne[axis])
+                self.splits[made[name]] = (axis, [ne[axis] // self.devices] * self.devices)
         g("backend_alloc_ctx_tensors", context, self.backend)
         for name, (_, _, data) in described.items():
             g("backend_tensor_set", made[name], data.ctypes.data, 0, data.nbytes)
@@ -112,11 +124,8 @@ class _Model:
 
 @contextlib.contextmanager
 def load(path, threads, devices, package):
-    global _library
-    _library = ctypes.CDLL(str(Path(find_spec(package).origin).parent / "lib/libggml.so"))
     axes = {name: axis for name, axis in _AXES.items() if package == "llama_cpp" or name.startswith("ffn")}
-    model = _Model(path, threads, devices, axes)
-    built = functools.cache(model.build)
+    splits = {}
 
     def encode(batch):
         (ids, graph, result), states = built(batch.shape[1]), np.empty((*batch.shape, model.width), np.float32)
@@ -126,4 +135,7 @@ def load(path, threads, devices, package):
             g("backend_tensor_get", result, into.ctypes.data, 0, into.nbytes)
         return states
 
-    yield encode
+    with meta_backend_of(package, devices, threads, lambda tensor: splits.get(tensor, (_MIRRORED, []))) as (_, backend):
+        model = _Model(path, backend, devices, axes, splits)
+        built = functools.cache(model.build)
+        yield encode

@@ -103,5 +103,5 @@ def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
             for rank, name in enumerate(mesh.devices)
         ),
     )
-    kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.kernels})
+    kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.residence.kernels})
     print(f"policy: {encoder._model.sharding.preset or 'custom'}; kernels: {', '.join(kernels)}")

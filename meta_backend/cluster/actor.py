@@ -2,14 +2,15 @@
 
 import contextlib
 import os
-import pickle
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import ray
 
+from meta_backend.cluster.messages import received, unwrap, wrap
 from meta_backend.collectives import nccl
+from meta_backend.collectives.grid import GridCommunicator, groups_of
+from meta_backend.collectives.interface import Communicator
 from meta_backend.collectives.segment import Segment, new_segment
 from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
 from meta_backend.collectives.staged import StagedCommunicator
@@ -20,26 +21,14 @@ from meta_backend.device.executable import Reply
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.open_backend import open_backend
 from meta_backend.device.probe import Case, Probe
-from meta_backend.device.runtime import Request, Runtime
+from meta_backend.device.runtime import Borrowed, Request, Runtime
 from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.native.ggml import gg
+from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
-
-
-_SMALL_BYTES = 64 << 10
-Message = TypeVar("Message")
-
-
-def wrap(message: Message, arrays: Iterable[np.ndarray]) -> Message | bytes:
-    """Ray passes bytes straight through. Its serialiser spares large arrays a copy, but is slow for small ones."""
-    return pickle.dumps(message) if sum(array.nbytes for array in arrays) < _SMALL_BYTES else message
-
-
-def unwrap(message: Message | bytes) -> Message:
-    return pickle.loads(message) if isinstance(message, bytes) else message
 
 
 class Seat(NamedTuple):
@@ -74,7 +63,7 @@ class DeviceActor:
             for rank, name in enumerate(names)
         ]
 
-    def start(self, seat: Seat, timeout: float, card: str | None) -> str:
+    def start(self, seat: Seat, grid: tuple[int, ...], timeout: float, card: str | None) -> str:
         """Returns the hardware's name. `card` is the CUDA GPU to see, if Ray did not assign one."""
         cores.run_on(seat.cores)
         if card is not None:
@@ -82,19 +71,26 @@ class DeviceActor:
         self._seat, host = seat, CpuBackend(seat.threads)
         self._backend = backend = open_backend(seat.names[seat.rank], host)
         self._segment = Segment(seat.segment, len(seat.names))
-        self._host_peers = SharedMemoryCommunicator(self._segment, seat.rank, timeout, host.combiner)
-        self._peers = self._host_peers if backend is host else StagedCommunicator(self._host_peers, backend)
-        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, self._peers)
+        self._host_peers = {
+            group: SharedMemoryCommunicator(self._segment, seat.rank, timeout, host.combiner, group, lane)
+            for lane, group in enumerate(groups_of(seat.rank, grid))
+        }
+        self._peers: dict[Group, Communicator] = {
+            group: peers if backend is host else StagedCommunicator(peers, backend)
+            for group, peers in self._host_peers.items()
+        }
+        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, GridCommunicator(self._peers))
         nccl.configure(seat.rank, shares_a_card=len(set(seat.names)) < len(seat.names))
         return gg.backend_dev_description(backend.device).decode()
 
     def new_nccl_group(self) -> bytes | None:
         return nccl.new_group_id()
 
-    def join_nccl_group(self, group_id: bytes) -> None:
+    def join_nccl_groups(self, ids: Mapping[Group, bytes]) -> None:
         assert isinstance(self._backend, CudaBackend)
-        place = (self._seat.rank, len(self._seat.names), self._backend.stream)
-        self._runtime = Runtime(self._backend, nccl.NcclCommunicator(group_id, *place, self._host_peers, self._peers))
+        for group, host in self._host_peers.items():
+            place = (group.index(self._seat.rank), len(group), self._backend.stream)
+            self._peers[group] = nccl.NcclCommunicator(ids[group], *place, host, self._peers[group])
 
     def free_bytes(self) -> int:
         return self._backend.free_bytes()
@@ -109,7 +105,7 @@ class DeviceActor:
         return self._probe.rankings(cases, options)
 
     def load(
-        self, model: int, parts: Mapping[WeightKey, Loadable], rankings: Mapping[WeightKey, Sequence[str]]
+        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
     ) -> None:
         self._runtime.load(model, parts, rankings)
 
@@ -119,5 +115,6 @@ class DeviceActor:
     def run(self, request: Request | bytes) -> Reply | bytes:
         request = unwrap(request)
         outbox = self._segment.outbox(self._seat.rank, request.outbox_bytes) if request.outbox_bytes else None
+        request.inputs = {name: received(self._segment, x) for name, x in request.inputs.items()}
         reply = self._runtime.run(request, outbox)
         return wrap(reply, reply.results.values())

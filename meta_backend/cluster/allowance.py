@@ -1,4 +1,4 @@
-"""What the user allows each device: its share of the work, and its memory."""
+"""What the user allows each device: its place in the grid, its share of the work, and its memory."""
 
 import math
 import numbers
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pydantic
 
+from meta_backend.collectives.segment import MOST_AXES
 from meta_backend.errors import InputError
 from meta_backend.sharding.capacity import Limit
 
@@ -19,9 +20,13 @@ class Allowance:
     names: Sequence[str]
     ratios: tuple[float, ...] | None
     budgets: tuple[float, ...]
+    grid: tuple[int, ...]
 
     @classmethod
-    def of(cls, names: Sequence[str], ratios: Sequence[float] | None, memory: Memory | Sequence[Memory]) -> "Allowance":
+    def of(
+        cls, names: Sequence[str], ratios: Sequence[float] | None, memory: Memory | Sequence[Memory],
+        grid: Sequence[int] | None = None,
+    ) -> "Allowance":  # fmt: skip
         budgets = list(memory) if isinstance(memory, list | tuple) else [memory] * len(names)
         if len(budgets) != len(names):
             raise InputError(f"memory has {len(budgets)} entries for {len(names)} devices; give one, or one for each")
@@ -31,7 +36,8 @@ class Allowance:
             and all(isinstance(ratio, numbers.Real) and 0 < float(ratio) < math.inf for ratio in ratios)
         ):
             raise InputError(f"ratios is {ratios!r}; give a number above zero for each of the {len(names)} devices")
-        return cls(names, None if ratios is None else tuple(map(float, ratios)), tuple(map(_bytes, budgets)))
+        shares = None if ratios is None else tuple(map(float, ratios))
+        return cls(names, shares, tuple(map(_bytes, budgets)), _checked_grid(grid, len(names)))
 
     def limits(self, held: Sequence[int]) -> list[Limit]:
         """What is left of each budget, beside the `held` bytes of other models."""
@@ -40,6 +46,21 @@ class Allowance:
             for rank, budget in enumerate(self.budgets)
             if budget < math.inf
         ]
+
+
+def _checked_grid(grid: Sequence[int] | None, devices: int) -> tuple[int, ...]:
+    if grid is None:
+        return (devices,)
+    if not (
+        isinstance(grid, list | tuple)
+        and 1 <= len(grid) <= MOST_AXES
+        and all(isinstance(size, numbers.Integral) and int(size) > 0 for size in grid)
+        and math.prod(grid) == devices
+    ):
+        raise InputError(
+            f"grid is {grid!r}; give up to {MOST_AXES} whole numbers whose product is the {devices} devices"
+        )
+    return tuple(map(int, grid))
 
 
 def _bytes(budget: object) -> float:

@@ -19,8 +19,8 @@ _CLOSE_SECONDS = 60
 
 
 class Dispatcher:
-    def __init__(self, names: Sequence[str], threads: int | None, timeout: float) -> None:
-        self._names, self._threads, self._timeout = names, threads, timeout
+    def __init__(self, names: Sequence[str], grid: tuple[int, ...], threads: int | None, timeout: float) -> None:
+        self._names, self._grid, self._threads, self._timeout = names, grid, threads, timeout
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
         self._group: ActorGroup | None = None
@@ -40,7 +40,7 @@ class Dispatcher:
         elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
             raise DeviceError("Ray was shut down under this mesh; make a new mesh")
         if self._group is None or not self._group.alive:
-            self._group = ActorGroup(self._names, self._threads, self._timeout, self._is_abandoned)
+            self._group = ActorGroup(self._names, self._grid, self._threads, self._timeout, self._is_abandoned)
         return self._group
 
     def submit(self, job: Callable[[], T]) -> Future[T]:

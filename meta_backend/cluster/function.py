@@ -1,16 +1,18 @@
 """A user's own function, compiled for a mesh."""
 
+import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meta_backend.cluster.handle import ModelHandle
-from meta_backend.cluster.model import ShardedModel
+from meta_backend.cluster.model import Compiled, ShardedModel
 from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import F32, I32, TensorType
 from meta_backend.graph.tracing import trace
+from meta_backend.sharding.explanation import Explanation
 
 
 def input_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -33,20 +35,29 @@ class CompiledFunction(ModelHandle):
         self._signature = input_signature(function)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        try:
-            given = self._signature.bind(*args, **kwargs).arguments
-        except TypeError as error:
-            raise InputError(f"{error}; the inputs are {self._signature}") from None
-        inputs = {name: _as_input(name, value) for name, value in given.items()}
-        types = input_types(inputs)
-        compiled = self._model.compiled(tuple(types.items()), lambda: trace(self._by_name, self._model.types, types))
+        compiled, inputs = self._planned(args, kwargs)
         results = self._model.run(compiled, inputs)
-
         if isinstance(compiled.returned, dict):
             return dict(zip(compiled.returned, results, strict=True))
         if isinstance(compiled.returned, tuple | list):
             return results if isinstance(compiled.returned, list) else tuple(results)
         return results[0]
+
+    def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:
+        """The plan for these inputs, or of the last call: print it, show it in a notebook, or take its `svg()`."""
+        if args or kwargs or not self._signature.parameters:
+            self._planned(args, kwargs)
+        return super().explain()
+
+    def _planned(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Compiled, dict[str, np.ndarray]]:
+        try:
+            given = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InputError(f"{error}; the inputs are {self._signature}") from None
+        inputs = {name: as_input(name, value) for name, value in given.items()}
+        types = input_types(inputs)
+        traced = functools.partial(trace, self._by_name, self._model.types, types)
+        return self._model.compiled(tuple(types.items()), traced), inputs
 
     def _by_name(self, weights: Any, /, **inputs: Any) -> Any:
         bound = self._signature.bind_partial()
@@ -54,7 +65,7 @@ class CompiledFunction(ModelHandle):
         return self._function(weights, *bound.args, **bound.kwargs)
 
 
-def _as_input(name: str, value: object) -> np.ndarray:
+def as_input(name: str, value: object) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError as error:

@@ -13,6 +13,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from meta_backend.cluster.actor import HEALTH, DeviceActor
 from meta_backend.cluster.local_ray import uses_users_ray
 from meta_backend.cluster.reservation import CPU_SHARE, reserve
+from meta_backend.collectives.grid import groups_of
 from meta_backend.collectives.segment import Segment
 from meta_backend.device.cores import allowed_cores
 from meta_backend.errors import DeviceError, MetaBackendError
@@ -35,8 +36,14 @@ _Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
 
 class ActorGroup:
     def __init__(
-        self, names: Sequence[str], threads: int | None, timeout: float, abandoned: Callable[[], bool]
+        self,
+        names: Sequence[str],
+        grid: tuple[int, ...],
+        threads: int | None,
+        timeout: float,
+        abandoned: Callable[[], bool],
     ) -> None:
+        self.grid = grid
         self.names, self._timeout, self._abandoned = names, timeout, abandoned
         self._killed = False
         self.actors: list[Any] = []
@@ -83,17 +90,19 @@ class ActorGroup:
         (seats,) = self.wait([first.prepare_host.remote(self.names, threads, allowed_cores() if is_here else None)])
         self.threads: int = max(seat.threads for seat in seats)
         starts = zip(self.actors, seats, self._reservation.claims, strict=True)
-        calls = [actor.start.remote(seat, self._timeout, claim.card) for actor, seat, claim in starts]
+        calls = [actor.start.remote(seat, self.grid, self._timeout, claim.card) for actor, seat, claim in starts]
         self.hardware: list[str] = self.wait(calls, starting=True)
         with contextlib.suppress(OSError):
             self.segment = Segment(seats[0].segment, count) if is_here else None
         self.wait([first.finish_host.remote()])
-        if (
-            count > 1
-            and all(name.startswith("cuda:") for name in self.names)
-            and (group_id := self.wait([first.new_nccl_group.remote()])[0])
-        ):
-            self.wait([actor.join_nccl_group.remote(group_id) for actor in self.actors], collective=True, starting=True)
+        if count > 1 and all(name.startswith("cuda:") for name in self.names):
+            self._join_nccl()
+
+    def _join_nccl(self) -> None:
+        groups = dict.fromkeys(group for rank in range(len(self.names)) for group in groups_of(rank, self.grid))
+        ids = {group: self.wait([self.actors[group[0]].new_nccl_group.remote()], first=group[0])[0] for group in groups}
+        if all(ids.values()):
+            self.wait([actor.join_nccl_groups.remote(ids) for actor in self.actors], collective=True, starting=True)
             self.transport = "NCCL"
 
     @property

@@ -1,6 +1,8 @@
 """The devices that models are loaded on."""
 
+import functools
 import numbers
+import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Self
@@ -11,16 +13,23 @@ from meta_backend.cluster.allowance import Allowance, Memory
 from meta_backend.cluster.devices import check_threads, parse_devices
 from meta_backend.cluster.dispatcher import Dispatcher
 from meta_backend.cluster.function import CompiledFunction, input_signature
+from meta_backend.cluster.ggml_function import GgmlFunction
 from meta_backend.cluster.model import ShardedModel
+from meta_backend.cluster.placed_tensor import PlacedTensor
+from meta_backend.cluster.residence import Loan
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
+from meta_backend.formats.ggml_program import GgmlProgram
 from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
+from meta_backend.formats.quant_tensor import QuantTensor
+from meta_backend.sharding.placement import MIRRORED
 from meta_backend.sharding.policy import Policy
 
 
 class Mesh:
     """One Ray actor for each of `devices`, such as "2xcpu" or "cuda:0,cuda:1". Any thread may use it.
 
+    `grid`, such as (2, 6), arranges the devices row by row, for policies that place a tensor along each axis.
     `threads` is per CPU device; by default they share out the allowed cores. `ratios` are the devices'
     shares of a model; by default they follow speed and memory. `memory` is a budget such as "6GB", for
     every device or as a list. `timeout` is the most seconds that one step of work may take. A dead or
@@ -31,17 +40,18 @@ class Mesh:
         self,
         devices: str = "auto",
         *,
+        grid: Sequence[int] | None = None,
         threads: int | None = None,
         ratios: Sequence[float] | None = None,
         memory: Memory | Sequence[Memory] = None,
         timeout: float = 3600.0,
     ) -> None:
         self._names = tuple(parse_devices(devices))
-        self._allowance = Allowance.of(self._names, ratios, memory)
+        self._allowance = Allowance.of(self._names, ratios, memory, grid)
         check_threads(threads)
         if not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above zero")
-        dispatcher = Dispatcher(self._names, threads, timeout)
+        dispatcher = Dispatcher(self._names, self._allowance.grid, threads, timeout)
         self._dispatcher: Dispatcher = dispatcher
         try:
             self._threads: int = dispatcher.call(dispatcher.group).threads
@@ -56,10 +66,15 @@ class Mesh:
         """The name of each device, by rank."""
         return self._names
 
+    @property
+    def grid(self) -> tuple[int, ...]:
+        """How many devices lie along each axis."""
+        return self._allowance.grid
+
     def compile(
         self,
         function: Callable[..., Any],
-        weights: Mapping[str, ArrayLike],
+        weights: Mapping[str, ArrayLike | QuantTensor],
         policy: Policy = "auto",
         *,
         precision: str = "default",
@@ -68,9 +83,31 @@ class Mesh:
         """Shard `function(weights, *inputs)`, written in `ops`. The weights reach the devices on the first call."""
         if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
             raise InputError("weights must be a dict from names to arrays")
-        copies = {name: ArrayTensor.copy_of(name, weight) for name, weight in weights.items()}
-        names = input_signature(function).parameters
-        return CompiledFunction(function, self._shard(copies, names, policy, KernelOptions(precision, kernel)))
+        copies = {
+            name: weight._stored if isinstance(weight, QuantTensor) else ArrayTensor.copy_of(name, weight)
+            for name, weight in weights.items()
+        }
+        placed = {name: weight for name, weight in weights.items() if isinstance(weight, PlacedTensor)}
+        if strays := [name for name, weight in placed.items() if weight._model.mesh is not self]:
+            raise InputError(f"weight {strays[0]!r} is on another mesh; bring it to this one with its `to`")
+        names, loans = input_signature(function).parameters, {name: weight._loan for name, weight in placed.items()}
+        return CompiledFunction(function, self._shard(copies, names, policy, KernelOptions(precision, kernel), loans))
+
+    def compile_ggml(
+        self,
+        cgraph: Any,
+        split_fn: Policy = "auto",
+        *,
+        gguf: str | os.PathLike[str] | None = None,
+        precision: str = "default",
+        kernel: str | None = None,
+    ) -> GgmlFunction:
+        """Shard a graph that was built with ggml-python. `split_fn` is a split function, or any other policy.
+
+        Each device reads its part of the leaves whose names are in the file `gguf`.
+        """
+        shard = functools.partial(self._shard, options=KernelOptions(precision, kernel))
+        return GgmlFunction(GgmlProgram(cgraph, gguf), split_fn, shard)
 
     def close(self) -> None:
         """Stop the devices, and Ray too if this was the last mesh on a Ray that a mesh started."""
@@ -83,12 +120,21 @@ class Mesh:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Mesh({','.join(self._names)!r}, threads={self._threads})"
+        grid = f", grid={self.grid}" if self.grid[1:] else ""
+        return f"Mesh({','.join(self._names)!r}{grid}, threads={self._threads})"
 
     def _shard(
-        self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions
-    ) -> ShardedModel:
-        return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options)
+        self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions,
+        loans: Mapping[str, Loan] | None = None,
+    ) -> ShardedModel:  # fmt: skip
+        return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options, loans or {})
+
+    def _place(self, tensor: QuantTensor, placement: Any) -> PlacedTensor:
+        return PlacedTensor(
+            tensor,
+            MIRRORED if placement is None else placement,
+            lambda weights, policy: self._shard(weights, ["x"], policy, KernelOptions("default", None)),
+        )
 
     def _pids(self) -> list[int]:
         return self._dispatcher.call(self._dispatcher.group).pids

@@ -12,7 +12,7 @@ class Communicator(Protocol):
         """Start a request. Every rank gives the same number, and no two requests share one."""
 
     def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
-        """Addresses at which the source and the result of a request's `index`th collective need no copy.
+        """Addresses at which the source and the result of a group's `index`th collective in a request need no copy.
 
         They are free from the end of the collective before until the start of the one after.
         """

@@ -12,7 +12,9 @@ import numpy as np
 
 # The file is sparse, so only what is written takes memory, and a region never has to move.
 _REGION_BYTES = 1 << 36
-_REGIONS_PER_RANK = 3
+MOST_AXES = 3
+_LANES = 1 + MOST_AXES
+_SHARED_REGIONS, _REGIONS_PER_RANK = _LANES + 1, 2 * _LANES + 1
 
 
 @contextlib.contextmanager
@@ -26,7 +28,7 @@ def new_segment(ranks: int) -> Iterator[str]:
             descriptor, path = tempfile.mkstemp(prefix="meta-backend-")
             cleanup.callback(os.unlink, path)
         cleanup.callback(os.close, descriptor)
-        os.ftruncate(descriptor, (1 + _REGIONS_PER_RANK * ranks) * _REGION_BYTES)
+        os.ftruncate(descriptor, (_SHARED_REGIONS + _REGIONS_PER_RANK * ranks) * _REGION_BYTES)
         yield path
 
 
@@ -39,16 +41,21 @@ class Segment:
         self._mappings: dict[int, list[mmap.mmap]] = defaultdict(list)
         weakref.finalize(self, os.close, self._descriptor)
 
-    def headers(self, nbytes: int) -> mmap.mmap:
-        return self._region(0, nbytes)
+    def headers(self, lane: int, nbytes: int) -> mmap.mmap:
+        """Each of the groups that a rank is in has a lane of its own."""
+        return self._region(lane, nbytes)
 
-    def slot(self, rank: int, turn: int, nbytes: int) -> mmap.mmap:
-        """One of the two that a rank has for collectives."""
-        return self._region(1 + _REGIONS_PER_RANK * rank + turn, nbytes)
+    def slot(self, lane: int, rank: int, turn: int, nbytes: int) -> mmap.mmap:
+        """One of the two that a rank has for a group's collectives."""
+        return self._region(_SHARED_REGIONS + _REGIONS_PER_RANK * rank + 1 + 2 * lane + turn, nbytes)
+
+    def inbox(self, nbytes: int) -> np.ndarray:
+        """At least `nbytes`, in which the driver leaves a request's inputs for all."""
+        return np.frombuffer(self._region(_LANES, nbytes), np.uint8)
 
     def outbox(self, rank: int, nbytes: int) -> np.ndarray:
         """At least `nbytes`, in which a rank leaves its results for the driver."""
-        return np.frombuffer(self._region(_REGIONS_PER_RANK * (rank + 1), nbytes), np.uint8)
+        return np.frombuffer(self._region(_SHARED_REGIONS + _REGIONS_PER_RANK * rank, nbytes), np.uint8)
 
     def _region(self, index: int, nbytes: int) -> mmap.mmap:
         mappings = self._mappings[index]

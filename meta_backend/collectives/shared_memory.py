@@ -18,6 +18,7 @@ from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import CombineJob, CombinePiece, library
+from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective
 
 _HEADER_BYTES = 128
@@ -57,11 +58,18 @@ def _address(mapping: mmap.mmap) -> int:
 
 
 class SharedMemoryCommunicator:
-    def __init__(self, segment: Segment, rank: int, timeout: float, combiner: Combiner) -> None:
-        self._segment, self._rank, self._ranks = segment, rank, segment.ranks
+    """For the ranks of `group`, which are evenly spaced; by default for all."""
+
+    def __init__(
+        self, segment: Segment, rank: int, timeout: float, combiner: Combiner, group: Group = (), lane: int = 0
+    ) -> None:
+        self._segment, self._group, self._lane = segment, group or tuple(range(segment.ranks)), lane
+        self._rank, self._member = rank, self._group.index(rank)
         self._timeout, self._combiner = timeout, combiner
-        self._headers = segment.headers(segment.ranks * _HEADER_BYTES)
+        self._headers = segment.headers(lane, segment.ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
+        spacing = self._group[:2][-1] - self._group[0]
+        self._peer_counters = self._counters + self._group[0] * _HEADER_BYTES, len(self._group), spacing * _HEADER_BYTES
         self._prepared: weakref.WeakValueDictionary[Hashable, Callable[[], None]] = weakref.WeakValueDictionary()
         self._posted = self._epoch = self._sequence = 0
 
@@ -73,8 +81,8 @@ class SharedMemoryCommunicator:
     def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
         slots = self._slots(step, index % 2)
         if step.kind != "all_gather":
-            return slots[self._rank], None
-        runs = list(_runs(step, self._rank))
+            return slots[self._member], None
+        runs = list(_runs(step, self._member))
         return slots[0] + runs[0].in_whole if len(runs) == 1 and runs[0].rows == 1 else None, slots[0]
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
@@ -82,14 +90,14 @@ class SharedMemoryCommunicator:
 
     def prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         """The same between two addresses."""
-        if step.group != tuple(range(self._ranks)):
-            raise DeviceError(f"a collective over ranks {step.group} reached a group of {self._ranks}")
+        if step.group != self._group:
+            raise DeviceError(f"a collective over ranks {step.group} reached the group {self._group}")
         # Layers repeat their exchanges at the same few addresses.
         key = (step.kind, step.whole.shape, step.split, source, result)
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
 
     def _slots(self, step: Collective, turn: int) -> list[int]:
-        return [_address(self._segment.slot(rank, turn, step.whole.nbytes)) for rank in range(self._ranks)]
+        return [_address(self._segment.slot(self._lane, rank, turn, step.whole.nbytes)) for rank in self._group]
 
     def _prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         turns = [tuple(map(self._job, self._pieces(step, self._slots(step, turn), source, result))) for turn in (0, 1)]
@@ -110,7 +118,7 @@ class SharedMemoryCommunicator:
         self, step: Collective, slots: list[int], source: int, result: int
     ) -> tuple[list[CombinePiece], list[CombinePiece]]:
         """What to write before the ranks meet, and what after."""
-        size, runs = step.whole.nbytes, list(_runs(step, self._rank))
+        size, runs = step.whole.nbytes, list(_runs(step, self._member))
         if step.kind == "all_gather":
             parts = [
                 _piece(slots[0] + r.in_whole, [source + r.in_part], r.rows, r.width, r.whole_row, r.part_row)
@@ -121,7 +129,7 @@ class SharedMemoryCommunicator:
             _piece(result + r.in_part, [slot + r.in_whole for slot in slots], r.rows, r.width, r.part_row, r.whole_row)
             for r in runs
         ]
-        return [_piece(slots[self._rank], [source], 1, size)], sums
+        return [_piece(slots[self._member], [source], 1, size)], sums
 
     def meet(self, size: int = 0) -> None:
         """Wait for every rank, and check that all are at the same step of the same request."""
@@ -129,10 +137,10 @@ class SharedMemoryCommunicator:
         self._posted, self._sequence = (self._posted + 1) % (1 << 32), self._sequence + 1
         _TAG.pack_into(self._headers, self._rank * _HEADER_BYTES + tag_at, *tag)
         library().mb_post(self._counters + self._rank * _HEADER_BYTES, self._posted)
-        late = library().mb_wait(self._counters, self._ranks, _HEADER_BYTES, self._posted, self._timeout)
+        late = library().mb_wait(*self._peer_counters, self._posted, self._timeout)
         if late >= 0:
-            raise DeviceError(f"device {late} did not join a collective within {self._timeout:g} s")
-        for peer in range(self._ranks):
+            raise DeviceError(f"device {self._group[late]} did not join a collective within {self._timeout:g} s")
+        for peer in self._group:
             if (theirs := _TAG.unpack_from(self._headers, peer * _HEADER_BYTES + tag_at)) != tag:
                 raise DeviceError(f"device {peer} is out of step: at (request, step, bytes) {theirs}, not {tag}")
 

@@ -56,9 +56,11 @@ class Builder:
             gg.set_output(view)
         return view
 
-    def native(self, op: str, job: ctypes.Structure, shape: Shape, **operands: Pointer) -> Pointer:
+    def native(
+        self, op: str, job: ctypes.Structure, shape: Shape, dtype: DType = F32, /, **operands: Pointer
+    ) -> Pointer:
         """Add one of our C ops. The job's fields named in `operands`, and its `out`, get addresses later."""
-        result = self.context.custom(op, job, shape, list(operands.values()))
+        result = self.context.custom(op, job, shape, list(operands.values()), dtype)
         self._jobs.append(job)
         for field, tensor in operands.items():
             self.link(job, field, tensor)

@@ -188,7 +188,9 @@ def _lowering(builder: Builder, program: Program) -> CpuLowering | CudaLowering 
 
 
 def _flops(node: Node) -> int:
-    if node.op == "linear":
+    if node.op == "conv2d":
+        return 2 * math.prod(node.output.shape) * math.prod(node.inputs[1].shape[1:])
+    if node.op in ("linear", "matmul"):
         return 2 * math.prod(node.output.shape) * node.inputs[0].shape[-1]
     if node.op == "conv1d":
         return 2 * node.output.shape[0] * math.prod(node.inputs[1].shape)

@@ -1,9 +1,12 @@
 """Which of a collective's tensors are short-lived enough to lie in the communicator's own memory."""
 
+import itertools
+from collections import defaultdict
 from collections.abc import Iterator
 
 from meta_backend.collectives.interface import Communicator
 from meta_backend.graph.ir import Value
+from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Program
 
 
@@ -28,8 +31,12 @@ def shared_homes(program: Program, peers: Communicator) -> Iterator[tuple[Value,
                 born[node.output] = now
     last_read.update((owner.get(value, value), len(collectives)) for value in program.outputs.values())
 
+    counts: dict[Group, Iterator[int]] = defaultdict(itertools.count)
     for index, step in enumerate(collectives):
-        source, (source_home, result_home) = owner.get(step.source, step.source), peers.homes(step, index)
+        source, (source_home, result_home) = (
+            owner.get(step.source, step.source),
+            peers.homes(step, next(counts[step.group])),
+        )
         if source_home and born.get(source) == index and last_read[source] <= index + 1:
             yield step.source, source_home
         if result_home and last_read.get(step.result, index) <= index + 1:

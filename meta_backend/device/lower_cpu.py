@@ -9,6 +9,7 @@ from meta_backend.device.cpu_backend import CpuBackend, engine_of
 from meta_backend.device.fusion import Projections, count_uses, fuse
 from meta_backend.device.lower_conv import Convolution, fuse_convolutions, lower_convolution
 from meta_backend.device.lower_ops import GGML_OPS, NORMS
+from meta_backend.device.lower_tensors import TENSOR_OPS
 from meta_backend.device.matmul_kernels import ON_CPU
 from meta_backend.graph.dtypes import F32
 from meta_backend.graph.head_ops import head_sizes
@@ -154,5 +155,5 @@ def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
     return _native(b, "attention", job, node, "query key value bias key_mask near_keys near_values")
 
 
-_OPS = GGML_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
+_OPS = GGML_OPS | TENSOR_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
 _OPS |= {"embedding": _embedding, "rope": _rope, "rows": _rows}

@@ -7,11 +7,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
 from meta_backend.device.lower_ops import GGML_OPS, NORMS, take_rows
+from meta_backend.device.patches import without_conv2d
+from meta_backend.device.strides import around
+from meta_backend.graph.dtypes import F32, Shape
 from meta_backend.graph.head_ops import head_sizes
-from meta_backend.graph.ir import Node, Value
-from meta_backend.native.ggml import Pointer, gg
+from meta_backend.graph.ir import MAX_DIMS, Node, Value
+from meta_backend.native.ggml import PRECISION_F32, Pointer, gg
 
 _FLOAT_BYTES = 4
 _HIDDEN = -1e30
@@ -25,9 +29,54 @@ class GgmlGpuLowering:
 
     def lower(self, nodes: list[Node]) -> Iterator[tuple[Node, ...]]:
         """Yields the nodes of each op after adding it."""
-        for node in nodes:
-            self._b.define(node.output, _OPS[node.op](self._b, node))
+        for node in without_conv2d(nodes):
+            self._b.define(node.output, _OPS.get(node.op, _left_to_the_cpu)(self._b, node))
             yield (node,)
+
+
+def _left_to_the_cpu(b: Builder, node: Node) -> Pointer:
+    """No GPU takes this node."""
+    return b.placeholder(node.output.shape, node.output.dtype, [b.tensors[value] for value in node.inputs])
+
+
+def _filling(b: Builder, value: Value, shape: Shape) -> Pointer:
+    return b.tensors[value] if ne(value.shape) == ne(shape) else gg.repeat_4d(b.ctx, b.tensors[value], *ne(shape))
+
+
+def _ordered(b: Builder, node: Node) -> Pointer:
+    first, second = _filling(b, node.inputs[0], node.output.shape), b.tensors[node.inputs[1]]
+    return (gg.sub if node.op == "subtract" else gg.div)(b.ctx, first, second)
+
+
+def _transpose(b: Builder, node: Node) -> Pointer:
+    dims = node.attrs["dims"]
+    axes = [len(dims) - 1 - dims.index(dim) for dim in reversed(range(len(dims)))]
+    return gg.cont(b.ctx, gg.permute(b.ctx, b.tensors[node.inputs[0]], *axes, *range(len(dims), MAX_DIMS)))
+
+
+def _take(b: Builder, node: Node) -> Pointer:
+    """ggml looks up only rows, so the dimension is brought to the front and back again."""
+    if node.output.dtype != F32:
+        return _left_to_the_cpu(b, node)
+    ctx, dim, indices = b.ctx, node.attrs["dim"], node.attrs["indices"]
+    outer, count, inner = around(node.output.shape, dim)
+
+    def swapped(tensor: Pointer, first: int, second: int) -> Pointer:
+        return gg.cont(ctx, gg.permute(ctx, b.reshape(tensor, (first, second, inner)), 0, 2, 1, 3))
+
+    parts = [swapped(b.tensors[value], outer, value.shape[dim]) for value in node.inputs]
+    parts.append(gg.repeat_4d(ctx, b.constant(np.full(1, node.attrs["fill"], np.float32)), inner, outer, 1, 1))
+    size = sum(value.shape[dim] for value in node.inputs) + 1
+    table = b.reshape(functools.reduce(lambda a, c: gg.concat(ctx, a, c, 2), parts), (size, outer * inner))
+    return b.reshape(swapped(gg.get_rows(ctx, table, b.constant(indices % size)), count, outer), node.output.shape)
+
+
+def _matmul(b: Builder, node: Node) -> Pointer:
+    (left, right), batch = node.inputs, node.output.shape[:-2]
+    matrix = b.tensors[right] if node.attrs["flipped"] else gg.cont(b.ctx, gg.transpose(b.ctx, b.tensors[right]))
+    product = gg.mul_mat(b.ctx, matrix, _filling(b, left, batch + left.shape[-2:]))
+    gg.mul_mat_set_prec(product, PRECISION_F32)
+    return product
 
 
 def _norm(b: Builder, node: Node) -> Pointer:
@@ -81,8 +130,8 @@ def _conv1d(b: Builder, node: Node) -> Pointer:
 
 
 def _attention(b: Builder, node: Node) -> Pointer:
-    if node.inputs[5:]:  # relative tables: no GPU takes this node, so it is left to the CPU
-        return b.placeholder(node.output.shape, node.output.dtype, [b.tensors[value] for value in node.inputs])
+    if node.inputs[5:]:  # relative tables
+        return _left_to_the_cpu(b, node)
     ctx, lengths, (_, head_dim, _), results = b.ctx, node.attrs["lengths"], head_sizes(node), []
 
     def by_head(value: Value, start: int, length: int) -> Pointer:
@@ -108,4 +157,5 @@ def _activation(b: Builder, node: Node) -> Pointer:
 
 
 _OPS = GGML_OPS | dict.fromkeys(_ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
-_OPS |= {"rope": _rope, "attention": _attention, "conv1d": _conv1d}
+_OPS |= {"rope": _rope, "attention": _attention, "conv1d": _conv1d, "subtract": _ordered, "divide": _ordered}
+_OPS |= {"transpose": _transpose, "take": _take, "matmul": _matmul}

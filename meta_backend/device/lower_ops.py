@@ -6,18 +6,17 @@ from collections.abc import Callable
 
 import numpy as np
 
+from meta_backend.device import patches
 from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
-from meta_backend.graph.dtypes import F32, I32, Shape
+from meta_backend.device.strides import around
+from meta_backend.graph.dtypes import F32, I32
 from meta_backend.graph.ir import Node, Value
+from meta_backend.native import ggml
 from meta_backend.native.ggml import PRECISION_F32, Pointer, gg
 
 NORMS = ("rms_norm", "head_norm", "layer_norm")
 _ELEMENT_BYTES = 4
-
-
-def _around(shape: Shape, dim: int) -> tuple[int, int, int]:
-    return math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
 
 
 def _zeros(b: Builder, node: Node) -> Pointer:
@@ -25,13 +24,13 @@ def _zeros(b: Builder, node: Node) -> Pointer:
 
 
 def _slice(b: Builder, node: Node) -> Pointer:
-    outer, size, inner = _around(node.inputs[0].shape, node.attrs["dim"])
+    outer, size, inner = around(node.inputs[0].shape, node.attrs["dim"])
     row = inner * _ELEMENT_BYTES
     views = [
-        gg.view_3d(b.ctx, b.tensors[node.inputs[0]], inner, stop - start, outer, row, size * row, start * row)
+        gg.view_2d(b.ctx, b.tensors[node.inputs[0]], (stop - start) * inner, outer, size * row, start * row)
         for start, stop in node.attrs["ranges"]
     ]
-    joined = functools.reduce(lambda a, c: gg.concat(b.ctx, a, c, 1), (gg.cont(b.ctx, view) for view in views))
+    joined = functools.reduce(lambda a, c: gg.concat(b.ctx, a, c, 0), (gg.cont(b.ctx, view) for view in views))
     return b.reshape(joined, node.output.shape)
 
 
@@ -68,8 +67,27 @@ def _commutative(b: Builder, node: Node) -> Pointer:
 
 
 def _sum(b: Builder, node: Node) -> Pointer:
-    x = b.reshape(b.tensors[node.inputs[0]], _around(node.inputs[0].shape, node.attrs["dim"]))
-    return b.reshape(gg.sum_rows(b.ctx, gg.cont(b.ctx, gg.transpose(b.ctx, x))), node.output.shape)
+    x, (outer, size, inner) = b.tensors[node.inputs[0]], around(node.inputs[0].shape, node.attrs["dim"])
+    if inner > 1:
+        x = gg.cont(b.ctx, gg.transpose(b.ctx, b.reshape(x, (outer, size, inner))))
+    return b.reshape(gg.sum_rows(b.ctx, b.reshape(x, (outer * inner, size))), node.output.shape)
+
+
+def _same_name(b: Builder, node: Node) -> Pointer:
+    return getattr(gg, node.op)(b.ctx, b.tensors[node.inputs[0]])
+
+
+def _ggml(b: Builder, node: Node) -> Pointer:
+    """One of ggml's ops that we have no form of, as the user's graph had it."""
+
+    def as_type(tensor: Pointer, wanted: int) -> Pointer:
+        return tensor if ggml.fields(tensor).type == wanted else gg.cast(b.ctx, tensor, wanted)
+
+    attrs = node.attrs
+    operands = (as_type(b.tensors[v], kind) for v, kind in zip(node.inputs, attrs["operand_types"], strict=True))
+    result = gg.new_tensor_4d(b.ctx, attrs["type"], *ne(node.output.shape))
+    ggml.make_op(result, attrs["code"], attrs["parameters"], dict(zip(attrs["slots"], operands, strict=True)))
+    return as_type(result, node.output.dtype.ggml_type)
 
 
 def _embedding(b: Builder, node: Node) -> Pointer:
@@ -106,7 +124,9 @@ GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
     "slice": _slice,
     "add": _commutative,
     "multiply": _commutative,
-    "relu": lambda b, node: gg.relu(b.ctx, b.tensors[node.inputs[0]]),
+    **dict.fromkeys(("relu", "abs", "sqrt", "exp", "log", "sin", "cos"), _same_name),
+    "softmax": lambda b, node: gg.soft_max(b.ctx, b.tensors[node.inputs[0]]),
+    "ggml": _ggml,
     "reshape": lambda b, node: b.reshape(b.tensors[node.inputs[0]], node.output.shape),
     "rows": lambda b, node: b.reshape(take_rows(b, node.inputs[0], **node.attrs), node.output.shape),
     "leaky_relu": lambda b, node: gg.leaky_relu(b.ctx, b.tensors[node.inputs[0]], node.attrs["slope"], False),
@@ -121,4 +141,5 @@ def tensors_needed(node: Node) -> int:
     """At least as many as lowering `node` creates: ggml aborts when a context is full."""
     pieces = len(node.attrs.get("ranges", node.attrs.get("rows", ())))
     pieces += 2 * node.inputs[1].shape[1] if node.op == "conv1d" else node.op == "rows"
+    pieces += {"take": 2, "matmul": 1, "ggml": 1, "conv2d": 2 * patches.MOST_NODES}.get(node.op, 0)
     return 6 + 12 * pieces + 32 * (len(node.attrs.get("lengths", ())) + (node.op == "rope"))

@@ -32,6 +32,14 @@ class Request:
     """If set, the results go to shared memory instead of into the reply."""
 
 
+@dataclass(frozen=True)
+class Borrowed:
+    """A weight that another model has loaded."""
+
+    model: int
+    key: WeightKey
+
+
 @dataclass
 class _Model:
     weights: dict[WeightKey, Stored] = field(default_factory=dict)
@@ -45,11 +53,15 @@ class Runtime:
         self._models: dict[int, _Model] = defaultdict(_Model)
 
     def load(
-        self, model: int, parts: Mapping[WeightKey, Loadable], rankings: Mapping[WeightKey, Sequence[str]]
+        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
     ) -> None:
         for key, part in parts.items():
             ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
-            self._models[model].weights[key] = store(self._backend, part, key[1], ranking)
+            self._models[model].weights[key] = (
+                self._models[part.model].weights[part.key]
+                if isinstance(part, Borrowed)
+                else store(self._backend, part, key[1], ranking)
+            )
         return_freed_memory()
 
     def unload(self, model: int) -> None:

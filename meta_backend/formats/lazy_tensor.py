@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -128,3 +128,34 @@ class ArrayTensor:
 
 
 LazyTensor = FileTensor | ArrayTensor
+
+
+@dataclass(frozen=True)
+class _CutAgain:
+    """A part of a part, which the device cuts once it has read the first."""
+
+    source: Loadable
+    dim: int
+    ranges: Ranges
+
+    @property
+    def type(self) -> TensorType:
+        return part_type(self.source.type, self.dim, self.ranges)
+
+    def part(self, dim: int, ranges: Ranges) -> "_CutAgain":
+        return _CutAgain(self, dim, ranges)
+
+    def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
+        shape, dtype = self.source.type.shape, self.source.type.dtype
+        whole = ArrayTensor.from_bytes(next(self.source.chunks(dtype.nbytes(shape))), shape, dtype)
+        return whole.part(self.dim, self.ranges).chunks(chunk_bytes)
+
+
+def block_of(weight: Loadable, block: Mapping[int, Ranges]) -> Loadable:
+    for index, (dim, ranges) in enumerate(sorted(block.items())):
+        weight = (
+            _CutAgain(weight, dim, ranges)
+            if index and not isinstance(weight, ArrayTensor)
+            else weight.part(dim, ranges)
+        )
+    return weight

@@ -56,15 +56,3 @@ class Graph:
     weights: dict[tuple[str, Role], Value] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
-
-    def index_limits(self) -> dict[str, int]:
-        """For each input that indexes a table, the number of rows of the smallest such table."""
-        origin = {value: name for name, value in self.inputs.items()}
-        limits: dict[str, int] = {}
-        for node in self.nodes:
-            if node.op == "reshape" and node.inputs[0] in origin:
-                origin[node.output] = origin[node.inputs[0]]
-            elif node.op == "embedding" and node.inputs[0] in origin:
-                name, rows = origin[node.inputs[0]], node.inputs[1].shape[0]
-                limits[name] = min(rows, limits.get(name, rows))
-        return limits

@@ -72,6 +72,38 @@ def _rope(x: Array, turns: Array, adjacent: bool) -> Array:
     return np.stack([first * cos - second * sin, second * cos + first * sin], axis)
 
 
+def _take(*sources: Array, dim: int, indices: Array, fill: float) -> Array:
+    joined = np.concatenate(sources, dim)
+    filler = np.full((*joined.shape[:dim], 1, *joined.shape[dim + 1 :]), fill, joined.dtype)
+    return np.concatenate([joined, filler], dim).take(indices, dim)
+
+
+def _windows(x: Array, dim: int, extent: int, stride: int, padding: tuple[int, int], fill: float = 0) -> Array:
+    """Each window lies along a new last dimension."""
+    padded = np.pad(x, [padding if each == dim else (0, 0) for each in range(x.ndim)], constant_values=fill)
+    windows = np.lib.stride_tricks.sliding_window_view(padded, extent, dim)
+    return windows[(slice(None),) * dim + (slice(None, None, stride),)]
+
+
+def _pool(x: Array, dim: int, size: int, stride: int, padding: tuple[int, int], largest: bool) -> Array:
+    windows = _windows(x, dim, size, stride, padding, -np.inf if largest else 0)
+    return np.asarray(windows.max(-1) if largest else windows.sum(-1))
+
+
+def _conv2d(x: Array, filters: Array, stride: tuple[int, ...], dilation: tuple[int, ...], padding: Ranges) -> Array:
+    groups = x.shape[1] // filters.shape[1]
+    for side, taps in enumerate(filters.shape[2:]):
+        extent = (taps - 1) * dilation[side] + 1
+        x = _windows(x, 2 + side, extent, stride[side], padding[side])[..., :: dilation[side]]
+    x, filters = x.reshape(len(x), groups, -1, *x.shape[2:]), filters.reshape(groups, -1, *filters.shape[1:])
+    return np.asarray(np.einsum("ngchwij,gocij->ngohw", x, filters))
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(powers / powers.sum(-1, keepdims=True))
+
+
 _OPS: dict[str, Callable[..., Array]] = {
     "constant": lambda data: data,
     "zeros": lambda shape: np.zeros(shape),
@@ -99,6 +131,18 @@ _OPS: dict[str, Callable[..., Array]] = {
     "reshape": lambda x: x,
     "sum": lambda x, dim: x.sum(dim),
     "attention": _attention,
+    **{name: getattr(np, name) for name in ("subtract", "divide", "power", "maximum", "minimum", "where")},
+    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "sin", "cos", "abs")},
+    "greater": lambda a, b: np.greater(a, b).astype(np.float32),
+    "greater_equal": lambda a, b: np.greater_equal(a, b).astype(np.float32),
+    "erf": np.vectorize(math.erf),
+    "max": lambda x, dim: x.max(dim),
+    "softmax": _softmax,
+    "matmul": lambda a, b, flipped: a @ (b.swapaxes(-1, -2) if flipped else b),
+    "transpose": lambda x, dims: x.transpose(dims),
+    "take": _take,
+    "pool": _pool,
+    "conv2d": _conv2d,
 }
 
 

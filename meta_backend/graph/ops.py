@@ -1,7 +1,7 @@
-"""The ops. Each checks its shapes here, because ggml aborts the process on a bad one."""
+"""The ops that most models need. Every op checks its shapes, because ggml aborts the process on a bad one."""
 
 import math
-import operator
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,7 +24,7 @@ def _constant(graph: Graph, data: Any, dtype: type[np.generic]) -> Value:
     return value_of(record(graph, "constant", (), array.shape, I32 if dtype is np.int32 else F32, data=array))
 
 
-def _floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) -> Value:
+def floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) -> Value:
     if not isinstance(operand, Tensor):
         return _constant(graph, operand, np.float32)
     value = value_of(operand, role)
@@ -35,27 +35,29 @@ def _floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) ->
 
 def unary(op: str, x: Tensor, **attrs: Any) -> Tensor:
     graph = graph_of(x)
-    return record(graph, op, (_floats(op, graph, x),), x.shape, **attrs)
+    return record(graph, op, (floats(op, graph, x),), x.shape, **attrs)
 
 
-def _binary(op: str, a: Operand, b: Operand) -> Tensor:
-    graph = graph_of(a, b)
-    left, right = _floats(op, graph, a), _floats(op, graph, b)
+def elementwise(op: str, *operands: Operand) -> Tensor:
+    """With NumPy's broadcasting."""
+    graph = graph_of(*operands)
+    values = tuple(floats(op, graph, operand) for operand in operands)
+    shapes = [value.shape for value in values]
     try:
-        shape = left.shape if left.shape == right.shape else np.broadcast_shapes(left.shape, right.shape)
+        shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
     except ValueError:
-        raise InputError(f"{op}: shapes {left.shape} and {right.shape} do not broadcast") from None
-    return record(graph, op, (left, right), shape)
+        raise InputError(f"{op}: shapes {' and '.join(map(str, shapes))} do not broadcast") from None
+    return record(graph, op, values, shape)
 
 
 def add(a: Operand, b: Operand) -> Tensor:
     """`a + b`, with NumPy's broadcasting."""
-    return _binary("add", a, b)
+    return elementwise("add", a, b)
 
 
 def multiply(a: Operand, b: Operand) -> Tensor:
     """`a * b`, with NumPy's broadcasting."""
-    return _binary("multiply", a, b)
+    return elementwise("multiply", a, b)
 
 
 def relu(x: Tensor) -> Tensor:
@@ -83,7 +85,11 @@ def silu(x: Tensor) -> Tensor:
     return unary("silu", x)
 
 
-def constant(data: np.ndarray, beside: Tensor) -> Tensor:
+def as_tensor(operand: Operand, beside: Tensor) -> Tensor:
+    return operand if isinstance(operand, Tensor) else constant(operand, beside)
+
+
+def constant(data: ArrayLike, beside: Tensor) -> Tensor:
     """Floats that several ops of the same trace as `beside` share."""
     graph = graph_of(beside)
     return Tensor(graph, _constant(graph, data, np.float32))
@@ -92,7 +98,7 @@ def constant(data: np.ndarray, beside: Tensor) -> Tensor:
 def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     """`x @ weight.T + bias`, for `x` of [..., in] and `weight` of [out, in]."""
     graph = graph_of(x, weight, bias)
-    data, matrix = _floats("linear", graph, x), _floats("linear", graph, weight, Role.MATMUL)
+    data, matrix = floats("linear", graph, x), floats("linear", graph, weight, Role.MATMUL)
     label = f"weight {matrix.name!r}" if matrix.name else "the weight"
     if len(matrix.shape) != 2 or data.shape[-1:] != matrix.shape[1:]:
         raise InputError(
@@ -102,7 +108,7 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     product = record(graph, "linear", (data, matrix), (*data.shape[:-1], matrix.shape[0]))
     if bias is None:
         return product
-    offset = _floats("linear", graph, bias)
+    offset = floats("linear", graph, bias)
     if offset.shape != matrix.shape[:1]:
         raise InputError(f"linear: the bias has shape {offset.shape}, but {label} needs {matrix.shape[:1]}")
     # An op of its own, so that a sum still owed across devices is settled before the bias joins it, once.
@@ -112,7 +118,7 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
 def embedding(ids: Operand, table: Tensor) -> Tensor:
     """`table[ids]`, for integer `ids` and a `table` of [rows, width]."""
     graph = graph_of(ids, table)
-    rows = _floats("embedding", graph, table, Role.TABLE)
+    rows = floats("embedding", graph, table, Role.TABLE)
     if len(rows.shape) != 2:
         raise InputError(f"embedding: the table has shape {rows.shape}; it must be [rows, width]")
     if isinstance(ids, Tensor):
@@ -133,44 +139,38 @@ def check_ids(name: str, ids: np.ndarray, limit: int) -> None:
         raise InputError(f"{name} holds {ids.flat[outside[0]]}, but the table only has rows 0 to {limit - 1}")
 
 
-def rms_norm(x: Tensor, weight: Operand, eps: float = 1e-6) -> Tensor:
+def rms_norm(x: Tensor, weight: Operand | None = None, eps: float = 1e-6) -> Tensor:
     """`x / sqrt(mean(x ** 2) + eps) * weight`, over the last dimension."""
     graph = graph_of(x, weight)
-    data, gain = _floats("rms_norm", graph, x), _floats("rms_norm", graph, weight)
+    data = floats("rms_norm", graph, x)
+    gain = floats("rms_norm", graph, np.ones(data.shape[-1:]) if weight is None else weight)
     if not data.shape or gain.shape != data.shape[-1:]:
         raise InputError(f"rms_norm: x has shape {data.shape}, so the weight needs {data.shape[-1:]}, not {gain.shape}")
-    if not eps >= 0:
-        raise InputError(f"rms_norm: eps must be zero or more, not {eps}")
-    return record(graph, "rms_norm", (data, gain), data.shape, eps=float(eps))
+    return record(graph, "rms_norm", (data, gain), data.shape, eps=checked_eps("rms_norm", eps))
 
 
-def layer_norm(x: Tensor, weight: Operand, bias: Operand, eps: float = 1e-5) -> Tensor:
+def checked_eps(op: str, eps: float) -> float:
+    if not (isinstance(eps, numbers.Real) and eps >= 0):
+        raise InputError(f"{op}: eps must be zero or more, not {eps}")
+    return float(eps)
+
+
+def layer_norm(x: Tensor, weight: Operand | None = None, bias: Operand | None = None, eps: float = 1e-5) -> Tensor:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last dimension."""
     graph = graph_of(x, weight, bias)
-    data, gain, offset = (_floats("layer_norm", graph, operand) for operand in (x, weight, bias))
+    data = floats("layer_norm", graph, x)
+    gain = floats("layer_norm", graph, np.ones(data.shape[-1:]) if weight is None else weight)
+    offset = floats("layer_norm", graph, np.zeros(data.shape[-1:]) if bias is None else bias)
     if not data.shape or not gain.shape == offset.shape == data.shape[-1:]:
         raise InputError(f"layer_norm: x has shape {data.shape}, so the weight and bias need {data.shape[-1:]}")
-    return record(graph, "layer_norm", (data, gain, offset), data.shape, eps=float(eps))
+    return record(graph, "layer_norm", (data, gain, offset), data.shape, eps=checked_eps("layer_norm", eps))
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     """The same elements in a new shape. One size may be -1."""
     graph, data = graph_of(x), value_of(x)
     try:
         result = np.broadcast_to(np.uint8(0), (math.prod(data.shape),)).reshape(shape).shape
     except (TypeError, ValueError):
         raise InputError(f"reshape: cannot turn shape {data.shape} into {shape}") from None
-    return record(graph, "reshape", (data,), result, data.dtype)
-
-
-def mean(x: Tensor, dim: int | None = None) -> Tensor:
-    """The mean over dimension `dim`, or over all of them."""
-    graph, rank = graph_of(x), len(x.shape)
-    if dim is not None and not -rank <= operator.index(dim) < rank:
-        raise InputError(f"mean: shape {x.shape} has no dimension {dim}")
-    total, count = x, 1
-    for summed in reversed(range(rank)) if dim is None else [dim % rank]:
-        count *= total.shape[summed]
-        shape = total.shape[:summed] + total.shape[summed + 1 :]
-        total = record(graph, "sum", (_floats("mean", graph, total),), shape, dim=summed)
-    return multiply(total, 1 / count if count else math.nan)
+    return x if result == x.shape else record(graph, "reshape", (data,), result, data.dtype)

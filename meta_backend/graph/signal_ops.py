@@ -92,10 +92,11 @@ def elu(x: Tensor) -> Tensor:
     return ops.unary("elu", x)
 
 
-def leaky_relu(x: Tensor, slope: float) -> Tensor:
+def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and elsewhere `slope * x`."""
     if not 0 <= slope <= 1:
         raise InputError(f"leaky_relu: the slope must be from 0 to 1, not {slope}")
-    return ops.unary("leaky_relu", x, slope=slope)
+    return ops.unary("leaky_relu", x, slope=float(slope))
 
 
 def snake(x: Tensor, frequency: Tensor, gain: Tensor) -> Tensor:

@@ -1,12 +1,30 @@
 """Turns a Python function of weights and inputs into a graph."""
 
 import difflib
+import functools
+import importlib
+import math
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from meta_backend.errors import InputError
 from meta_backend.graph.dtypes import F32, DType, Shape, TensorType
 from meta_backend.graph.ir import MAX_DIMS, Graph, Node, Role, Value
+
+
+def _method(name: str, reflected: bool = False) -> Callable[..., "Tensor"]:
+    """The op `module.function` as a method. The ops import this module, so they are found when called."""
+    module, function = name.split(".")
+
+    @functools.cache
+    def op() -> Callable[..., "Tensor"]:
+        return getattr(importlib.import_module(f"{__package__}.{module}"), function)
+
+    if reflected:
+        return lambda self, other: op()(other, self)
+    return lambda self, *args, **kwargs: op()(self, *args, **kwargs)
 
 
 class Tensor:
@@ -19,23 +37,58 @@ class Tensor:
         self._graph = graph
         self._source = source
         self._is_weight = is_weight
+        self._flipped: Tensor | None = None
+        """The tensor that this is with the last two dimensions swapped, which a matmul can use as it is."""
 
     @property
     def shape(self) -> Shape:
         return self._source.shape
 
-    def __add__(self, other: Any) -> "Tensor":
-        from meta_backend.graph.ops import add
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
 
-        return add(self, other)
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
-    def __mul__(self, other: Any) -> "Tensor":
-        from meta_backend.graph.ops import multiply
+    @property
+    def T(self) -> "Tensor":
+        return self._transpose()
 
-        return multiply(self, other)
+    def reshape(self, *shape: Any) -> "Tensor":
+        return self._reshape(shape[0] if len(shape) == 1 else shape)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def transpose(self, *dims: Any) -> "Tensor":
+        return self._transpose(dims[0] if len(dims) == 1 else dims or None)
+
+    _reshape, _transpose = _method("ops.reshape"), _method("layout_ops.transpose")
+    swapaxes, __getitem__ = _method("layout_ops.swapaxes"), _method("layout_ops.index")
+    sum, mean = _method("math_ops.sum"), _method("math_ops.mean")
+    max, min = _method("math_ops.max"), _method("math_ops.min")
+    __add__ = __radd__ = _method("ops.add")
+    __mul__ = __rmul__ = _method("ops.multiply")
+    __sub__, __rsub__ = _method("math_ops.subtract"), _method("math_ops.subtract", reflected=True)
+    __truediv__, __rtruediv__ = _method("math_ops.divide"), _method("math_ops.divide", reflected=True)
+    __pow__, __rpow__ = _method("math_ops.power"), _method("math_ops.power", reflected=True)
+    __matmul__, __rmatmul__ = _method("math_ops.matmul"), _method("math_ops.matmul", reflected=True)
+    __gt__, __lt__ = _method("math_ops.greater"), _method("math_ops.greater", reflected=True)
+    __ge__, __le__ = _method("math_ops.greater_equal"), _method("math_ops.greater_equal", reflected=True)
+    __neg__, __abs__ = _method("math_ops.negative"), _method("math_ops.abs")
+    # Python's own would compare identities, and `where(mask == 0, ...)` would be silently wrong.
+    __eq__, __ne__ = _method("math_ops.equal"), _method("math_ops.not_equal")  # type: ignore[assignment]
+    __hash__ = object.__hash__
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise InputError("a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Tensor"]:
+        return (self[index] for index in range(len(self)))
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise InputError("a traced tensor has no data to give to NumPy; use the function of that name in mb.ops")
 
     def __bool__(self) -> bool:
         raise InputError("a traced tensor has no data to branch on; branch on its shape instead")
@@ -109,7 +162,11 @@ def trace(
     for name, found in inputs.items():
         _check_rank(f"input {name!r}", found.shape)
         graph.inputs[name] = Value(found.shape, found.dtype, name)
-    result = function(_Weights(graph, weights), **{name: Tensor(graph, v) for name, v in graph.inputs.items()})
+    try:
+        result = function(_Weights(graph, weights), **{name: Tensor(graph, v) for name, v in graph.inputs.items()})
+    except InputError as error:
+        error.args = (f"{error}{_users_line(error)}",)
+        raise
 
     returned = result.values() if isinstance(result, dict) else result if isinstance(result, tuple | list) else [result]
     if not returned or not all(isinstance(item, Tensor) and item._graph is graph for item in returned):
@@ -120,6 +177,13 @@ def trace(
     graph.outputs = [value_of(item) for item in returned]
     _drop_unused(graph)
     return graph, result
+
+
+def _users_line(error: Exception) -> str:
+    package = Path(__file__).parents[1]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not Path(f.filename).is_relative_to(package)]
+    frames = [frame for frame in frames if not frame.filename.startswith("<frozen")]
+    return f"\n  at {frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
 
 
 def _drop_unused(graph: Graph) -> None:

@@ -10,7 +10,7 @@ import functools
 import importlib.util
 import itertools
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from types import ModuleType
@@ -64,6 +64,8 @@ _SIGNATURES = {
     "nbytes": "zp",
     "get_data": "pp",
     "quantize_chunk": "zipplllp",
+    "quantize_requires_imatrix": "bi",
+    "op_desc": "sp",
     "row_size": "zil",
     "set_input": "vp",
     "set_output": "vp",
@@ -76,6 +78,7 @@ _SIGNATURES = {
     "reshape_4d": "pppllll",
     "repeat_4d": "pppllll",
     "view_1d": "ppplz",
+    "view_2d": "pppllzz",
     "view_3d": "ppplllzzz",
     "custom_4d": "ppillllpipip",
     "cont": "ppp",
@@ -95,7 +98,8 @@ _SIGNATURES = {
     "tanh": "ppp",
     "sigmoid": "ppp",
     "elu": "ppp",
-    "sin": "ppp",
+    **dict.fromkeys(("abs", "sqrt", "exp", "log", "sin", "cos"), "ppp"),
+    "div": "pppp",
     "leaky_relu": "pppfb",
     "norm": "pppf",
     "sub": "pppp",
@@ -198,6 +202,15 @@ def fields(tensor: Pointer) -> Any:
 
 def view_source(tensor: Pointer) -> Pointer | None:
     return ctypes.cast(fields(tensor).view_src, c_void_p).value
+
+
+def make_op(tensor: Pointer, code: int, parameters: bytes, sources: Mapping[int, Pointer]) -> None:
+    """Turn a new tensor into the result of an op."""
+    described = fields(tensor)
+    described.op = code
+    ctypes.memmove(described.op_params, parameters, len(parameters))
+    for slot, source in sources.items():
+        c_void_p.from_buffer(described.src, slot * ctypes.sizeof(c_void_p)).value = source
 
 
 def native_event(event: Pointer) -> Pointer:

@@ -16,6 +16,8 @@ CONV_ACTIVATIONS = {"elu": 7, "leaky_relu": 8, "snake": 9}
 """Those that a convolution can apply to its input."""
 GATES = ("gelu_tanh", "silu")
 """The activations that a matmul can apply itself."""
+_MAPS = "add subtract multiply divide power maximum minimum greater greater_equal erf where"
+MAPS = {name: kind for kind, name in enumerate(_MAPS.split())}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -50,6 +52,51 @@ class BlasJob(ctypes.Structure):
         *_fields(c_int64, "tokens depth rows row_bytes panel_rows"),
         ("scratch", c_void_p),
     )
+
+
+class BatchedJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "sgemm a b out"),
+        *_fields(c_int64, "rows columns depth flipped"),
+        ("batches", c_int64 * 2),
+        ("strides", c_int64 * 4),
+    )
+
+
+class Conv2dJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "sgemm x weight out"),
+        *_fields(c_int64, "batch groups channels filters"),
+        *_fields(c_int64 * 2, "image result taps stride dilation before"),
+        ("scratch", c_void_p),
+        ("next", c_int64),
+    )
+
+
+class MapJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "first second third out"),
+        ("sizes", c_int64 * 4),
+        ("strides", c_int64 * 12),
+        ("kind", c_int64),
+    )
+
+
+class TakeJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "first second out"),
+        ("indices", ctypes.POINTER(ctypes.c_int32)),
+        *_fields(c_int64, "outer count inner first_size second_size"),
+        ("fill", c_double),
+    )
+
+
+class TransposeJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64 * 4, "sizes from to")
+
+
+class PoolJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "outer length inner count size stride before largest")
 
 
 class AttentionJob(ctypes.Structure):
@@ -117,6 +164,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mb_attention_scratch": (c_int64, c_int64, c_int64),
     "mb_conv_scratch": (c_int64, c_int64),
     "mb_conv_points": (c_int64, c_int64),
+    "mb_conv2d_scratch": (c_int64,),
     "mb_conv_channel_step": (c_int64,),
     "mb_post": (None, c_void_p, c_uint32),
     "mb_wait": (c_int64, c_void_p, c_int64, c_int64, c_uint32, c_double),

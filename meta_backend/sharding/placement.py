@@ -4,6 +4,8 @@ import functools
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
+
 from meta_backend.graph.dtypes import Shape
 from meta_backend.graph.numpy_executor import Ranges
 
@@ -51,9 +53,16 @@ class Split:
 
 @dataclass(frozen=True)
 class Overlapping:
-    """For an input that is split along time: the rows that each member gets, with their halo."""
+    """The rows along `dim` that each member gets, with their halo."""
 
     spans: tuple[tuple[int, int], ...]
+    dim: int = 0
+
+    def sizes(self) -> tuple[int, ...]:
+        return tuple(stop - start for start, stop in self.spans)
+
+    def ranges(self, member: int) -> Ranges:
+        return (self.spans[member],) if self.spans[member][1] > self.spans[member][0] else ()
 
 
 Placement = Mirrored | Partial | Split | Overlapping
@@ -66,10 +75,35 @@ Group = tuple[int, ...]
 
 @functools.lru_cache(256)
 def local_shapes(shape: Shape, placement: Placement, members: int) -> tuple[Shape, ...]:
-    if not isinstance(placement, Split):
+    if not isinstance(placement, Split | Overlapping):
         return (shape,) * members
     before, after = shape[: placement.dim], shape[placement.dim + 1 :]
     return tuple((*before, size, *after) for size in placement.sizes())
+
+
+def indices_in(ranges: Ranges) -> np.ndarray:
+    return np.concatenate([np.arange(start, stop) for start, stop in ranges or ((0, 0),)])
+
+
+@functools.lru_cache(16)
+def positions(split: Split) -> tuple[np.ndarray, np.ndarray]:
+    """For each row, the member that has it, and where in its part."""
+    members = len(split.segments[0])
+    owners = np.tile(np.arange(members), len(split.segments)).repeat(np.ravel(split.segments))
+    places = np.empty_like(owners)
+    places[np.argsort(owners, kind="stable")] = indices_in(tuple((0, size) for size in split.sizes()))
+    return owners, places
+
+
+def within(outer: Ranges, inner: Ranges) -> Ranges:
+    """`inner` counts along the pieces of `outer`. The same rows, counted as `outer` is."""
+    starts = list(itertools.accumulate((stop - start for start, stop in outer), initial=0))
+    return tuple(
+        (start + max(first - at, 0), min(stop, start + last - at))
+        for first, last in inner
+        for (start, stop), at in zip(outer, starts, strict=False)
+        if first < at + stop - start and at < last
+    )
 
 
 def even_sizes(total: int, members: int) -> tuple[int, ...]:

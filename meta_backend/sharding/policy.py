@@ -1,132 +1,139 @@
-"""Turns every form of policy into exact placements for the weights and inputs."""
+"""Turns a policy's answers into exact placements for the weights and inputs, and those into plans."""
 
-import difflib
-import fnmatch
+import functools
 import math
-import os
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
+
+import numpy as np
 
 from meta_backend.errors import PolicyError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Value
 from meta_backend.sharding.grain import Dimension, Family, find_families, share_out, snap
-from meta_backend.sharding.placement import MIRRORED, Mirrored, Placement, Split
-from meta_backend.sharding.planner import make_plan
-from meta_backend.sharding.policy_file import read_policy_file
-from meta_backend.sharding.presets import PRESETS, choose_preset, tensor_splits
-from meta_backend.sharding.program import Plan
-from meta_backend.sharding.split_state import (
-    Choice,
-    SplitRequest,
-    SplitState,
-    TensorInfo,
-    block_along,
-    check_choice,
-    tensor_info,
-)
+from meta_backend.sharding.placement import MIRRORED, Placement, Split
+from meta_backend.sharding.plan_summary import disagreements
+from meta_backend.sharding.planner import add_axis, make_plan
+from meta_backend.sharding.policy_forms import Answer, Answers, spread
+from meta_backend.sharding.policy_forms import Policy as Policy
+from meta_backend.sharding.presets import choose_preset, input_splits, tensor_splits
+from meta_backend.sharding.program import Plan, Program
+from meta_backend.sharding.split_state import Choice, SplitRequest, block_along
 from meta_backend.sharding.windows import can_split_time, make_time_plan
 
-Answer = SplitState | Mapping[str, Any] | Mirrored | SplitRequest
-SplitFunction = Callable[[TensorInfo, int], Answer]
-Policy = str | os.PathLike[str] | Mapping[str, Answer] | SplitFunction | Mirrored | SplitRequest
+Families = Callable[[], Mapping[Dimension, Family]]
 
 
 class Sharding:
     """One policy applied to one set of weights. A weight's placement is fixed by the first graph that uses it."""
 
     def __init__(
-        self, policy: Policy, weights: Mapping[str, TensorType], input_names: Collection[str], devices: int
+        self,
+        policy: Policy,
+        weights: Mapping[str, TensorType],
+        input_names: Collection[str],
+        grid: int | tuple[int, ...],
+        pinned: Mapping[str, Answer] | None = None,
     ) -> None:
         if clash := weights.keys() & set(input_names):
             raise PolicyError(f"{min(clash)!r} names both a weight and an input; rename one")
-        self.preset = policy if isinstance(policy, str) and policy in PRESETS else None
+        self._grid = (grid,) if isinstance(grid, int) else grid
         self.reason = ""
-        self.ratios: Sequence[float] = (1.0,) * devices
+        self.ratios: Sequence[float] = (1.0,) * math.prod(self._grid)
         """The shares of each split that gives neither sizes nor ratios."""
-        self._weights = weights
-        self._devices = devices
-        self._function = _split_function(MIRRORED if self.preset else policy, weights, input_names)
+        self._weights, self._pinned = weights, set(pinned or ())
+        self._answers = Answers(policy, weights, input_names, self._grid, pinned or {})
+        self._presets = self._answers.presets
         # Asked now, so that a mistake is reported before anything is traced or loaded.
-        self._choices = {name: self._ask(name, found, is_input=False) for name, found in weights.items()}
-        self._fixed: dict[str, Placement] = {}
+        self._choices = {name: self._answers.ask(name, found, is_input=False) for name, found in weights.items()}
+        self._fixed: dict[tuple[int, str], Placement] = {}
+        """By axis and name, as cuts of the whole weight."""
+        self._units: dict[tuple[str, int], int] = {}
+        self._warned = False
+        self._axes: tuple[int, ...] | None = None
+
+    @property
+    def preset(self) -> str | None:
+        """None unless every axis has one."""
+        return ",".join(filter(None, self._presets)) if all(self._presets) else None
 
     def plan(self, graph: Graph, repeatable: bool = False) -> Plan:
         """If `repeatable`, the `time` preset leaves all to the first device, so that their number changes no bit."""
-        alone = repeatable and self.preset == "time"
-        plan = self.try_plan(graph, [rank == 0 for rank in range(self._devices)] if alone else self.ratios)
-        self._fixed |= {name: plan.placements[name] for name, _ in graph.weights}
+        alone = repeatable and self._presets[0] == "time"
+        plan, by_axis = self._plan(graph, [rank == 0 for rank in range(len(self.ratios))] if alone else self.ratios)
+        self._axes = plan.grid
+        if not self.preset and not self._warned:
+            for warning in disagreements(plan):
+                self._warned = True
+                warnings.warn(warning, stacklevel=5)
+        self._fixed |= {(axis, name): placed[name] for axis, placed in enumerate(by_axis) for name, _ in graph.weights}
         return plan
 
     def try_plan(self, graph: Graph, ratios: Sequence[float]) -> Plan:
         """The plan under other ratios. It fixes no placement."""
-        if self.preset == "auto":
-            self.preset, self.reason = choose_preset(graph, self._devices)
-        if self.preset == "time" and can_split_time(graph):
-            return make_time_plan(graph, ratios)
+        return self._plan(graph, ratios)[0]
+
+    def _plan(self, graph: Graph, ratios: Sequence[float]) -> tuple[Plan, list[Mapping[str, Placement]]]:
         types = {name: TensorType(value.shape, value.dtype) for name, value in graph.inputs.items()}
-        choices = {name: self._ask(name, found, is_input=True) for name, found in types.items()}
-        if self.preset == "batch":
-            choices.update({name: SplitRequest(0) for name, found in types.items() if found.shape})
-        new = [name for name, _ in graph.weights if name not in self._fixed]
-        choices.update({name: self._choices[name] for name in new})
+        answers = {name: self._answers.ask(name, found, is_input=True) for name, found in types.items()}
+        on_grid = self._answers.by_axis or any(isinstance(a, tuple) for a in (answers | self._choices).values())
+        axes = self._axes or (self._grid if on_grid else (len(ratios),))
+        if on_grid and axes != self._grid:
+            raise PolicyError("the policy used the grid for these inputs but not for earlier ones; use it for all")
+        answers |= {name: self._choices[name] for name, _ in graph.weights if (0, name) not in self._fixed}
+        choices = {name: spread(name, answer, axes) for name, answer in answers.items()}
 
-        needs_families = new or any(isinstance(choice, SplitRequest) for choice in choices.values())
-        families = find_families(graph) if needs_families else {}
-        if new and self.preset == "tensor":
-            choices.update({name: cut for name, cut in tensor_splits(graph, families).items() if name in choices})
-        placements = _with_sizes(choices, {**self._weights, **types}, graph, families, tuple(ratios))
-        return make_plan(graph, {**self._fixed, **placements}, tuple(range(self._devices)))
+        families, types = functools.cache(lambda: find_families(graph)), {**self._weights, **types}
+        by_axis: list[Mapping[str, Placement]] = []
+        for axis, size in enumerate(axes):
+            shares = tuple(np.moveaxis(np.reshape(ratios, axes), axis, 0).reshape(size, -1).sum(1).tolist())
+            preset = self._preset_of(axis, graph, size)
+            if preset == "time" and can_split_time(graph):
+                plan = make_time_plan(graph, shares)
+                by_axis.append(plan.placements)
+                continue
+            chosen = {name: each[axis] for name, each in choices.items()} | input_splits(preset, graph)
+            if preset == "tensor" and (new := chosen.keys() - graph.inputs.keys() - self._pinned):
+                chosen |= {name: cut for name, cut in tensor_splits(graph, families()).items() if name in new}
+            placed = {name: self._fixed[axis, name] for name, _ in graph.weights if name not in chosen}
+            by_axis.append(placed := placed | _with_sizes(chosen, types, graph, families, shares))
+            if axis == 0:
+                plan = make_plan(graph, placed, size)
+            else:
+                plan = add_axis(plan, functools.partial(self._nested, placed, types, graph, families), size)
+        return plan, by_axis
 
-    def _ask(self, name: str, found: TensorType, is_input: bool) -> Choice:
-        answer = self._function(tensor_info(name, found, is_input), self._devices)
-        return check_choice(answer, name, found, self._devices)
+    def _preset_of(self, axis: int, graph: Graph, members: int) -> str | None:
+        if axis < len(self._presets) and self._presets[axis] == "auto":
+            self._presets[axis], self.reason = choose_preset(graph, members, can_use_time=axis == 0)
+        return self._presets[axis] if axis < len(self._presets) else None
 
-
-def _split_function(policy: Policy, weights: Mapping[str, TensorType], input_names: Collection[str]) -> SplitFunction:
-    if isinstance(policy, str | os.PathLike):
-        if not os.path.exists(policy):
-            nearest = "".join(f" (did you mean {m!r}?)" for m in difflib.get_close_matches(str(policy), PRESETS, n=1))
-            raise PolicyError(f"policy {str(policy)!r} is neither a file nor one of {', '.join(PRESETS)}{nearest}")
-        policy = read_policy_file(policy)
-    if isinstance(policy, Mirrored):
-        return lambda info, devices: MIRRORED
-    if isinstance(policy, SplitRequest):
-        having_dim = {name for name, found in weights.items() if -len(found.shape) <= policy.dim < len(found.shape)}
-        return lambda info, devices: policy if info.name in (having_dim or weights) else MIRRORED
-    if isinstance(policy, Mapping):
-        answers = _match_globs(policy, [*weights, *input_names])
-        return lambda info, devices: answers.get(info.name, MIRRORED)
-    if callable(policy):
-        return policy
-    raise PolicyError(f"a policy is a preset's name, a file, a dict of globs or a split function, not {policy!r}")
-
-
-def _match_globs(globs: Mapping[str, Answer], names: list[str]) -> dict[str, Answer]:
-    """An exact name wins over any glob, and an earlier glob over a later one."""
-    answers = {name: globs[name] for name in names if name in globs}
-    for glob, answer in globs.items():
-        matches = [name for name in names if name == glob or fnmatch.fnmatchcase(name, str(glob))]
-        if not matches:
-            literal = str(glob).replace("*", "")
-            nearest = max(names, key=lambda name: _resemblance(literal, name), default=None)
-            raise PolicyError(f"the policy's {glob!r} matches no weight or input; the nearest name is {nearest!r}")
-        for name in matches:
-            answers.setdefault(name, answer)
-    return answers
-
-
-def _resemblance(fragment: str, name: str) -> tuple[int, float]:
-    matcher = difflib.SequenceMatcher(None, fragment, name)
-    return sum(block.size**2 for block in matcher.get_matching_blocks()), matcher.ratio()
+    def _nested(
+        self, placed: Mapping[str, Placement], types: Mapping[str, TensorType], graph: Graph, families: Families,
+        program: Program,
+    ) -> dict[str, Placement]:  # fmt: skip
+        """Where an earlier axis has cut the same dimension, its part is cut in the same proportions."""
+        result = dict(placed)
+        wholes = (*graph.inputs.values(), *graph.weights.values())
+        for whole, part in zip(wholes, (*program.inputs.values(), *program.weights.values()), strict=True):
+            name, split = whole.name, placed[whole.name]
+            if isinstance(split, Split) and (size := part.shape[split.dim]) != whole.shape[split.dim]:
+                block = block_along(types[name], split.dim)
+                unit = math.lcm(whole.shape[split.dim] // families()[whole, split.dim].pieces, block)
+                if name not in graph.inputs:
+                    unit = self._units.setdefault((name, split.dim), unit)
+                unit = block if size % unit else unit
+                counts = share_out(size // unit, split.sizes(), range(len(split.sizes())))
+                result[name] = Split(split.dim, (tuple(count * unit for count in counts),))
+        return result
 
 
 def _with_sizes(
     choices: Mapping[str, Choice],
     types: Mapping[str, TensorType],
     graph: Graph,
-    families: Mapping[Dimension, Family],
+    families: Families,
     default_ratios: tuple[float, ...],
 ) -> dict[str, Placement]:
     """Give sizes to the splits that have none, one family at a time so that its members are cut alike."""
@@ -138,7 +145,7 @@ def _with_sizes(
         if devices == 1:
             placements[name] = MIRRORED
         elif isinstance(choice, SplitRequest):
-            key = (families[values[name], choice.dim], choice.ratios or default_ratios)
+            key = (families()[values[name], choice.dim], choice.ratios or default_ratios)
             pending.setdefault(key, []).append((name, choice.dim))
         else:
             placements[name] = choice

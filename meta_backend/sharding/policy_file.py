@@ -11,6 +11,7 @@ from meta_backend.sharding.placement import MIRRORED, Mirrored
 from meta_backend.sharding.split_state import SplitRequest, describe_invalid, split
 
 FORMAT_VERSION = 1
+Entry = Mirrored | SplitRequest
 
 
 class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
@@ -19,7 +20,7 @@ class _Entry(pydantic.BaseModel, extra="forbid", strict=True):
     ratios: list[float] | None = None
 
 
-def read_policy_file(path: str | os.PathLike[str]) -> dict[str, Mirrored | SplitRequest]:
+def read_policy_file(path: str | os.PathLike[str]) -> dict[str, Entry | tuple[Entry, ...]]:
     try:
         document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -34,10 +35,13 @@ def read_policy_file(path: str | os.PathLike[str]) -> dict[str, Mirrored | Split
     if document or not isinstance(tensors, dict):
         found = f"the unknown key {next(iter(document))!r}" if document else "no [tensors] table"
         raise PolicyError(f"{path} has {found}; globs belong under [tensors]")
-    return {glob: _choice(path, glob, entry) for glob, entry in tensors.items()}
+    return {
+        glob: tuple(_choice(path, glob, e) for e in entry) if isinstance(entry, list) else _choice(path, glob, entry)
+        for glob, entry in tensors.items()
+    }
 
 
-def _choice(path: str | os.PathLike[str], glob: str, entry: object) -> Mirrored | SplitRequest:
+def _choice(path: str | os.PathLike[str], glob: str, entry: object) -> Entry:
     if isinstance(entry, str) and entry.lower() == "mirrored":
         return MIRRORED
     try:

@@ -6,21 +6,41 @@ from meta_backend.graph.ir import Graph, Role
 from meta_backend.sharding.grain import Dimension, Family
 from meta_backend.sharding.split_state import SplitRequest
 
-PRESETS = ("auto", "tensor", "batch", "time", "mirrored")
+PRESETS = ("auto", "tensor", "batch", "time", "rows", "mirrored")
 
 # With less matmul work than this, an exchange costs more than the arithmetic that it shares.
 _TENSOR_MIN_BYTES = 1 << 20
 
 
-def choose_preset(graph: Graph, devices: int) -> tuple[str, str]:
+def choose_preset(graph: Graph, devices: int, can_use_time: bool = True) -> tuple[str, str]:
     """What `auto` stands for, and why."""
-    if any(role is Role.FILTER for _, role in graph.weights):
+    if can_use_time and any(role is Role.FILTER for _, role in graph.weights):
         return "time", "convolutions need only a halo, so the devices exchange nothing"
     if devices == 1:
         return "mirrored", "there is one device"
-    if sum(value.nbytes for (_, role), value in graph.weights.items() if role is not Role.DENSE) < _TENSOR_MIN_BYTES:
+    if any(node.op == "conv2d" for node in graph.nodes):
+        return "rows", "convolutions need only a halo, so the devices exchange little"
+    if sum(weight.nbytes for weight, _ in _first_cuts(graph)) < _TENSOR_MIN_BYTES:
         return "batch", "the weights are under 1 MiB, too small to be worth exchanging tensors for"
     return "tensor", "it divides both the weights and the time of a single input"
+
+
+def input_splits(preset: str | None, graph: Graph) -> dict[str, SplitRequest]:
+    if preset == "rows":
+        return {name: SplitRequest(2) for name, value in graph.inputs.items() if len(value.shape) == 4}
+    return {name: SplitRequest(0) for name, value in graph.inputs.items() if value.shape and preset == "batch"}
+
+
+def _first_cuts(graph: Graph) -> list[Dimension]:
+    """The weights that are multiplied by, with the dimension of their outputs, and then the tables."""
+    weights = set(graph.weights.values())
+    products = [
+        (weight, len(weight.shape) - 1 - node.attrs["flipped"] if node.op == "matmul" else 0)
+        for node in graph.nodes
+        if node.op in ("linear", "matmul", "conv1d", "conv2d") and (weight := node.inputs[1]) in weights
+    ]
+    tables = [(weight, 0) for (_, role), weight in graph.weights.items() if role is Role.TABLE]
+    return list(dict.fromkeys(products + tables))
 
 
 def tensor_splits(graph: Graph, families: Mapping[Dimension, Family]) -> dict[str, SplitRequest]:
@@ -31,13 +51,12 @@ def tensor_splits(graph: Graph, families: Mapping[Dimension, Family]) -> dict[st
     """
     weights = set(graph.weights.values())
     chosen: dict[str, SplitRequest] = {}
-    for role in (Role.MATMUL, Role.FILTER, Role.TABLE):
-        for (name, used_as), weight in graph.weights.items():
-            if used_as is not role or name in chosen or families[weight, 0].shared:
-                continue
-            family = families[weight, 0]
-            members = [(value.name, dim) for value, dim in family.members if value in weights]
-            names = [member for member, _ in members]
-            follows = not family.whole_somewhere and len(set(names)) == len(names) and not chosen.keys() & names
-            chosen.update({member: SplitRequest(dim) for member, dim in (members if follows else [(name, 0)])})
+    for weight, outputs in _first_cuts(graph):
+        family = families[weight, outputs]
+        if weight.name in chosen or family.shared:
+            continue
+        members = [(value.name, dim) for value, dim in family.members if value in weights]
+        names = [member for member, _ in members]
+        follows = not family.whole_somewhere and len(set(names)) == len(names) and not chosen.keys() & names
+        chosen.update({name: SplitRequest(dim) for name, dim in (members if follows else [(weight.name, outputs)])})
     return chosen

@@ -1,23 +1,41 @@
 """What the planner produces: for each device, a list of steps as picklable data."""
 
-from collections.abc import Mapping, Sequence
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, TypeVar
 
 import numpy as np
 
 from meta_backend.graph.dtypes import I32, TensorType
 from meta_backend.graph.ir import Node, Role, Value
-from meta_backend.graph.numpy_executor import take_ranges
-from meta_backend.sharding.placement import Group, Overlapping, Placement, Split
+from meta_backend.graph.numpy_executor import Ranges, take_ranges
+from meta_backend.sharding.placement import Group, Overlapping, Placement, Split, within
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
 WeightKey = tuple[str, Role]
+Block = dict[int, Ranges]
+"""What one device has of a tensor: the pieces of each dimension that is not whole."""
 
 
 @dataclass
 class Compute:
     nodes: list[Node] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Reason:
+    """Why a tensor moves, for people."""
+
+    op: str = ""
+    """What needs it in another form."""
+    origin: str = ""
+    """The weight or input that its present form follows from."""
+    rival: str = ""
+    """The one that the wanted form follows from."""
+    edges_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -30,6 +48,7 @@ class Collective:
     """How the result of a reduce-scatter, or the source of an all-gather, is divided."""
     label: str
     """The weight or input that the tensor last came from, for people."""
+    reason: Reason = field(default_factory=Reason)
 
     @property
     def whole(self) -> Value:
@@ -82,40 +101,100 @@ class Program:
 class Plan:
     group: Group
     placements: Mapping[str, Placement]
-    """Of the weights and inputs, by name."""
+    """Of the weights and inputs by name, along the grid's first axis."""
     programs: list[Program]
-    outputs: Sequence[tuple[TensorType, Placement]]
+    outputs: Mapping[int, tuple[TensorType, Placement]]
+    inner: Sequence[Sequence["Plan"]] = ()
+    """For each further axis of the grid, how it divides each program of the axes before."""
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return len(self.group), *(len(plans[0].group) for plans in self.inner)
 
     @property
     def collectives(self) -> list[Collective]:
-        return [step for step in self.programs[0].steps if isinstance(step, Collective)]
+        """Those of the device that has the most. Only on a grid can some have fewer."""
+        programs = self.programs if self.inner else self.programs[:1]
+        return max(([step for step in program.steps if isinstance(step, Collective)] for program in programs), key=len)
 
     def weight_bytes(self) -> list[int]:
         return [sum(value.nbytes for value in program.weights.values()) for program in self.programs]
 
-    def share(self, member: int, name: str, array: np.ndarray) -> np.ndarray:
+    def along_axes(self, rank: int) -> list[tuple["Plan", int]]:
+        """For each axis, the plan that divides this device's program, and its position in that group."""
+        found, beneath = [], len(self.programs)
+        for plans, size in zip(([self], *self.inner), self.grid, strict=True):
+            found.append((plans[rank // beneath], rank % beneath // (beneath // size)))
+            beneath //= size
+        return found
+
+    def block(self, rank: int, key: str | int) -> Block:
+        """Of a weight or input by its name, or of a result by its position."""
+        if (rank, key) not in self._blocks:
+            block: Block = {}
+            for plan, member in self.along_axes(rank):
+                placement = plan.placements[key] if isinstance(key, str) else plan.outputs[key][1]
+                if isinstance(placement, Split | Overlapping):
+                    dim, ranges = placement.dim, placement.ranges(member)
+                    block[dim] = within(block[dim], ranges) if dim in block else ranges
+            self._blocks[rank, key] = block
+        return self._blocks[rank, key]
+
+    @functools.cached_property
+    def _blocks(self) -> dict[tuple[int, str | int], Block]:
+        return {}
+
+    def share(self, rank: int, name: str, array: np.ndarray) -> np.ndarray:
         """The part of the weight or input `name` that one device gets."""
-        placement = self.placements[name]
-        if isinstance(placement, Overlapping):
-            return array[slice(*placement.spans[member])]
-        return take_ranges(array, placement.dim, placement.ranges(member)) if isinstance(placement, Split) else array
+        return take_block(array, self.block(rank, name))
 
     def assemble(self, returned: Sequence[Mapping[int, np.ndarray]]) -> list[np.ndarray]:
         """Join what the devices sent back into whole, writable results."""
         results = []
-        for index, (found, placement) in enumerate(self.outputs):
-            whole = np.empty(found.shape, np.int32 if found.dtype == I32 else np.float32)
-            for member, pieces in enumerate(returned):
-                if index in pieces and isinstance(placement, Split):
-                    put_share(whole, placement, member, pieces[index])
-                elif index in pieces:
-                    whole[...] = pieces[index]
-            results.append(whole)
+        for index, (found, _) in self.outputs.items():
+            results.append(whole := np.empty(found.shape, np.int32 if found.dtype == I32 else np.float32))
+            for rank, pieces in enumerate(returned):
+                if index in pieces:
+                    put_block(whole, self.block(rank, index), pieces[index])
         return results
 
 
-def put_share(whole: np.ndarray, split: Split, member: int, share: np.ndarray) -> None:
-    outer, taken = (slice(None),) * split.dim, 0
-    for start, stop in split.ranges(member):
-        whole[(*outer, slice(start, stop))] = share[(*outer, slice(taken, taken + stop - start))]
-        taken += stop - start
+def take_block(array: np.ndarray, block: Block) -> np.ndarray:
+    for dim, ranges in block.items():
+        array = take_ranges(array, dim, ranges)
+    return array
+
+
+def put_block(whole: np.ndarray, block: Block, part: np.ndarray) -> None:
+    def pieces(dim: int) -> list[tuple[slice, slice]]:
+        ranges = block.get(dim, ((0, whole.shape[dim]),))
+        ends = itertools.accumulate(stop - start for start, stop in ranges)
+        return [(slice(a, b), slice(end - (b - a), end)) for (a, b), end in zip(ranges, ends, strict=True)]
+
+    for piece in itertools.product(*map(pieces, range(max(block, default=-1) + 1))):
+        whole[tuple(there for there, _ in piece)] = part[tuple(here for _, here in piece)]
+
+
+Offer = TypeVar("Offer")
+Answer = TypeVar("Answer")
+
+
+def in_lockstep(
+    ranks: Sequence[Generator[tuple[Group, Offer], Answer, None]], meet: Callable[[list[Offer]], Sequence[Answer]]
+) -> None:
+    """Run each rank until it names a group and makes an offer. Once all members have, `meet` answers each."""
+    ready: deque[tuple[int, Answer | None]] = deque((rank, None) for rank in range(len(ranks)))
+    waiting: dict[Group, dict[int, Offer]] = {}
+    while ready:
+        rank, answer = ready.popleft()
+        try:
+            group, offer = ranks[rank].send(answer)  # type: ignore[arg-type]
+        except StopIteration:
+            continue
+        offers = waiting.setdefault(group, {})
+        offers[rank] = offer
+        if len(offers) == len(group):
+            del waiting[group]
+            ready.extend(zip(group, meet([offers[member] for member in group]), strict=True))
+    if waiting:
+        raise ValueError(f"the groups {list(waiting)} wait for devices that never come")

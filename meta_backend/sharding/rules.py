@@ -4,6 +4,7 @@ Dimensions that share a *factor* are cut alike. A factor that the result lacks i
 cutting it leaves a partial sum. A dimension with no factor must be whole on every device.
 """
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -13,7 +14,7 @@ from typing import NamedTuple
 
 from meta_backend.graph.dtypes import Shape
 from meta_backend.graph.head_ops import head_sizes
-from meta_backend.graph.ir import Node
+from meta_backend.graph.ir import MAX_DIMS, Node
 
 
 class Factor(NamedTuple):
@@ -23,6 +24,15 @@ class Factor(NamedTuple):
 
 
 Dims = tuple[Factor | None, ...]
+
+
+class Window(NamedTuple):
+    """Along `dim`, result i reads `extent` rows of the first operand, from `i * stride - before` on."""
+
+    dim: int
+    extent: int
+    stride: int
+    before: int
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,8 @@ class Rule:
     """Factors that may be cut only at these positions."""
     shared: tuple[int, ...] = ()
     """Operands that every part of the op needs, and that cost less to compute everywhere than to gather."""
+    windows: tuple[Window, ...] = ()
+    """Dimensions with no factor that can still be cut, given a halo."""
 
 
 @functools.cache
@@ -44,15 +56,64 @@ def _free(rank: int) -> Dims:
     return tuple(Factor(f"d{dim}") for dim in range(rank))
 
 
+def _free_but(rank: int, whole: int) -> Dims:
+    return tuple(None if dim == whole else factor for dim, factor in enumerate(_free(rank)))
+
+
+def _broadcast(operand: Shape, result: Shape) -> Dims:
+    skipped, free = len(result) - len(operand), _free(len(result))
+    return tuple(free[skipped + i] if size == result[skipped + i] else None for i, size in enumerate(operand))
+
+
 def _elementwise(node: Node) -> Rule:
     shape = node.output.shape
-    result = _free(len(shape))
+    operands = tuple(_broadcast(value.shape, shape) for value in node.inputs)
+    return Rule(operands, _free(len(shape)), additive=node.op in ("add", "subtract"))
 
-    def aligned(operand: Shape) -> Dims:
-        skipped = len(shape) - len(operand)
-        return tuple(result[skipped + i] if size == shape[skipped + i] else None for i, size in enumerate(operand))
 
-    return Rule(tuple(aligned(value.shape) for value in node.inputs), result, additive=node.op == "add")
+def _matmul(node: Node) -> Rule:
+    batch, rows, inner, columns = node.output.shape[:-2], Factor("rows"), Factor("in"), Factor("out")
+    left, right = (_broadcast(value.shape[:-2], batch) for value in node.inputs)
+    matrix = (columns, inner) if node.attrs["flipped"] else (inner, columns)
+    return Rule(((*left, rows, inner), right + matrix), (*_free(len(batch)), rows, columns))
+
+
+def _along_one(node: Node) -> Rule:
+    """The op works along `dim`, or else the last dimension, and treats the others alike."""
+    rank = len(node.output.shape)
+    dims = _free_but(rank, node.attrs.get("dim", rank - 1))
+    return Rule((dims,) * len(node.inputs), dims, additive=node.op in ("take", "slice") and not node.attrs.get("fill"))
+
+
+def _pool(node: Node) -> Rule:
+    attrs = node.attrs
+    window = Window(attrs["dim"], attrs["size"], attrs["stride"], attrs["padding"][0])
+    return dataclasses.replace(_along_one(node), windows=(window,))
+
+
+def _transpose(node: Node) -> Rule:
+    dims = _free(len(node.output.shape))
+    return Rule((dims,), tuple(dims[dim] for dim in node.attrs["dims"]), additive=True)
+
+
+def _conv2d(node: Node) -> Rule:
+    (x, filters), attrs, batch = node.inputs, node.attrs, Factor("batch")
+    out, depth, *taps = filters.shape
+    inner, outer, grouped = Factor("in"), Factor("out"), x.shape[1] > depth
+    if grouped:
+        inner, outer = Factor("groups", depth), Factor("groups", out * depth // x.shape[1])
+    windows = tuple(
+        Window(2 + side, (taps[side] - 1) * attrs["dilation"][side] + 1, attrs["stride"][side], before)
+        for side, (before, _) in enumerate(attrs["padding"])
+    )
+    operands = (batch, inner, None, None), (outer, None if grouped else inner, None, None)
+    return Rule(operands, (batch, outer, None, None), windows=windows)
+
+
+def _ggml(node: Node) -> Rule:
+    """One of ggml's own ops, of which only `free` is known: dimensions that its first operand hands through."""
+    dims = tuple(factor if dim in node.attrs["free"] else None for dim, factor in enumerate(_free(MAX_DIMS)))
+    return Rule(tuple((None,) * MAX_DIMS if index else dims for index in range(len(node.inputs))), dims)
 
 
 def _linear(node: Node) -> Rule:
@@ -123,15 +184,18 @@ def _constant(node: Node) -> Rule:
 
 
 _RULES: dict[str, Callable[[Node], Rule]] = {
-    "constant": _constant,
-    "add": _elementwise,
-    "multiply": _elementwise,
-    "relu": _elementwise,
-    "gelu_tanh": _elementwise,
-    "gelu": _elementwise,
-    "quick_gelu": _elementwise,
-    "silu": _elementwise,
+    **dict.fromkeys(("constant", "zeros"), _constant),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "power", "maximum", "minimum"), _elementwise),
+    **dict.fromkeys(("greater", "greater_equal", "where"), _elementwise),
+    **dict.fromkeys(("abs", "sqrt", "exp", "log", "sin", "cos", "erf"), _elementwise),
+    **dict.fromkeys(("relu", "gelu_tanh", "gelu", "quick_gelu", "silu"), _elementwise),
     **dict.fromkeys(("tanh", "sigmoid", "elu", "leaky_relu", "snake"), _elementwise),
+    **dict.fromkeys(("take", "slice", "max", "softmax"), _along_one),
+    "transpose": _transpose,
+    "matmul": _matmul,
+    "pool": _pool,
+    "conv2d": _conv2d,
+    "ggml": _ggml,
     "rows": _rows,
     "conv1d": _conv1d,
     "linear": _linear,

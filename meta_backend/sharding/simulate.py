@@ -1,28 +1,24 @@
 """Runs a plan in numpy, with every device in this process."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 
 import numpy as np
 
 from meta_backend.graph.ir import Value
 from meta_backend.graph.numpy_executor import run_nodes, take_ranges
-from meta_backend.sharding.program import Collective, Plan, Program, put_share
+from meta_backend.sharding.placement import Group
+from meta_backend.sharding.program import Collective, Plan, Program, in_lockstep, put_block
+
+Offer = tuple[Collective, np.ndarray]
 
 
 def simulate(plan: Plan, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     """The results of `plan` for the weights and inputs in `tensors`."""
     states = [
-        {v: plan.share(member, v.name, tensors[v.name]) for v in (*program.inputs.values(), *program.weights.values())}
-        for member, program in enumerate(plan.programs)
+        {v: plan.share(rank, v.name, tensors[v.name]) for v in (*program.inputs.values(), *program.weights.values())}
+        for rank, program in enumerate(plan.programs)
     ]
-    runners = [_until_collective(program, state) for program, state in zip(plan.programs, states, strict=True)]
-    for steps in zip(*runners, strict=True):
-        sources = [
-            state[step.source] if step.source.nbytes else np.empty(step.source.shape)
-            for step, state in zip(steps, states, strict=True)
-        ]
-        for member, (step, state) in enumerate(zip(steps, states, strict=True)):
-            state[step.result] = _exchange(step, member, sources)
+    in_lockstep(list(map(_run, plan.programs, states)), _exchange)
     return plan.assemble(
         [
             {index: state[value] for index, value in program.outputs.items()}
@@ -31,20 +27,24 @@ def simulate(plan: Plan, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     )
 
 
-def _until_collective(program: Program, state: dict[Value, np.ndarray]) -> Iterator[Collective]:
+def _run(program: Program, state: dict[Value, np.ndarray]) -> Generator[tuple[Group, Offer], np.ndarray, None]:
     for step in program.steps:
         if isinstance(step, Collective):
-            yield step
+            source = state[step.source] if step.source.nbytes else np.empty(step.source.shape)
+            state[step.result] = yield step.group, (step, source)
         else:
             run_nodes(step.nodes, state)
 
 
-def _exchange(step: Collective, member: int, sources: list[np.ndarray]) -> np.ndarray:
+def _exchange(offers: list[Offer]) -> list[np.ndarray]:
+    (step, _), sources, members = offers[0], [source for _, source in offers], range(len(offers))
+    if len({(each.kind, each.whole.shape, each.split) for each, _ in offers}) > 1:
+        raise ValueError(f"devices {step.group} met at different collectives")
     if step.split is None:
-        return np.asarray(np.sum(sources, axis=0))
+        return [np.asarray(np.sum(sources, axis=0))] * len(offers)
     if step.kind == "reduce_scatter":
-        return take_ranges(np.sum(sources, axis=0), step.split.dim, step.split.ranges(member))
+        return [take_ranges(np.sum(sources, axis=0), step.split.dim, step.split.ranges(member)) for member in members]
     whole = np.empty(step.result.shape, max(sources, key=np.size).dtype)
-    for peer, source in enumerate(sources):
-        put_share(whole, step.split, peer, source)
-    return whole
+    for member, source in enumerate(sources):
+        put_block(whole, {step.split.dim: step.split.ranges(member)}, source)
+    return [whole] * len(offers)

@@ -96,7 +96,7 @@ def _all_non_negative(values: Sequence[float], kind: type) -> bool:
 
 def check_choice(answer: object, name: str, found: TensorType, devices: int) -> Choice:
     """Validate what a policy says of one tensor."""
-    if isinstance(answer, Mirrored):
+    if isinstance(answer, Mirrored | Split):
         return answer
     if isinstance(answer, SplitRequest):
         return _check_request(answer, name, found, devices)

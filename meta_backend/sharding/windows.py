@@ -139,4 +139,4 @@ def make_time_plan(graph: Graph, ratios: Sequence[float]) -> Plan:
     outputs = [
         (TensorType(v.shape, v.dtype), s if v.shape else MIRRORED) for v, s in zip(graph.outputs, splits, strict=True)
     ]
-    return Plan(tuple(members), placements, list(programs), outputs)
+    return Plan(tuple(members), placements, list(programs), dict(enumerate(outputs)))

@@ -9,7 +9,8 @@ from numpy.typing import ArrayLike
 
 from meta_backend.cluster.handle import ModelHandle
 from meta_backend.cluster.mesh import Mesh
-from meta_backend.cluster.model import Compiled, Progress
+from meta_backend.cluster.model import Compiled
+from meta_backend.cluster.residence import Progress
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.formats.tokenizer import Chat

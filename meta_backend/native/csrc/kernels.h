@@ -59,8 +59,10 @@ typedef struct {
     _Atomic int64_t next;
 } matmul_job;
 
+typedef void (*sgemm_function)(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
+
 typedef struct {
-    void (*sgemm)(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
+    sgemm_function sgemm;
     void (*to_float)(const void *, float *, int64_t); /* NULL for F32 */
     const char *weight;
     const float *x;
@@ -68,6 +70,45 @@ typedef struct {
     int64_t tokens, depth, rows, row_bytes, panel_rows;
     const workspace *scratch;
 } blas_job;
+
+/* a @ b, or a @ b.T if `flipped`. `strides` has a's for the two batch dimensions, then b's. */
+typedef struct {
+    sgemm_function sgemm;
+    const float *a, *b;
+    float *out;
+    int64_t rows, columns, depth, flipped, batches[2], strides[4];
+} batched_job;
+
+/* `channels` and `filters` are those of one group. Pairs are for the height and the width. */
+typedef struct {
+    sgemm_function sgemm;
+    const float *x, *weight;
+    float *out;
+    int64_t batch, groups, channels, filters, image[2], result[2], taps[2], stride[2], dilation[2], before[2];
+    const workspace *scratch;
+    _Atomic int64_t next;
+} conv2d_job;
+
+enum { MAP_ADD, MAP_SUBTRACT, MAP_MULTIPLY, MAP_DIVIDE, MAP_POWER, MAP_MAXIMUM, MAP_MINIMUM, MAP_GREATER, MAP_GREATER_EQUAL,
+       MAP_ERF, MAP_WHERE };
+
+/* Four strides for each operand. The last of each is 0 or 1. */
+typedef struct { const float *first, *second, *third; float *out; int64_t sizes[4], strides[12], kind; } map_job;
+
+/* Of [outer][size][inner] operands laid end to end along the middle. A negative index gives `fill`. */
+typedef struct {
+    const float *first, *second;
+    float *out;
+    const int32_t *indices;
+    int64_t outer, count, inner, first_size, second_size;
+    double fill;
+} take_job;
+
+/* The strides `from` x and `to` out. The last of those to out is 1. */
+typedef struct { const uint32_t *x; uint32_t *out; int64_t sizes[4], from[4], to[4]; } transpose_job;
+
+/* The largest or the sum of `count` windows along the middle of [outer][length][inner]. None is all padding. */
+typedef struct { const float *x; float *out; int64_t outer, length, inner, count, size, stride, before, largest; } pool_job;
 
 typedef struct {
     const float *query, *key, *value, *bias, *key_mask;

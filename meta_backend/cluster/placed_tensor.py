@@ -1,0 +1,36 @@
+"""A QuantTensor that is on a mesh's devices."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from meta_backend.cluster.handle import ModelHandle
+from meta_backend.cluster.model import ShardedModel
+from meta_backend.cluster.residence import Loan
+from meta_backend.formats.lazy_tensor import Loadable
+from meta_backend.formats.quant_tensor import QuantTensor
+from meta_backend.graph import ops
+from meta_backend.graph.dtypes import F32, TensorType
+from meta_backend.graph.tracing import Tensor, trace
+from meta_backend.sharding.policy import Policy
+
+_NAME = "the tensor"
+
+
+class PlacedTensor(QuantTensor, ModelHandle):
+    """The driver keeps its bytes too, because devices repack theirs and may be restarted."""
+
+    def __init__(
+        self, tensor: QuantTensor, placement: Any, shard: Callable[[Mapping[str, Loadable], Policy], ShardedModel]
+    ) -> None:
+        self._stored = tensor._stored
+        self._model = shard({_NAME: self._stored}, {_NAME: placement})
+
+        def use(w: Mapping[str, Tensor], x: Tensor) -> Tensor:
+            return ops.linear(x, w[_NAME]) if len(self.shape) == 2 else w[_NAME]
+
+        inputs = {"x": TensorType((1, self.shape[-1]), F32)}
+        compiled = self._model.compiled((), lambda: trace(use, self._model.types, inputs))
+        self._model.load(compiled)
+        # Exact sizes, so that a function's graph cannot round them another way.
+        answer = placement if compiled.plan.inner else compiled.plan.placements[_NAME]
+        self._loan = Loan(self._model.residence, compiled.plan, answer)

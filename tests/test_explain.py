@@ -1,0 +1,67 @@
+import warnings
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+from support import plan_of
+
+import meta_backend as mb
+from meta_backend.sharding.explanation import Explanation
+
+SVG = "{http://www.w3.org/2000/svg}"
+
+
+def layers(w, x):
+    for layer in range(3):
+        x = mb.ops.rms_norm(x + mb.ops.relu(x @ w[f"blk.{layer}.up"].T) @ w[f"blk.{layer}.down"].T)
+    return x
+
+
+WEIGHTS = {
+    f"blk.{i}.{name}": np.zeros(shape) for i in range(3) for name, shape in [("up", (512, 64)), ("down", (64, 512))]
+}
+
+
+def test_the_text_shows_blocks_and_moves(meshes):
+    def product(w, x):
+        return x @ w["<w>"] + w["bias"]
+
+    policy = {"x": (mb.split(0), mb.split(1, [1, 3])), "<w>": (mb.MIRRORED, mb.split(0, [1, 3]))}
+    run = meshes((2, 2)).compile(product, {"<w>": np.ones((4, 6)), "bias": np.ones(6)}, policy)
+    with pytest.raises(mb.InputError, match="call the function first"):
+        run.explain()
+    explanation = run.explain(np.ones((5, 4)))
+    assert str(explanation) == TEXT
+    picture = ElementTree.fromstring(explanation._repr_svg_())
+    assert [tip.text for tip in picture.iter(f"{SVG}title")] == [
+        "on 0",
+        "on 1",
+        "on 2",
+        "on 3",
+        "on 0,2",
+        "on 1,3",
+        "on 0",
+        "on 2",
+    ]
+    assert "<w>" in [text.text for text in picture.iter(f"{SVG}text")]
+
+
+TEXT = """"""
+
+
+def test_a_reshard_in_every_layer_names_the_two_tensors():
+    with pytest.warns(UserWarning, match=r"3 gathers, .* 'blk.0.up' is split along dim 0 but 'blk.0.down' is mirrored"):
+        plan = plan_of(layers, WEIGHTS, {"x": np.ones((256, 64))}, {"*.up": mb.split(0)}, 2)
+    text = " ".join(str(Explanation(plan, ["cpu"] * 2)).split())
+    assert "blk.{0..2}.up is split along dim 0, but blk.{0..2}.down is mirrored" in text
+
+
+@pytest.mark.parametrize(("devices", "rows"), [(2, 2048), (4, 2048)])
+def test_tensors_that_agree_get_no_warning(devices, rows):
+    with warnings.catch_warnings(action="error"):
+        plan = plan_of(
+            layers, WEIGHTS, {"x": np.ones((rows, 64))}, {"*.up": mb.split(0), "*.down": mb.split(1)}, devices
+        )
+        small = plan_of(layers, WEIGHTS, {"x": np.ones((8, 64))}, {"*.up": mb.split(0)}, devices)
+    assert plan.collectives
+    assert small.collectives
