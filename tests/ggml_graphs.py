@@ -81,7 +81,7 @@ def convolutional_encoder(g):
 def overwritten_in_part(g):
     whole = g.scale(g.leaf(6, 4), 2.0)
     part = g.cpy(g.leaf(2, 3), g.view_2d(whole, 2, 3, 24, 28))
-    return g.add(g.sqr(g.view_2d(part, 2, 1, 24, 0)), whole)
+    return g.add(whole, g.sqr(g.view_2d(part, 2, 1, 24, 0)))
 
 
 def _unary(name):
@@ -116,7 +116,7 @@ GRAPHS |= {
     "conv_2d_dw": lambda g: g.conv_2d_dw(g.leaf(3, 3, 1, 4, kind=F16), g.leaf(7, 6, 4), 1, 1, 1, 1, 1, 1),
     "conv_2d_dw_direct": lambda g: g.conv_2d_dw_direct(g.leaf(3, 3, 1, 4), g.leaf(7, 6, 4, 2), 2, 1, 1, 1, 1, 1),
     "conv_transpose_1d": lambda g: g.conv_transpose_1d(g.leaf(4, 3, 2), g.leaf(7, 2), 2, 0, 1),
-    "im2col alone": lambda g: g.im2col(g.leaf(2, 2, 3, 1), g.leaf(5, 4, 3), 1, 1, 0, 0, 1, 1, True, F16),
+    "im2col alone": lambda g: g.im2col(g.leaf(2, 2, 3, 1, kind=F16), g.leaf(5, 4, 3), 1, 1, 0, 0, 1, 1, True, F16),
     "average pool": lambda g: g.pool_2d(g.leaf(7, 6, 2), ggml.GGML_OP_POOL_AVG, 3, 2, 2, 1, 1, 0),
     "bilinear": lambda g: g.upscale(g.leaf(5, 4, 2), 3, 1),
     "pad": lambda g: g.pad_reflect_1d(g.pad(g.leaf(5, 4), 1, 2, 1, 0), 2, 1),

@@ -58,7 +58,7 @@ def test_t5_on_a_grid_equals_transformers(meshes, small, tmp_path, policy):
     encoder, ids = mb.load(small, meshes((2, 2)), policy), np.random.default_rng(0).integers(32000, size=(3, 11))
     for rows in (ids[:1], ids):
         expected = transformers_states(transformers_encoder(small), rows)
-        assert relative_error(encoder.encode(input_ids=rows).hidden_states, expected) < 1e-5
+        assert relative_error(encoder.encode(input_ids=rows).last_hidden_state, expected) < 1e-5
 
 
 @pytest.mark.parametrize(

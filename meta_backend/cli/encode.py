@@ -15,6 +15,7 @@ from meta_backend.cli.display import print_table, size
 from meta_backend.cli.mesh import start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
 from meta_backend.cli.progress import show_progress
+from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.devices import check_threads, parse_devices
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.executable import Timing
@@ -37,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     check_threads(arguments.threads)
     choices = {name: getattr(arguments, name) for name in ("component", "tokenizer", "layers", "quantize", "precision")}
     recipe = EncoderRecipe(arguments.model, **choices)
-    recipe.sharding(arguments.policy, len(devices))
+    recipe.sharding(arguments.policy, Allowance.of(devices, arguments.ratios, arguments.memory, arguments.grid).grid)
     request = (not arguments.no_mask_padding, arguments.zero_padding, recipe.layers)
 
     with contextlib.ExitStack() as cleanup:

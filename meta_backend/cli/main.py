@@ -32,16 +32,26 @@ def _sizes(text: str) -> str | list[str | None]:
     return [item.strip() or None for item in text.split(",")] if "," in text else text
 
 
-_SPLITTING = ("--devices", "--policy", "--ratios", "--memory")
+def _grid(text: str) -> list[int]:
+    return [int(size) for size in text.lower().replace(",", "x").split("x")]
+
+
+def _policy(text: str) -> str | list[str]:
+    return text.split(",") if "," in text and not os.path.exists(text) else text
+
+
+_SPLITTING = ("--devices", "--grid", "--policy", "--ratios", "--memory")
 _LOADING = ("--component", "--layers", "--quantize")
 _MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
+    "--grid": {"type": _grid, "metavar": "AxB", "help": "arrange the devices in a grid, such as 2x3"},
     "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
     "--policy": {
         "default": "auto",
+        "type": _policy,
         "metavar": "P",
-        "help": "auto (default), tensor, batch, time, mirrored or a TOML file",
+        "help": "auto (default), tensor, batch, time, mirrored or a TOML file; on a grid, such as batch,tensor",
     },
     "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
     "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},
@@ -90,6 +100,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
 
     plan = command("plan", "Show how a model would be split. Reads no weights.", *_LOADING, *_SPLITTING, "--json")
     plan.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    plan.add_argument("--svg", metavar="FILE", help="also draw the plan")
     plan.add_argument("--tokens", type=int, metavar="N", help="tokens in each prompt (default: 256, or CLIP's 77)")
     plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")
 

@@ -6,4 +6,10 @@ from meta_backend.cluster.mesh import Mesh
 
 
 def start_mesh(arguments: argparse.Namespace) -> Mesh:
-    return Mesh(arguments.devices, threads=arguments.threads, ratios=arguments.ratios, memory=arguments.memory)
+    return Mesh(
+        arguments.devices,
+        grid=arguments.grid,
+        threads=arguments.threads,
+        ratios=arguments.ratios,
+        memory=arguments.memory,
+    )

@@ -4,8 +4,11 @@ import argparse
 import functools
 import itertools
 import json
+import math
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from meta_backend.cli.display import fold, layer_pattern, print_table, size
@@ -14,11 +17,14 @@ from meta_backend.cluster.devices import parse_devices
 from meta_backend.device.backend import ggml_supports
 from meta_backend.errors import InputError
 from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.formats.output_file import check_writable, write_atomically
 from meta_backend.graph.dtypes import TensorType, has_decoder
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.native.gpus import usable_gpus
 from meta_backend.sharding.capacity import fit
-from meta_backend.sharding.placement import Overlapping, Split
+from meta_backend.sharding.explanation import Explanation
+from meta_backend.sharding.placement import Overlapping, Placement, Split
+from meta_backend.sharding.plan_summary import disagreements
 from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.tasks.codec_recipe import CodecRecipe
@@ -32,7 +38,14 @@ _MOST_PROMPTS = 4096
 
 
 def run(arguments: argparse.Namespace) -> None:
-    report = _report(arguments)
+    if arguments.svg:
+        check_writable(Path(arguments.svg), (".svg",))
+    report, plan = _report(arguments)
+    for warning in report["warnings"]:
+        warnings.warn(warning, stacklevel=1)
+    if arguments.svg:
+        picture = Explanation(plan, [device["name"] for device in report["devices"]], report["policy"]).svg()
+        write_atomically(Path(arguments.svg), lambda path: path.write_text(picture, "utf-8"))
     if arguments.json:
         print(json.dumps(report, indent=1))
     else:
@@ -49,37 +62,37 @@ class _Work(NamedTuple):
     tokens: int | None = None
 
 
-def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, devices: int) -> _Work:
+def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, grid: tuple[int, ...]) -> _Work:
     choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
     recipe = EncoderRecipe(checkpoint, **choices)
     tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
     check_length(tokens, "--tokens", recipe.architecture.max_tokens)
-    sharding = recipe.sharding(arguments.policy, devices)
+    sharding = recipe.sharding(arguments.policy, grid)
     graph, _ = recipe.trace([tokens] * arguments.batch)
     return _Work(graph, recipe.types, sharding, functools.partial(sharding.try_plan, graph), tokens)
 
 
-def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, devices: int) -> _Work:
+def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, grid: tuple[int, ...]) -> _Work:
     for name, default in {"layers": None, "quantize": None, "tokens": None, "batch": 1}.items():
         if getattr(arguments, name) != default:
             raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
     types = {name: weight.type for name, weight in recipe.weights.items()}
-    sharding = Sharding(arguments.policy, types, recipe.input_names, devices)
-    stages = Stages(recipe.stages(devices), types)
+    sharding = Sharding(arguments.policy, types, recipe.input_names, grid)
+    stages = Stages(recipe.stages(math.prod(grid)), types)
     return _Work(stages.graph, types, sharding, functools.partial(stages.try_plan, sharding))
 
 
-def _report(arguments: argparse.Namespace) -> dict[str, Any]:
+def _report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     names = parse_devices(arguments.devices)
+    allowance = Allowance.of(names, arguments.ratios, arguments.memory, arguments.grid)
     if not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
     found = open_model(arguments.model, arguments.component, headers_only=True)
     graph, types, sharding, plan_for, tokens = (
-        _encoding(found, arguments, len(names))
+        _encoding(found, arguments, allowance.grid)
         if isinstance(found, Checkpoint)
-        else _making_audio(found, arguments, len(names))
+        else _making_audio(found, arguments, allowance.grid)
     )
-    allowance = Allowance.of(names, arguments.ratios, arguments.memory)
     ratios, limits = allowance.ratios or sharding.ratios, allowance.limits([0] * len(names))
     if limits:
         ratios = fit(plan_for, ratios, limits, adjustable=not allowance.ratios)
@@ -87,17 +100,16 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
 
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
-        placement, stored = plan.placements[name], types.get(name, value)
-        entry: dict[str, Any] = {"name": name, "type": stored.dtype.name, "shape": value.shape, "placement": "mirrored"}
-        if isinstance(placement, Split):
-            entry |= {"placement": "split", "dim": placement.dim, "sizes": placement.sizes()}
-        elif isinstance(placement, Overlapping):
-            entry |= {"placement": "overlapping", "dim": 0, "sizes": tuple(b - a for a, b in placement.spans)}
-        tensors.append(entry)
-    return {
+        first, *others = (_described(each.placements[name]) for each, _ in plan.along_axes(0))
+        entry = {"name": name, "type": types.get(name, value).dtype.name, "shape": value.shape, **first}
+        tensors.append(entry | {"further_axes": others} if others else entry)
+    report = {
         "version": 1,
         "model": arguments.model,
-        "policy": sharding.preset or arguments.policy,
+        "policy": sharding.preset
+        or (arguments.policy if isinstance(arguments.policy, str) else ",".join(arguments.policy)),
+        "grid": plan.grid,
+        "warnings": [] if sharding.preset else disagreements(plan),
         "reason": sharding.reason or None,
         "tokens": tokens,
         "batch": arguments.batch,
@@ -113,6 +125,13 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
             for step in plan.collectives
         ],
     }
+    return report, plan
+
+
+def _described(placement: Placement) -> dict[str, Any]:
+    if not isinstance(placement, Split | Overlapping):
+        return {"placement": "mirrored"}
+    return {"placement": type(placement).__name__.lower(), "dim": placement.dim, "sizes": placement.sizes()}
 
 
 def _left_to_the_cpu(name: str, program: Program) -> list[str]:
@@ -154,6 +173,10 @@ def _print(report: dict[str, Any]) -> None:
             placement = f"{same[0]['placement']} dim {dim}: {_runs(same[0]['sizes'])}"
         else:
             placement = f"split dim {dim}: {shares}, in turn"
+        for axis in same[0].get("further_axes", ()):
+            placement += (
+                f"; then split dim {axis['dim']}: {_runs(axis['sizes'])}" if "dim" in axis else "; then mirrored"
+            )
         rows.append((fold([t["name"] for t in same]), dtype, " x ".join(map(str, shape)), placement))
     print_table(("tensor", "type", "shape", "placement"), rows)
 

@@ -66,7 +66,8 @@ class Runtime:
 
     def unload(self, model: int) -> None:
         self._models.pop(model, None)
-        gc.collect()  # a GPU program's launches refer back to it, and so to its weights
+        if self._backend.host is not self._backend:
+            gc.collect()  # a GPU program's launches refer back to it, and so to its weights
         self._backend.release_arena()
         return_freed_memory()
 

@@ -17,7 +17,7 @@ from meta_backend.sharding.program import Plan
 _MOST_CELLS = 8
 _TEXT_WIDTH = 120
 _PAGE, _MARGIN, _LINE, _LETTER = 960, 16, 17, 7.3
-_COLUMNS, _TILE_WIDTH, _TILE_HEIGHT = 3, 256, 120
+_COLUMNS, _TILE_WIDTH, _TILE_HEIGHT, _STRIPE = 3, 256, 120, 5
 
 
 def _ranks(ranks: Sequence[int]) -> str:
@@ -127,9 +127,10 @@ def _tile(blocks: Blocks, left: float, top: float) -> Iterator[str]:
     )
     for (y0, y1), row in zip(itertools.pairwise(ys), blocks.holders, strict=True):
         for (x0, x1), holders in zip(itertools.pairwise(xs), row, strict=True):
-            # A block that several devices hold has a stripe for each.
-            stripe, label = (x1 - x0) / max(len(holders), 1), _ranks(holders)
-            yield from (_box(x0 + at * stripe, y0, stripe, y1 - y0, _colour(rank)) for at, rank in enumerate(holders))
+            # A block that several devices hold is striped in their colours.
+            striped = holders * max(round((x1 - x0) / _STRIPE / len(holders)), 1) if holders[1:] else holders
+            stripe, label = (x1 - x0) / max(len(striped), 1), _ranks(holders)
+            yield from (_box(x0 + at * stripe, y0, stripe, y1 - y0, _colour(rank)) for at, rank in enumerate(striped))
             yield _box(x0, y0, x1 - x0, y1 - y0, "", tip=f"on {label or 'no device'}")
             if y1 - y0 > 11 and x1 - x0 > len(label) * _LETTER:
                 yield _text((x0 + x1) / 2, (y0 + y1) / 2 + 4, label, anchor="middle")

@@ -36,7 +36,7 @@ class Move(NamedTuple):
 
 def _tensors(plan: Plan) -> Iterator[tuple[str | int, str, Shape]]:
     first = plan.programs[0]
-    for name, part in {value.name: value for value in (*first.inputs.values(), *first.weights.values())}.items():
+    for name, part in (first.inputs | {value.name: value for value in first.weights.values()}).items():
         shape = list(part.shape)
         for dim in plan.block(0, name):
             shape[dim] = max((b for r in range(len(plan.programs)) for _, b in plan.block(r, name)[dim]), default=0)
@@ -77,6 +77,8 @@ def _blocks(plan: Plan, key: str | int, label: str, shape: Shape) -> Blocks:
 
 
 def _lies(plan: Plan, name: str) -> str:
+    if name not in plan.placements:  # the input of one stage of several
+        return "placed one way"
     dims = sorted(plan.block(0, name))
     return f"split along dim {' and '.join(map(str, dims))}" if dims else "mirrored"
 

@@ -60,8 +60,7 @@ class Sharding:
 
     def plan(self, graph: Graph, repeatable: bool = False) -> Plan:
         """If `repeatable`, the `time` preset leaves all to the first device, so that their number changes no bit."""
-        alone = repeatable and self._presets[0] == "time"
-        plan, by_axis = self._plan(graph, [rank == 0 for rank in range(len(self.ratios))] if alone else self.ratios)
+        plan, by_axis = self._plan(graph, self.ratios, repeatable)
         self._axes = plan.grid
         if not self.preset and not self._warned:
             for warning in disagreements(plan):
@@ -70,11 +69,15 @@ class Sharding:
         self._fixed |= {(axis, name): placed[name] for axis, placed in enumerate(by_axis) for name, _ in graph.weights}
         return plan
 
-    def try_plan(self, graph: Graph, ratios: Sequence[float]) -> Plan:
+    def try_plan(self, graph: Graph, ratios: Sequence[float], repeatable: bool = False) -> Plan:
         """The plan under other ratios. It fixes no placement."""
-        return self._plan(graph, ratios)[0]
+        return self._plan(graph, ratios, repeatable)[0]
 
-    def _plan(self, graph: Graph, ratios: Sequence[float]) -> tuple[Plan, list[Mapping[str, Placement]]]:
+    def _plan(
+        self, graph: Graph, ratios: Sequence[float], repeatable: bool
+    ) -> tuple[Plan, list[Mapping[str, Placement]]]:
+        if repeatable and self._presets[0] == "time":
+            ratios = [rank == 0 for rank in range(len(ratios))]
         types = {name: TensorType(value.shape, value.dtype) for name, value in graph.inputs.items()}
         answers = {name: self._answers.ask(name, found, is_input=True) for name, found in types.items()}
         on_grid = self._answers.by_axis or any(isinstance(a, tuple) for a in (answers | self._choices).values())

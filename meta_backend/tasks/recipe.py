@@ -104,8 +104,8 @@ class EncoderRecipe:
         """The hidden states to return: those asked for now, or else at load."""
         return self.layers if layers is None else self.architecture.resolve(layers)
 
-    def sharding(self, policy: Policy, devices: int) -> Sharding:
-        return Sharding(policy, self.types, self.input_names, devices)
+    def sharding(self, policy: Policy, grid: int | tuple[int, ...]) -> Sharding:
+        return Sharding(policy, self.types, self.input_names, grid)
 
     def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
         rows = (sum(lengths),)

@@ -30,13 +30,26 @@ class Stages:
 
     def try_plan(self, sharding: Sharding, ratios: Sequence[float]) -> Plan:
         """For its sizes and placements. It cannot be run."""
-        programs, placements = [Program() for _ in ratios], dict[str, Placement]()
-        for name, graph in self._graphs.items():
-            alone = self._stages[name].repeatable and sharding.preset == "time"
-            plan = sharding.try_plan(graph, [rank == 0 for rank in range(len(ratios))] if alone else ratios)
-            placements |= {f"{name}: {key}" if key in graph.inputs else key: p for key, p in plan.placements.items()}
+        return self._merged(
+            {
+                name: sharding.try_plan(graph, ratios, self._stages[name].repeatable)
+                for name, graph in self._graphs.items()
+            }
+        )
+
+    def _merged(self, plans: Mapping[str, Plan]) -> Plan:
+        first = next(iter(plans.values()))
+        programs, placements = [Program() for _ in first.programs], dict[str, Placement]()
+        for name, plan in plans.items():
+            inputs = self._graphs[name].inputs
+            placements |= {f"{name}: {key}" if key in inputs else key: p for key, p in plan.placements.items()}
             for whole, part in zip(programs, plan.programs, strict=True):
+                whole.inputs |= {f"{name}: {key}": value for key, value in part.inputs.items()}
                 whole.weights |= part.weights
                 whole.steps += part.steps
                 whole.outputs |= enumerate(part.outputs.values(), len(whole.outputs))
-        return Plan(tuple(range(len(ratios))), placements, programs, [])
+        inner = [
+            [self._merged({name: plan.inner[axis][at] for name, plan in plans.items()}) for at in range(len(along))]
+            for axis, along in enumerate(first.inner)
+        ]
+        return Plan(first.group, placements, programs, {}, inner)
