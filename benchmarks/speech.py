@@ -23,8 +23,8 @@ TEXT = (
 _REST_SECONDS = 0.2  # ONNX Runtime's threads spin for a while after a call
 
 
-def timed(call):
-    time.sleep(_REST_SECONDS)
+def timed(call, rest=_REST_SECONDS):
+    time.sleep(rest)
     start = time.perf_counter()
     call()
     return time.perf_counter() - start
@@ -68,14 +68,17 @@ def piper_rows(name, meshes, cores, rounds):
 def codec_rows(work, meshes, frames, rounds, device):
     site, folder = codec_reference.install(work / "qwen-tts"), work / "codec"
     expected = codec_reference.run(site, folder, "real", frames, 2000, rounds, device)
-    seconds = {"pytorch": expected["seconds"].tolist()}
+    seconds = {}
     for layout, mesh in meshes.items():
         codec = mb.load(folder, mesh)
         error = np.linalg.norm(codec.decode(expected["codes"]) - expected["whole"]) / np.linalg.norm(expected["whole"])
         print(f"codec on {layout}: {-20 * np.log10(error):.0f} dB against PyTorch")
-        seconds[layout] = [timed(lambda codec=codec: codec.decode(expected["codes"])) for _ in range(rounds)]
+        # With no rest, as PyTorch was timed.
+        seconds[layout] = [timed(lambda codec=codec: codec.decode(expected["codes"]), 0) for _ in range(rounds)]
         codec.unload()
-    yield f"codec decoder, {frames} frames", seconds
+    peers = (", PyTorch in TF32", ", PyTorch in F32") if device == "cuda" else ("",)
+    for peer, times in zip(peers, expected["seconds"].tolist(), strict=True):
+        yield f"codec decoder, {frames} frames{peer}", {"pytorch": times} | seconds
 
 
 def main():

@@ -92,10 +92,14 @@ def _main(site, folder, size, frames, samples, timed_calls="0", device="cpu"):
     audio = (rng.normal(size=int(samples)) * np.sin(np.arange(int(samples)) / 900) / 2).astype(np.float32)
     by_book, seconds = torch.tensor(codes.T[None]).to(device), []
     model.decoder.to(device)
-    for _ in range(1 + int(timed_calls)):
-        start = time.perf_counter()
-        whole = model.decoder(by_book)[0, 0].cpu().numpy()
-        seconds.append(time.perf_counter() - start)
+    # cuDNN uses TF32 unless told not to. The last results, which are kept, are in F32.
+    for tf32 in (True, False) if device == "cuda" else (False,):
+        torch.backends.cudnn.allow_tf32 = tf32
+        seconds.append([])
+        for _ in range(1 + int(timed_calls)):
+            start = time.perf_counter()
+            whole = model.decoder(by_book)[0, 0].cpu().numpy()
+            seconds[-1].append(time.perf_counter() - start)
     chunked = model.decoder.chunked_decode(by_book)[0, 0].cpu().numpy() if len(codes) > 300 else whole
     encoded = (
         model.encode(torch.tensor(audio[None]), torch.ones(1, len(audio), dtype=torch.long)).audio_codes[0].numpy()
@@ -107,7 +111,7 @@ def _main(site, folder, size, frames, samples, timed_calls="0", device="cpu"):
         chunked=chunked,
         audio=audio,
         encoded=encoded,
-        seconds=seconds[1:],
+        seconds=np.array(seconds)[:, 1:],
     )
 
 

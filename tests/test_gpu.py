@@ -1,5 +1,6 @@
 """GPUs, alone, together and beside CPUs. Seeded weights, so that a host with no network can run them."""
 
+import functools
 import os
 import signal
 import time
@@ -11,6 +12,7 @@ from packed_weights import quantized
 from random_programs import RandomProgram
 from random_signals import RandomSignalNetwork
 from seeded_models import reference, sample_batch, seeded
+from seeded_voice import seeded_voice
 from support import (
     CODEBOOK_TYPES,
     QUANT_TYPES,
@@ -22,14 +24,23 @@ from support import (
     save_seeded_t5,
     transformers_encoder,
     transformers_states,
+    worst_window_db,
 )
 
 import meta_backend as mb
 from meta_backend.cluster.devices import parse_devices
+from meta_backend.cluster.function import input_types
+from meta_backend.device.cpu_backend import CpuBackend
+from meta_backend.device.cuda_backend import CudaBackend
+from meta_backend.device.runtime import Request, Runtime
 from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph import dtypes, head_ops
-from meta_backend.native import cuda, cuda_kernels, ggml, gpus
+from meta_backend.graph import dtypes, head_ops, signal_ops
+from meta_backend.graph.tracing import trace
+from meta_backend.native import cuda, cuda_conv, cuda_kernels, ggml, gpus
 from meta_backend.sharding import planner
+from meta_backend.sharding.windows import make_time_plan
+from meta_backend.tasks.voice import Voice
+from meta_backend.tasks.voice_recipe import VoiceRecipe
 
 CARDS = {gpu.name: gpu for gpu in gpus.usable_gpus()}
 LAYOUTS = {"cuda": ["cuda:0", "cuda:0,cuda:0", "cuda:0,cpu"], "vulkan": ["vulkan:0,vulkan:0", "cpu,vulkan:0"]}
@@ -127,6 +138,62 @@ def test_random_signal_networks(mesh):
         for policy in ("time", net.random_policy()):
             run = mesh.compile(net, net.weights, policy)
             assert max(relative_error(run(net.x), net.expected) for _ in range(2)) < 1e-5, seed
+
+
+def activated_convolution(w, x, *, activation, padding, dilation, sums):
+    factors = {"snake": (w["frequency"], w["gain"]), "leaky_relu": (0.1,)}.get(activation, ())
+    y = signal_ops.conv1d(
+        getattr(signal_ops, activation)(x, *factors) if activation else x, w["w"], None, padding, dilation
+    )
+    return sum((w[name] for name in sums), y)
+
+
+@needing("cuda")
+def test_the_fused_convolution_with_every_tile_at_odd_sizes(monkeypatch):
+    runtime, tiles = Runtime(CudaBackend(CpuBackend(1)), None), list(cuda_conv.TILES)
+    for seed in range(200):
+        monkeypatch.setattr(cuda_conv, "best_tile", lambda job, seed=seed: tiles[seed % len(tiles)])
+        rng, activation = np.random.default_rng(seed), [None, "elu", "leaky_relu", "snake"][seed % 4]
+        length, channels, out = (int(rng.choice([1, 4 * rng.integers(1, 60), *rng.integers(1, 300, 2)])) for _ in "lco")
+        taps, dilation = int(rng.choice([1, 2, 3, 7, 11])), int(rng.choice([1, 9, 32, 70]))
+        halo, sums = (taps - 1) * dilation, ("first", "bias", "second")[: rng.integers(4)]
+        padding = (before := int(rng.integers(halo + 1)), halo - before)
+        shapes = {"w": (out, taps, channels), "frequency": channels, "gain": channels, "bias": out}
+        shapes |= {"first": (length, out), "second": (length, out)}
+        w = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+        x = 3 * rng.standard_normal((length, channels), np.float32)
+
+        layer = functools.partial(
+            activated_convolution, activation=activation, padding=padding, dilation=dilation, sums=sums
+        )
+        (program,) = make_time_plan(trace(layer, input_types(w), input_types({"x": x}))[0], [1]).programs
+        runtime.load(seed, {key: ArrayTensor.copy_of(key[0], w[key[0]]) for key in program.weights}, {})
+        reply = runtime.run(Request(seed, 0, {"x": x}, program, profile=True))
+        assert [timing.op for timing in reply.timings] == ["conv1d"]
+
+        x = np.float64(x)
+        x = {
+            "elu": np.where(x < 0, np.expm1(x), x),
+            "leaky_relu": np.maximum(x, x / 10),
+            "snake": x + w["gain"] * np.sin(x * w["frequency"]) ** 2,
+        }.get(activation, x)
+        x = np.pad(x, (padding, (0, 0)))
+        expected, squares = (
+            sum(x[tap * dilation :][:length] ** n @ w["w"][:, tap].T ** n for tap in range(taps))
+            + sum(w[name] ** n for name in sums)
+            for n in (1, 2)
+        )
+        # Against the size of what is summed, because a lone result may cancel.
+        assert np.linalg.norm(reply.results[0] - expected) <= 2e-6 * squares.sum() ** 0.5, seed
+
+
+def test_a_voice_equals_a_cpus(mesh, meshes):
+    recipe, ids = VoiceRecipe(seeded_voice()), np.random.default_rng(0).integers(256, size=201)
+    expected = Voice(recipe, meshes(1), "auto").synthesize(ids, speaker=1, seed=0)
+    assert 0.01 < expected.std() < 0.7  # neither silent nor clipped
+    voice = Voice(recipe, mesh, "auto")
+    for _ in range(3):
+        assert worst_window_db(voice.synthesize(ids, speaker=1, seed=0), expected) >= 80
 
 
 def test_relative_attention(mesh):

@@ -59,12 +59,12 @@ def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, devices: in
     return _Work(graph, recipe.types, sharding, functools.partial(sharding.try_plan, graph), tokens)
 
 
-def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, devices: int) -> _Work:
+def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, devices: Sequence[str]) -> _Work:
     for name, default in {"layers": None, "quantize": None, "tokens": None, "batch": 1}.items():
         if getattr(arguments, name) != default:
             raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
     types = {name: weight.type for name, weight in recipe.weights.items()}
-    sharding = Sharding(arguments.policy, types, recipe.input_names, devices)
+    sharding = Sharding(arguments.policy, types, recipe.input_names, len(devices))
     stages = Stages(recipe.stages(devices), types)
     return _Work(stages.graph, types, sharding, functools.partial(stages.try_plan, sharding))
 
@@ -77,7 +77,7 @@ def _report(arguments: argparse.Namespace) -> dict[str, Any]:
     graph, types, sharding, plan_for, tokens = (
         _encoding(found, arguments, len(names))
         if isinstance(found, Checkpoint)
-        else _making_audio(found, arguments, len(names))
+        else _making_audio(found, arguments, names)
     )
     allowance = Allowance.of(names, arguments.ratios, arguments.memory)
     ratios, limits = allowance.ratios or sharding.ratios, allowance.limits([0] * len(names))

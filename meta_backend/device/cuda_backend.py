@@ -12,8 +12,8 @@ import numpy as np
 from meta_backend.device.backend import Backend, Work
 from meta_backend.device.matmul_kernels import ON_CPU, Kernel
 from meta_backend.errors import DeviceError
-from meta_backend.graph.dtypes import BF16, F16, F32, QUANT_TYPES, DType, Shape, TensorType, has_decoder
-from meta_backend.native import cuda, cuda_kernels, ggml, gpus
+from meta_backend.graph.dtypes import BF16, F16, F32, QUANT_TYPES, DType, TensorType, has_decoder
+from meta_backend.native import cuda, cuda_conv, cuda_kernels, ggml, gpus
 from meta_backend.native.cuda import cublas, driver, make
 from meta_backend.native.ggml import Pointer, gg
 
@@ -56,6 +56,9 @@ class CudaBackend(Backend):
         if kernel.cublas != "f32" and (self._capability < _AMPERE or dtype == F32):
             return False
         return has_decoder(dtype) and (kernel.cublas, dtype) != ("bf16", F16)
+
+    def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
+        return cuda_conv.arrange(filters)
 
     def can_look_up(self, table: TensorType) -> bool:
         return has_decoder(table.dtype)
@@ -149,49 +152,3 @@ class CudaBackend(Backend):
         )
         if stored != operands:
             driver.EventRecord(self._slot_free[turn], self.stream)
-
-    def convolve(
-        self,
-        x: Pointer,
-        filters: Pointer,
-        out: Pointer,
-        length: int,
-        rows: int,
-        shape: Shape,
-        padding: int,
-        dilation: int,
-    ) -> None:
-        """An F32 matmul for each tap, of the rows that it does not find in the padding, added to the result."""
-        (count, taps, channels), one, kind = shape, ctypes.byref(ctypes.c_float(1)), _CUBLAS_TYPES["F32"]
-        driver.MemsetD32Async(out, 0, rows * count, self.stream)
-        for tap in range(taps):
-            shift = tap * dilation - padding
-            if (size := min(rows, length - shift) - (first := max(-shift, 0))) > 0:
-                matrix, shifted = (
-                    filters + F32.nbytes((tap, count, channels)),
-                    x + F32.nbytes((first + shift, channels)),
-                )
-                product = (
-                    one,
-                    matrix,
-                    kind,
-                    channels,
-                    shifted,
-                    kind,
-                    channels,
-                    one,
-                    out + F32.nbytes((first, count)),
-                    kind,
-                    count,
-                )
-                cublas.GemmEx(
-                    self._cublas,
-                    _TRANSPOSED,
-                    _AS_IS,
-                    count,
-                    size,
-                    channels,
-                    *product,
-                    _CUBLAS_COMPUTE["f32"],
-                    _ANY_ALGORITHM,
-                )

@@ -1,4 +1,4 @@
-"""Convolutions for a CPU, with the activation before each and the sums after it done on the way."""
+"""Convolutions, with the activation before each and the sums after it done on the way."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,23 @@ class Convolution:
     activation: Node | None = None
     addends: dict[str, Value] = field(default_factory=dict)
     """By their fields in the job."""
+
+    def operands(self) -> dict[str, Value]:
+        """All but the filters, by their fields in the job."""
+        inputs = self.activation.inputs if self.activation else self.node.inputs[:1]
+        return dict(zip(("x", "frequency", "gain"), inputs, strict=False)) | self.addends
+
+    def settings(self) -> dict[str, float]:
+        """The numbers in the job, which are the same for a CPU and for CUDA."""
+        (x, filters), attrs, activation = self.node.inputs, self.node.attrs, self.activation
+        return dict(zip(("filters", "taps", "channels"), filters.shape, strict=True)) | {
+            "length": x.shape[0],
+            "rows": self.result.shape[0],
+            "dilation": attrs["dilation"],
+            "padding": attrs["padding"][0],
+            "activation": CONV_ACTIVATIONS[activation.op] if activation else 0,
+            "slope": activation.attrs.get("slope", 0) if activation else 0,
+        }
 
 
 def fuse_convolutions(items: Iterable[Node | Other], uses: Counter[Value]) -> Iterator[Node | Other | Convolution]:
@@ -50,16 +67,6 @@ def fuse_convolutions(items: Iterable[Node | Other], uses: Counter[Value]) -> It
 
 
 def lower_convolution(b: Builder, backend: CpuBackend, fused: Convolution) -> None:
-    (x, filters), attrs, activation = fused.node.inputs, fused.node.attrs, fused.activation
-    job = ConvJob(length=x.shape[0], rows=fused.result.shape[0])
-    (job.filters, job.taps, job.channels), job.dilation, job.padding = (
-        filters.shape,
-        attrs["dilation"],
-        attrs["padding"][0],
-    )
+    job, operands = ConvJob(**fused.settings()), {"panels": fused.node.inputs[1], **fused.operands()}
     job.scratch = backend.scratch(library().mb_conv_scratch((job.taps - 1) * job.dilation))
-    operands = {"panels": filters, "x": x, **fused.addends}
-    if activation:
-        job.activation, job.slope = CONV_ACTIVATIONS[activation.op], activation.attrs.get("slope", 0)
-        operands |= zip(("x", "frequency", "gain"), activation.inputs, strict=False)
     b.define(fused.result, b.native("conv", job, fused.result.shape, **{f: b.tensors[v] for f, v in operands.items()}))

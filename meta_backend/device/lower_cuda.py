@@ -4,6 +4,7 @@ ggml keeps every activation in F32 and converts around each 16-bit matmul. Here 
 kernels read is written in BF16 to begin with. The residual stream, norms, softmax and sums stay F32.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -14,12 +15,13 @@ import numpy as np
 from meta_backend.device.builder import Builder
 from meta_backend.device.cuda_backend import CudaBackend
 from meta_backend.device.fusion import Projections, count_uses, fuse
+from meta_backend.device.lower_conv import Convolution, fuse_convolutions
 from meta_backend.device.lower_ops import GGML_OPS, NORMS
 from meta_backend.errors import DeviceError
 from meta_backend.graph.dtypes import BF16, F32, DType
 from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
-from meta_backend.native import cuda_kernels
+from meta_backend.native import cuda_conv, cuda_kernels
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import ACTIVATIONS
 from meta_backend.sharding.program import Compute, Program
@@ -53,11 +55,15 @@ class CudaLowering:
     def lower(self, nodes: list[Node]) -> Iterator[tuple[Node, ...]]:
         """Yields the nodes of each op after adding it."""
         kinds = {node.inputs[1]: mode for node in nodes if (mode := self._mode(node))}
-        items = list(fuse(nodes, kinds, self._uses))
+        items = list(fuse_convolutions(fuse(nodes, kinds, self._uses), self._uses))
         for before, item, after in zip([None, *items], items, [*items[1:], None], strict=False):
             if isinstance(item, Projections):
                 self._projections(item)
                 yield item.linears
+                continue
+            if isinstance(item, Convolution):
+                self._convolution(item)
+                yield (item.node,)
                 continue
             if _is_residual(item, after):
                 continue
@@ -67,8 +73,6 @@ class CudaLowering:
                 self._attention(item)
             elif item.op == "embedding":
                 self._embedding(item)
-            elif item.op == "conv1d":
-                self._conv1d(item)
             elif item.op in ("snake", "leaky_relu"):
                 self._signal_activation(item)
             elif item.op == "rope":
@@ -199,18 +203,14 @@ class CudaLowering:
         sizes = (dtype == BF16, width, head_dim, node.attrs["adjacent"])
         self._launch("rope", (rows, 1), _THREADS, *map(_Tensor, operands), *sizes)
 
-    def _conv1d(self, node: Node) -> None:
-        (x, filters), attrs = (self._b.tensors[value] for value in node.inputs), node.attrs
-        out = self._result(node.output, [x, filters], F32)
-        sizes = (
-            node.inputs[0].shape[0],
-            node.output.shape[0],
-            node.inputs[1].shape,
-            attrs["padding"][0],
-            attrs["dilation"],
-        )
+    def _convolution(self, fused: Convolution) -> None:
+        job, operands = cuda_conv.Job(**fused.settings()), {"weights": fused.node.inputs[1], **fused.operands()}
+        tensors = {field: self._b.tensors[value] for field, value in operands.items()}
+        tensors["out"] = self._result(fused.result, list(tensors.values()), F32)
+        for field, tensor in tensors.items():
+            self._b.link(job, field, tensor)
         self._b.launches.append(
-            lambda: self._backend.convolve(gg.get_data(x), gg.get_data(filters), gg.get_data(out), *sizes)
+            functools.partial(cuda_conv.launch, job, cuda_conv.best_tile(job), self._backend.stream)
         )
 
     def _signal_activation(self, node: Node) -> None:
@@ -254,7 +254,7 @@ class CudaLowering:
             self._operand(node.output, F32)
 
 
-def _is_residual(item: Node, after: Node | Projections | None) -> bool:
+def _is_residual(item: Node, after: object) -> bool:
     """An addition that the norm right after it can do on the way."""
     return (
         item.op == "add"

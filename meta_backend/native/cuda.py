@@ -1,6 +1,7 @@
 """The CUDA driver, NVRTC, cuBLAS and NCCL. Each call raises DeviceError unless it returns zero."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
@@ -63,6 +64,12 @@ def compute_capability() -> int:
     """Of the first visible GPU: 90 for 9.0."""
     major, minor = 75, 76
     return 10 * make(driver.DeviceGetAttribute, major, 0) + make(driver.DeviceGetAttribute, minor, 0)
+
+
+@functools.cache
+def multiprocessors() -> int:
+    attribute = 16
+    return make(driver.DeviceGetAttribute, attribute, 0)
 
 
 class NcclId(ctypes.Structure):

@@ -8,28 +8,38 @@ from pathlib import Path
 from typing import NamedTuple
 
 from meta_backend.errors import DeviceError
-from meta_backend.native.cuda import compute_capability, driver, make, nvrtc
+from meta_backend.native.cuda import compute_capability, driver, make, multiprocessors, nvrtc
 from meta_backend.native.kernels import MAX_PARTS
 
 FILES = ("common", "formats", "rows", "attention", "quantized_matmul")
+"""Those that a matmul's speed can depend on."""
 HOPPER = 90
 MATMUL_DEPTH_STEP, MATMUL_ROW_ALIGNMENT = 256, 16
 
 _TILE, _MATMUL_THREADS, _MATMUL_SHARED_BYTES = 128, 320, 216 << 10
-_MAX_SHARED_BYTES, _MULTIPROCESSORS = 8, 16
+_MAX_SHARED_BYTES = 8
 _MAP_BYTES, _MAP_ALIGNMENT, _UINT16, _UINT32, _SWIZZLE_128, _PROMOTE_128 = 128, 64, 1, 2, 3, 2
+
+
+class Module(NamedTuple):
+    """Kernels that are compiled together, when the first of them is needed."""
+
+    files: tuple[str, ...]
+    matmul_type: str | None = None
+
+
+GENERAL, CONV = Module(("common", "formats", "rows", "attention")), Module(("common", "conv"))
 
 
 def source(*files: str) -> bytes:
     return b"\n".join((Path(__file__).with_name("cusrc") / f"{file}.cu").read_bytes() for file in files)
 
 
-def compile_image(capability: int, matmul_type: str | None) -> ctypes.Array[ctypes.c_char]:
-    """The quantized matmul for one weight type, or else all the other kernels."""
+def compile_image(capability: int, module: Module) -> ctypes.Array[ctypes.c_char]:
     options = [f"--gpu-architecture=sm_{capability}"]
-    if matmul_type:
-        options = [f"{options[0]}a", f"-DTYPE={matmul_type}"]
-    text = source(*FILES[:2], *FILES[4:] if matmul_type else FILES[2:4])
+    if module.matmul_type:
+        options = [f"{options[0]}a", f"-DTYPE={module.matmul_type}"]
+    text = source(*module.files)
     program, size = make(nvrtc.CreateProgram, text, b"kernels.cu", 0, None, None), c_size_t()
     try:
         nvrtc.CompileProgram(program, len(options), (c_char_p * len(options))(*map(str.encode, options)))
@@ -43,23 +53,23 @@ def compile_image(capability: int, matmul_type: str | None) -> ctypes.Array[ctyp
 
 
 @functools.cache
-def _module(matmul_type: str | None) -> int:
-    return make(driver.ModuleLoadData, compile_image(compute_capability(), matmul_type))
+def _loaded(module: Module) -> int:
+    return make(driver.ModuleLoadData, compile_image(compute_capability(), module))
 
 
 @functools.cache
-def _kernel(name: str, shared_bytes: int, matmul_type: str | None = None) -> int:
-    kernel = make(driver.ModuleGetFunction, _module(matmul_type), name.encode())
+def kernel(name: str, shared_bytes: int = 0, module: Module = GENERAL) -> int:
+    function = make(driver.ModuleGetFunction, _loaded(module), name.encode())
     if shared_bytes:
-        driver.FuncSetAttribute(kernel, _MAX_SHARED_BYTES, shared_bytes)
-    return kernel
+        driver.FuncSetAttribute(function, _MAX_SHARED_BYTES, shared_bytes)
+    return function
 
 
 def launch(name: str, grid: tuple[int, int], threads: int, stream: int, *arguments: float, shared: int = 0) -> None:
     """Every parameter of these kernels is a pointer, a 64-bit integer or a float."""
     values = [ctypes.c_float(a) if isinstance(a, float) else c_int64(a) for a in arguments]
     pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-    driver.LaunchKernel(_kernel(name, shared), *grid, 1, threads, 1, 1, shared, stream, pointers, None)
+    driver.LaunchKernel(kernel(name, shared), *grid, 1, threads, 1, 1, shared, stream, pointers, None)
 
 
 class MatmulPart(NamedTuple):
@@ -101,7 +111,8 @@ def quantized_matmul(
     row_tiles = -(-2 * parts[0].rows // _TILE) if gate else sum(-(-part.rows // _TILE) for part in parts)
     job.gate, job.tokens, job.depth, job.tiles = gate, tokens, depth, row_tiles * -(-tokens // _TILE)
 
-    blocks = min(job.tiles, make(driver.DeviceGetAttribute, _MULTIPROCESSORS, 0))
-    kernel = _kernel("quantized_matmul", _MATMUL_SHARED_BYTES, type_name)
+    blocks = min(job.tiles, multiprocessors())
+    module = Module(("common", "formats", "quantized_matmul"), type_name)
+    function = kernel("quantized_matmul", _MATMUL_SHARED_BYTES, module)
     launch_sizes = (blocks, 1, 1, _MATMUL_THREADS, 1, 1, _MATMUL_SHARED_BYTES)
-    driver.LaunchKernel(kernel, *launch_sizes, stream, (c_void_p * 1)(start), None)
+    driver.LaunchKernel(function, *launch_sizes, stream, (c_void_p * 1)(start), None)

@@ -13,6 +13,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.formats import audio_file
 from meta_backend.sharding.policy import Policy
 from meta_backend.tasks.codec_recipe import LATENT_FRAMES, SOUND_FRAMES, CodecRecipe, by_book
+from meta_backend.tasks.stages import sound_window
 from meta_backend.tasks.windowed import Windowed, spans
 
 SAMPLE_RATE = 24000
@@ -28,7 +29,7 @@ class Codec(ModelHandle):
     sample_rate = SAMPLE_RATE
 
     def __init__(self, recipe: CodecRecipe, mesh: Mesh, policy: Policy) -> None:
-        self._recipe, self._devices, decoder = recipe, len(mesh.devices), recipe.decoder
+        self._recipe, self._devices, decoder = recipe, mesh.devices, recipe.decoder
         self._model = model = mesh._shard(recipe.weights, recipe.input_names, policy, KernelOptions())
         self._sound = Windowed(
             model, decoder.sound, 1, decoder.hop, {"latent": np.zeros((1, decoder.width), np.float32)}, {}
@@ -50,11 +51,11 @@ class Codec(ModelHandle):
         """[frames, 16] codes for an audio file, or for samples as [time] or [time, channels], by default at 24 kHz."""
         encoder, samples = self._recipe.require_encoder(), audio_file.mono(audio, sample_rate, SAMPLE_RATE)[:, None]
         to_features, to_points = self._encoding
-        windows = spans(-(-len(samples) // encoder.hop), _FEATURE_ROWS * self._devices)
+        windows = spans(-(-len(samples) // encoder.hop), _FEATURE_ROWS * len(self._devices))
         features = np.concatenate(
             [to_features.run(lambda a, b: {"audio": samples[a:b]}, len(samples), *w, {})[0] for w in windows]
         )
-        windows = spans(-(-len(features) // encoder.stride), _POINT_FRAMES * self._devices)
+        windows = spans(-(-len(features) // encoder.stride), _POINT_FRAMES * len(self._devices))
         points = (
             to_points.run(lambda a, b: {"features": features[a:b]}, len(features), *window, {}) for window in windows
         )
@@ -75,7 +76,7 @@ class Codec(ModelHandle):
             yield from self._one_pass(codes[start - context : stop], context, None if start else first)
 
     def _one_pass(self, codes: np.ndarray, skipped: int, first: int | None) -> Iterator[np.ndarray]:
-        frames, size = len(codes), LATENT_FRAMES * self._devices
+        frames, size = len(codes), LATENT_FRAMES * len(self._devices)
         read = self._latent.reader(functools.partial(by_book, codes), frames, size, {}, ["latent"])
-        for start, stop in spans(frames - skipped, SOUND_FRAMES * self._devices, first):
+        for start, stop in spans(frames - skipped, sound_window(SOUND_FRAMES, self._devices), first):
             yield np.clip(self._sound.run(read, frames, skipped + start, skipped + stop, {})[0][:, 0], -1, 1)

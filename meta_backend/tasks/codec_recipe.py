@@ -1,5 +1,7 @@
 """The Qwen3-TTS 12 Hz codec as far as it can be known without devices."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,7 +11,7 @@ from meta_backend.graph.dtypes import F32, I32, TensorType
 from meta_backend.graph.ops import check_ids
 from meta_backend.models import codec_names
 from meta_backend.models.qwen_codec import CodecDecoder, CodecEncoder
-from meta_backend.tasks.stages import Stage
+from meta_backend.tasks.stages import Stage, sound_window
 
 # For each device. The transformer takes long windows, because its halo is wide and its rows are cheap.
 SOUND_FRAMES, LATENT_FRAMES = 32, 256
@@ -31,10 +33,10 @@ class CodecRecipe:
         self.blank_codes = by_book(np.zeros((1, self.decoder.books), np.int32), 0, 1)
         self.input_names = (*self.blank_codes, "latent", "audio", "features")
 
-    def stages(self, devices: int) -> dict[str, Stage]:
+    def stages(self, devices: Sequence[str]) -> dict[str, Stage]:
         """Of decoding."""
-        latent = TensorType((SOUND_FRAMES * devices, self.decoder.width), F32)
-        codes = dict.fromkeys(self.blank_codes, TensorType((LATENT_FRAMES * devices,), I32))
+        latent = TensorType((sound_window(SOUND_FRAMES, devices), self.decoder.width), F32)
+        codes = dict.fromkeys(self.blank_codes, TensorType((LATENT_FRAMES * len(devices),), I32))
         return {"sound": Stage(self.decoder.sound, {"latent": latent}), "latent": Stage(self.decoder.latent, codes)}
 
     def require_encoder(self) -> CodecEncoder:

@@ -10,6 +10,13 @@ from meta_backend.sharding.placement import Placement
 from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.program import Plan, Program
 
+_CUDA_WINDOWS = 4
+
+
+def sound_window(frames: int, devices: Sequence[str]) -> int:
+    """From the `frames` that suit one CPU's cache. It takes more to keep a GPU busy."""
+    return frames * sum(_CUDA_WINDOWS if name.startswith("cuda") else 1 for name in devices)
+
 
 class Stage(NamedTuple):
     function: Callable[..., Any]

@@ -16,6 +16,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.models import spline
 from meta_backend.sharding.policy import Policy
+from meta_backend.tasks.stages import sound_window
 from meta_backend.tasks.voice_recipe import FLOW_FRAMES, SOUND_FRAMES, Speaker, VoiceRecipe
 from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole
 
@@ -40,7 +41,7 @@ class Voice(ModelHandle):
     """What `load` returns for a Piper voice. Samples are float32, within -1 and 1, and not normalised."""
 
     def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
-        self._recipe, self._vits, self._devices = recipe, (vits := recipe.model), len(mesh.devices)
+        self._recipe, self._vits, self._devices = recipe, (vits := recipe.model), mesh.devices
         self._model = model = mesh._shard(recipe.weights, recipe.input_names, policy, KernelOptions())
         (_, flowing, sounding), half = recipe.conditions(0), np.zeros((1, vits.channels // 2), np.float32)
         self._flow = Windowed(model, vits.flow, 1, 1, {"low": half, "high": half, "mask": half[:, :1]}, flowing)
@@ -119,8 +120,10 @@ class Voice(ModelHandle):
                     functools.partial(_drawn, statistics, frames, noise),
                     len(frames) + -len(frames) % _FRAME_STEP,
                 )
-                read = self._flow.reader(drawn, padded_frames, FLOW_FRAMES * self._devices, flowing, ["low", "high"])
-                window = SOUND_FRAMES * self._devices
+                read = self._flow.reader(
+                    drawn, padded_frames, FLOW_FRAMES * len(self._devices), flowing, ["low", "high"]
+                )
+                window = sound_window(SOUND_FRAMES, self._devices)
                 for piece in self._sound.in_few_shapes(read, len(frames), window, None if index else first, sounding):
                     yield np.tanh(piece[:, 0])
 

@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,7 +13,7 @@ from meta_backend.formats.piper_voice import VoiceFile
 from meta_backend.graph.dtypes import F32, I32, TensorType
 from meta_backend.graph.ops import check_ids
 from meta_backend.models.vits import SPEAKER_INPUTS, Vits
-from meta_backend.tasks.stages import Stage
+from meta_backend.tasks.stages import Stage, sound_window
 
 Speaker = int | str | None
 # For each device. The decoder's windows stay in the cache. Those of the flow are long, because its halo is wide.
@@ -33,7 +34,7 @@ class VoiceRecipe:
         vectors = self._speakers(speaker)
         return [{name: vectors[name]} if vectors else {} for name in SPEAKER_INPUTS]
 
-    def stages(self, devices: int) -> dict[str, Stage]:
+    def stages(self, devices: Sequence[str]) -> dict[str, Stage]:
         vits, half = self.model, self.model.channels // 2
         describing, flowing, sounding = (
             {n: TensorType(x.shape, F32) for n, x in c.items()} for c in self.conditions(0)
@@ -41,8 +42,8 @@ class VoiceRecipe:
         text = {"ids": TensorType((_TYPICAL_IDS,), I32), "key_mask": TensorType((_TYPICAL_IDS,), F32)}
         knots = _signals(_TYPICAL_IDS, kept=1, condition=vits.duration_width, mask=1)
         return {
-            "flow": Stage(vits.flow, _signals(FLOW_FRAMES * devices, low=half, high=half, mask=1) | flowing),
-            "sound": Stage(vits.sound, _signals(SOUND_FRAMES * devices, low=half, high=half) | sounding),
+            "flow": Stage(vits.flow, _signals(FLOW_FRAMES * len(devices), low=half, high=half, mask=1) | flowing),
+            "sound": Stage(vits.sound, _signals(sound_window(SOUND_FRAMES, devices), low=half, high=half) | sounding),
             "text": Stage(vits.describe, text | _signals(_TYPICAL_IDS, mask=1) | describing, repeatable=True),
         } | {f"durations {i}": Stage(graph, knots, repeatable=True) for i, graph in enumerate(vits.splines)}
 
