@@ -1,6 +1,7 @@
 """Lays filters out for cusrc/conv.cu, and launches it."""
 
 import ctypes
+import math
 from ctypes import c_float, c_int, c_void_p
 
 import numpy as np
@@ -9,7 +10,7 @@ from meta_backend.native import cuda_kernels
 from meta_backend.native.cuda import driver, multiprocessors
 
 _DEPTH, _FILTER_STEP, _THREADS = 16, 32, 128
-TILES = {(128, 96): 1.0, (128, 64): 0.95, (128, 32): 0.75, (64, 64): 0.8, (32, 32): 0.45}
+TILES = {(128, 64): 1.0, (128, 32): 0.95, (32, 32): 0.55}
 """Rows by filters, with the relative speed of each on a busy card."""
 _POINTERS = ("weights", "x", "frequency", "gain", "bias", "first_term", "second_term", "out")
 _SIZES = ("length", "rows", "channels", "filters", "taps", "dilation", "padding", "activation")
@@ -31,8 +32,8 @@ def _blocks(job: Job, tile: tuple[int, int]) -> int:
 
 
 def best_tile(job: Job) -> tuple[int, int]:
-    """The one with which the busiest multiprocessor is done first."""
-    return min(TILES, key=lambda tile: -(-_blocks(job, tile) // multiprocessors()) * tile[0] * tile[1] / TILES[tile])
+    """The one that is done first. A multiprocessor that is running out of blocks loses the time of about 1.5."""
+    return min(TILES, key=lambda tile: (_blocks(job, tile) / multiprocessors() + 1.5) * math.prod(tile) / TILES[tile])
 
 
 def launch(job: Job, tile: tuple[int, int], stream: int) -> None:

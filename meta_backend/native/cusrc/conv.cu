@@ -44,16 +44,24 @@ INLINE quad activated(const conv_job &job, quad x, const quad &frequency, const 
     return x;
 }
 
-INLINE void write_quad(const conv_job &job, int row, int filter, quad y) {
-    const int count = job.filters - filter;
-    const bool aligned = job.filters % 4 == 0;
-    const i64 at = (i64)row * job.filters + filter;
-    const quad bias = load_quad(job.bias + filter, job.bias ? count : 0, aligned);
-    const quad first = load_quad(job.first_term + at, job.first_term ? count : 0, aligned);
-    const quad second = load_quad(job.second_term + at, job.second_term ? count : 0, aligned);
-    UNROLL for (int i = 0; i < 4; i++) y.at[i] = y.at[i] + bias.at[i] + first.at[i] + second.at[i];
-    if (aligned) *(quad *)(job.out + at) = y;
-    else UNROLL for (int i = 0; i < 4; i++) if (i < count) job.out[at + i] = y.at[i];
+INLINE void store_quad(float *to, int count, bool aligned, const quad &q) {
+    if (aligned && count > 0) *(quad *)to = q;
+    if (!aligned) UNROLL for (int i = 0; i < 4; i++) if (i < count) to[i] = q.at[i];
+}
+
+// One operand at a time, so that all of its loads are under way together.
+template <bool aligned, int DOWN, int ACROSS> INLINE void finish(const conv_job &job, int row, int filter, quad (&sums)[DOWN][ACROSS]) {
+#define EACH_QUAD UNROLL for (int i = 0; i < DOWN; i++) UNROLL for (int j = 0; j < ACROSS; j++)
+    auto count = [&](int i, int j) { return row + 16 * i < job.rows ? job.filters - filter - j * FILTER_STEP : 0; };
+    auto offset = [&](int i, int j, i64 pitch) { return (row + 16 * i) * pitch + filter + j * FILTER_STEP; };
+    _Pragma("unroll 1") for (int turn = 0; turn < 3; turn++) {
+        const float *addend = turn == 0 ? job.bias : turn == 1 ? job.first_term : job.second_term;
+        if (addend) EACH_QUAD {
+            const quad q = load_quad(addend + offset(i, j, turn ? job.filters : 0), count(i, j), aligned);
+            UNROLL for (int f = 0; f < 4; f++) sums[i][j].at[f] += q.at[f];
+        }
+    }
+    EACH_QUAD store_quad(job.out + offset(i, j, job.filters), count(i, j), aligned, sums[i][j]);
 }
 
 // Threads are 16 down by 8 across. Each sums every 16th row by every 8th quad of filters, in the same order
@@ -108,13 +116,11 @@ template <int ROWS, int FILTERS> INLINE void convolve(const conv_job &job) {
         if (++tap == job.taps) tap = place = 0, channel += DEPTH;
     }
 
-    UNROLL for (int i = 0; i < DOWN; i++)
-        UNROLL for (int j = 0; j < ACROSS; j++) {
-            const int row = first_row + down + 16 * i, filter = first_filter + j * FILTER_STEP;
-            if (row < job.rows && filter < job.filters) write_quad(job, row, filter, sums[i][j]);
-        }
+    if (job.filters % 4) finish<false>(job, first_row + down, first_filter, sums);
+    else finish<true>(job, first_row + down, first_filter, sums);
 }
 
-#define CONV(rows, filters) \
-    KERNEL __launch_bounds__(THREADS, 2) conv_##rows##x##filters(const conv_job job) { convolve<rows, filters>(job); }
-CONV(128, 96) CONV(128, 64) CONV(128, 32) CONV(64, 64) CONV(32, 32)
+// `blocks` fit on a multiprocessor at once.
+#define CONV(rows, filters, blocks) \
+    KERNEL __launch_bounds__(THREADS, blocks) conv_##rows##x##filters(const conv_job job) { convolve<rows, filters>(job); }
+CONV(128, 64, 3) CONV(128, 32, 4) CONV(32, 32, 4)
