@@ -21,7 +21,7 @@ def test_resnet_split_by_rows_equals_transformers(meshes):
     images = torch.nn.functional.interpolate(coarse, (224, 224), mode="bicubic")
     with torch.inference_mode():
         expected = ResNetForImageClassification.from_pretrained("microsoft/resnet-50")(images).logits.numpy()
-    for grid, policy in [(2, {"images": mb.split(2)}), (3, "auto"), ((2, 2), ("batch", "rows"))]:
+    for grid, policy in [(2, {"images": mb.split(2)}), (3, "rows"), ((2, 2), ("batch", "rows"))]:
         run = meshes(grid).compile(example["resnet"], example["weights"], policy)
         assert np.abs(run(images.numpy()) - expected).max() < 1e-4
         plan = next(iter(run._model._compiled.values())).plan

@@ -162,11 +162,11 @@ def test_bad_requests(john, call, message):
 def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
     assert main(["plan", JOHN, "--devices", "2xcpu", "--policy", policy, "--json"]) == 0
     report, model = json.loads(capsys.readouterr().out), mb.load(JOHN, meshes(2), policy)._model
-    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[model._number]
+    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[model.residence.number]
     assert bool(report["collectives"]) == (policy == "tensor")
     if policy == "time":
-        sizes = {tensor["name"]: tensor.get("sizes") for tensor in report["tensors"]}
-        assert (sizes["text: ids"], sizes["flow: high"]) == ([256, 0], [512 + 32, 512 + 32])
+        sizes = {tensor["name"]: tensor.get("sizes", tensor.get("devices")) for tensor in report["tensors"]}
+        assert (sizes["text: ids"], sizes["flow: high"]) == ([0], [512 + 32, 512 + 32])
 
 
 def test_bad_files(meshes, tmp_path):

@@ -16,7 +16,7 @@ from meta_backend.cli.mesh import start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
 from meta_backend.cli.progress import show_progress
 from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import check_threads, parse_devices
+from meta_backend.cluster.devices import EACH, check_threads, parse_wishes
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
@@ -32,13 +32,15 @@ from meta_backend.tasks.text_encoder import TextEncoder
 
 def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before Ray starts.
-    output, devices = Path(arguments.output), parse_devices(arguments.devices)
+    output, wishes = Path(arguments.output), parse_wishes(arguments.devices)
     options = KernelOptions(arguments.precision, arguments.kernel)
     check_writable(output)
     check_threads(arguments.threads)
     choices = {name: getattr(arguments, name) for name in ("component", "tokenizer", "layers", "quantize", "precision")}
     recipe = EncoderRecipe(arguments.model, **choices)
-    recipe.sharding(arguments.policy, Allowance.of(devices, arguments.ratios, arguments.memory, arguments.grid).grid)
+    if not (arguments.address or any(wish.host == EACH for wish in wishes)):
+        allowance = Allowance.of([wish.name for wish in wishes], arguments.ratios, arguments.memory, arguments.grid)
+        recipe.sharding(arguments.policy, allowance.grid)
     request = (not arguments.no_mask_padding, arguments.zero_padding, recipe.layers)
 
     with contextlib.ExitStack() as cleanup:
@@ -79,7 +81,9 @@ def run(arguments: argparse.Namespace) -> None:
             found = getattr(encoder._encode(sample, *request), main_field)
             encoder.unload()
             # The first device again, with the same thread count, and so the same kernels.
-            single = cleanup.enter_context(Mesh(devices[0], threads=mesh._threads))
+            if arguments.address:
+                mesh.close()  # on a cluster, it holds the room that the other needs
+            single = cleanup.enter_context(Mesh(mesh.devices[0], address=arguments.address, threads=mesh._threads))
             expected = getattr(TextEncoder(recipe, single, "mirrored", options)._encode(sample, *request), main_field)
             relative, largest = np.linalg.norm(found - expected) / np.linalg.norm(expected), abs(found - expected).max()
             print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {largest:.3g}")

@@ -40,18 +40,20 @@ def _policy(text: str) -> str | list[str]:
     return text.split(",") if "," in text and not os.path.exists(text) else text
 
 
-_SPLITTING = ("--devices", "--grid", "--policy", "--ratios", "--memory")
+_SPLITTING = ("--devices", "--address", "--wait", "--grid", "--policy", "--ratios", "--memory")
 _LOADING = ("--component", "--layers", "--quantize")
 _MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
+    "--address": {"metavar": "HOST:PORT", "help": "join this Ray cluster, where devices may be cpu@each or cuda@HOST"},
+    "--wait": {"type": float, "default": 60.0, "metavar": "S", "help": "for room on the cluster (default: 60)"},
     "--grid": {"type": _grid, "metavar": "AxB", "help": "arrange the devices in a grid, such as 2x3"},
     "--threads": {"type": int, "metavar": "N", "help": "per CPU device (default: share out the allowed cores)"},
     "--policy": {
         "default": "auto",
         "type": _policy,
         "metavar": "P",
-        "help": "auto (default), tensor, batch, time, mirrored or a TOML file; on a grid, such as batch,tensor",
+        "help": "auto (default), auto:throughput, tensor, batch, time, layers, a TOML file, or one for each axis",
     },
     "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
     "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},
@@ -98,11 +100,17 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
         "--profile", action="store_true", help="print the time of each op, and write a Perfetto trace beside the output"
     )
 
-    plan = command("plan", "Show how a model would be split. Reads no weights.", *_LOADING, *_SPLITTING, "--json")
+    plan = command(
+        "plan", "Show how a model would be split. Reads no weights.", *_LOADING, *_SPLITTING, "--threads", "--json"
+    )
     plan.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
+    plan.add_argument("--measure", action="store_true", help="start the devices and time them, as --address does")
+    plan.add_argument("--hardware", metavar="FILE", help="predict for the hardware that a TOML file describes")
     plan.add_argument("--svg", metavar="FILE", help="also draw the plan")
     plan.add_argument("--tokens", type=int, metavar="N", help="tokens in each prompt (default: 256, or CLIP's 77)")
-    plan.add_argument("--batch", type=int, default=1, metavar="N", help="prompts in each call (default: 1)")
+    plan.add_argument(
+        "--batch", type=int, metavar="N", help="prompts in each call (default: 1, or many for throughput)"
+    )
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
 

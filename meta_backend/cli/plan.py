@@ -1,152 +1,60 @@
 """meta-backend plan"""
 
 import argparse
-import functools
 import itertools
 import json
-import math
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from meta_backend.cli.display import fold, layer_pattern, print_table, size
-from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import parse_devices
-from meta_backend.device.backend import ggml_supports
-from meta_backend.errors import InputError
-from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.cli.plan_report import make_report
 from meta_backend.formats.output_file import check_writable, write_atomically
-from meta_backend.graph.dtypes import TensorType, has_decoder
-from meta_backend.graph.ir import Graph, Role
-from meta_backend.native.gpus import usable_gpus
-from meta_backend.sharding.capacity import fit
 from meta_backend.sharding.explanation import Explanation
-from meta_backend.sharding.placement import Overlapping, Placement, Split
-from meta_backend.sharding.plan_summary import disagreements
-from meta_backend.sharding.policy import Sharding
-from meta_backend.sharding.program import Plan, Program
-from meta_backend.tasks.codec_recipe import CodecRecipe
-from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.recipe import EncoderRecipe
-from meta_backend.tasks.stages import Stages
-from meta_backend.tasks.token_batch import check_length
-from meta_backend.tasks.voice_recipe import VoiceRecipe
 
-_MOST_PROMPTS = 4096
+_SOURCES = {
+    "measured": "from the devices and links as measured just now",
+    "assumed": "for assumed hardware; --measure times yours",
+    "described": "for the hardware described; nothing was measured",
+}
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.svg:
         check_writable(Path(arguments.svg), (".svg",))
-    report, plan = _report(arguments)
+    report, plan = make_report(arguments)
     for warning in report["warnings"]:
         warnings.warn(warning, stacklevel=1)
     if arguments.svg:
-        picture = Explanation(plan, [device["name"] for device in report["devices"]], report["policy"]).svg()
+        names = [device["name"] for device in report["devices"]]
+        picture = Explanation(plan, names, report["policy"], report["reason"] or "").svg()
         write_atomically(Path(arguments.svg), lambda path: path.write_text(picture, "utf-8"))
     if arguments.json:
         print(json.dumps(report, indent=1))
     else:
         _print(report)
+        _print_prediction(report["prediction"])
 
 
-class _Work(NamedTuple):
-    """What is to be planned. Audio models have no `tokens`."""
-
-    graph: Graph
-    types: Mapping[str, TensorType]
-    sharding: Sharding
-    plan_for: Callable[[Sequence[float]], Plan]
-    tokens: int | None = None
-
-
-def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, grid: tuple[int, ...]) -> _Work:
-    choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
-    recipe = EncoderRecipe(checkpoint, **choices)
-    tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
-    check_length(tokens, "--tokens", recipe.architecture.max_tokens)
-    sharding = recipe.sharding(arguments.policy, grid)
-    graph, _ = recipe.trace([tokens] * arguments.batch)
-    return _Work(graph, recipe.types, sharding, functools.partial(sharding.try_plan, graph), tokens)
-
-
-def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, grid: tuple[int, ...]) -> _Work:
-    for name, default in {"layers": None, "quantize": None, "tokens": None, "batch": 1}.items():
-        if getattr(arguments, name) != default:
-            raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
-    types = {name: weight.type for name, weight in recipe.weights.items()}
-    sharding = Sharding(arguments.policy, types, recipe.input_names, grid)
-    stages = Stages(recipe.stages(math.prod(grid)), types)
-    return _Work(stages.graph, types, sharding, functools.partial(stages.try_plan, sharding))
-
-
-def _report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
-    names = parse_devices(arguments.devices)
-    allowance = Allowance.of(names, arguments.ratios, arguments.memory, arguments.grid)
-    if not 1 <= arguments.batch <= _MOST_PROMPTS:
-        raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
-    found = open_model(arguments.model, arguments.component, headers_only=True)
-    graph, types, sharding, plan_for, tokens = (
-        _encoding(found, arguments, allowance.grid)
-        if isinstance(found, Checkpoint)
-        else _making_audio(found, arguments, allowance.grid)
-    )
-    ratios, limits = allowance.ratios or sharding.ratios, allowance.limits([0] * len(names))
-    if limits:
-        ratios = fit(plan_for, ratios, limits, adjustable=not allowance.ratios)
-    plan = plan_for(ratios)
-
-    tensors = []
-    for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
-        first, *others = (_described(each.placements[name]) for each, _ in plan.along_axes(0))
-        entry = {"name": name, "type": types.get(name, value).dtype.name, "shape": value.shape, **first}
-        tensors.append(entry | {"further_axes": others} if others else entry)
-    report = {
-        "version": 1,
-        "model": arguments.model,
-        "policy": sharding.preset
-        or (arguments.policy if isinstance(arguments.policy, str) else ",".join(arguments.policy)),
-        "grid": plan.grid,
-        "warnings": [] if sharding.preset else disagreements(plan),
-        "reason": sharding.reason or None,
-        "tokens": tokens,
-        "batch": arguments.batch,
-        "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
-        "tensors": tensors,
-        "devices": [
-            {"rank": rank, "name": name, "weight_bytes": weights, "activation_bytes": program.peak_activation_bytes()}
-            | {"on_cpu": _left_to_the_cpu(name, program)}
-            for rank, (name, weights, program) in enumerate(zip(names, plan.weight_bytes(), plan.programs, strict=True))
-        ],
-        "collectives": [
-            {"kind": step.kind, "after": step.label, "bytes": step.whole.nbytes, "group": step.group}
-            for step in plan.collectives
-        ],
-    }
-    return report, plan
-
-
-def _described(placement: Placement) -> dict[str, Any]:
-    if not isinstance(placement, Split | Overlapping):
-        return {"placement": "mirrored"}
-    return {"placement": type(placement).__name__.lower(), "dim": placement.dim, "sizes": placement.sizes()}
-
-
-def _left_to_the_cpu(name: str, program: Program) -> list[str]:
-    """The weights whose op a GPU lacks. Only for CUDA is that known without having the GPU."""
-    held = [
-        (weight, role, part)
-        for (weight, role), part in program.weights.items()
-        if part.nbytes and role is not Role.DENSE
-    ]
-    if name.startswith("cuda"):
-        return [weight for weight, role, part in held if role is Role.TABLE and not has_decoder(part.dtype)]
-    gpu = None if name == "cpu" else next((g for g in usable_gpus() if g.name == name), None)
-    return [
-        w for w, role, part in held if gpu and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
-    ]
+def _print_prediction(prediction: dict[str, Any]) -> None:
+    print(f"\nPredicted times in ms, {_SOURCES[prediction['hardware']]}:")
+    if prediction["hardware"] != "assumed":
+        print(f"GFLOPS by device: {', '.join(f'{speed:,.0f}' for speed in prediction['gflops'])}")
+        for link in prediction["links"]:
+            (a, b), milliseconds = link["hosts"], link["seconds"] * 1e3
+            print(
+                f"hosts {a} and {b}: {size(link['bytes_per_second'])}/s, {milliseconds:.2f} ms for a small all-reduce"
+            )
+    rows = []
+    for each in prediction["candidates"]:
+        times = [
+            f"{each[key] * 1e3:,.1f}" if key in each else "" for key in ("seconds", "period", "compute", "transfer")
+        ]
+        rows.append((each["name"], *times, each.get("problem", "chosen" * each["chosen"]).partition(". Free")[0]))
+    print()
+    print_table(("candidate", ">one call", ">call after call", ">compute", ">transfers", ""), rows)
 
 
 def _runs(sizes: Sequence[int]) -> str:
@@ -164,10 +72,12 @@ def _print(report: dict[str, Any]) -> None:
     tensors = defaultdict(list)
     for t in report["tensors"]:
         shares = _runs(sorted(t.get("sizes", ()), reverse=True))
-        tensors[layer_pattern(t["name"]), t["type"], t["shape"], t.get("dim"), shares].append(t)
+        tensors[layer_pattern(t["name"]), t["type"], t["shape"], t.get("dim"), shares, t.get("devices")].append(t)
     rows = []
-    for (_, dtype, shape, dim, shares), same in tensors.items():
-        if dim is None:
+    for (_, dtype, shape, dim, shares, holders), same in tensors.items():
+        if holders is not None:
+            placement = f"whole on {', '.join(map(str, holders)) or 'no device'}"
+        elif dim is None:
             placement = "mirrored"
         elif len({t["sizes"] for t in same}) == 1:
             placement = f"{same[0]['placement']} dim {dim}: {_runs(same[0]['sizes'])}"

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import pydantic
 
-from meta_backend.collectives.segment import MOST_AXES
 from meta_backend.errors import InputError
 from meta_backend.sharding.capacity import Limit
 
+MOST_AXES = 3
 Memory = int | str | None
 _BYTES = pydantic.TypeAdapter(pydantic.ByteSize)
 
@@ -38,6 +38,16 @@ class Allowance:
             raise InputError(f"ratios is {ratios!r}; give a number above zero for each of the {len(names)} devices")
         shares = None if ratios is None else tuple(map(float, ratios))
         return cls(names, shares, tuple(map(_bytes, budgets)), _checked_grid(grid, len(names)))
+
+    def only(self, members: Sequence[int]) -> "Allowance":
+        """For the devices that are left, in a row."""
+        if len(members) == len(self.names):
+            return self
+        ratios, budgets = (
+            self.ratios and tuple(self.ratios[m] for m in members),
+            tuple(self.budgets[m] for m in members),
+        )
+        return Allowance([self.names[member] for member in members], ratios, budgets, (len(members),))
 
     def limits(self, held: Sequence[int]) -> list[Limit]:
         """What is left of each budget, beside the `held` bytes of other models."""

@@ -1,8 +1,11 @@
 """One generation of a mesh's actors. After any failure it is killed whole, never repaired."""
 
 import contextlib
+import itertools
+import secrets
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import psutil
@@ -10,53 +13,66 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from meta_backend.cluster.actor import HEALTH, DeviceActor
-from meta_backend.cluster.local_ray import uses_users_ray
-from meta_backend.cluster.reservation import CPU_SHARE, reserve
-from meta_backend.collectives.grid import groups_of
+from meta_backend.cluster import vigil, watcher
+from meta_backend.cluster.actor import HEALTH, DeviceActor, Joint
+from meta_backend.cluster.hosts import drivers_host, live_hosts
+from meta_backend.cluster.rendezvous import RayStore
+from meta_backend.cluster.site import Site
+from meta_backend.collectives.gloo import PeerLost
 from meta_backend.collectives.segment import Segment
 from meta_backend.device.cores import allowed_cores
 from meta_backend.errors import DeviceError, MetaBackendError
+from meta_backend.sharding.program import Lane
 
-_POLL_SECONDS = 0.25
-_STALL_SECONDS = 10.0
-_PLACEMENT_SECONDS = 30.0
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
-_TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
-_RESTART_NOTE = "the next call starts the devices again"
+TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
 
 _ACTOR_OPTIONS: dict[str, Any] = {
-    "num_cpus": CPU_SHARE,
+    "num_cpus": 0,
     "concurrency_groups": {HEALTH: 1},
     "enable_task_events": False,
+    "allow_out_of_order_execution": False,
 }
 _Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
 
+Calls = Mapping[int, Any]
+"""By rank."""
+
+
+class GroupLost(DeviceError):
+    """A device or its host failed, so the same work may well succeed on new ones."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; the next call starts the devices again")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupLost, (self.cause,)
+
 
 class ActorGroup:
-    def __init__(
-        self,
-        names: Sequence[str],
-        grid: tuple[int, ...],
-        threads: int | None,
-        timeout: float,
-        abandoned: Callable[[], bool],
-    ) -> None:
-        self.grid = grid
-        self.names, self._timeout, self._abandoned = names, timeout, abandoned
-        self._killed = False
+    def __init__(self, site: Site, threads: int | None, timeout: float, abandoned: Callable[[], bool]) -> None:
+        self._site, self._timeout, self._abandoned = site, timeout, abandoned
+        self._ended: str | None = None
+        self._ending = threading.Lock()
         self.actors: list[Any] = []
-        self.pids: list[int] = []
-        self._processes: list[psutil.Process] = []
+        self.processes: list[watcher.Process] = []
+        self.nodes: list[str] = []
+        """Each rank's host, by Ray's id. `here` is the driver's."""
+        self.here = drivers_host()
         self.held: dict[int, list[int]] = {}
         """For each model that is loaded, the bytes of its weights on each device."""
+        self.known: dict[object, Any] = {}
+        """What has been measured or found out about these actors."""
         self.segment: Segment | None = None
-        """If the actors are on this host, and this process may share their memory."""
-        self._epoch = 0
-        self.transport = "shared memory"
-        self._reservation = reserve(names, not uses_users_ray())
-        self._placement = ray.util.placement_group(self._reservation.bundles, strategy="STRICT_PACK")
+        """Of the driver's host, if it has actors and this process may share their memory."""
+        self.transports: dict[Lane, str] = {}
+        self._addresses: list[str] = []
+        self._epochs, self._store = itertools.count(1), secrets.token_hex(8)
+        self._lease = site.acquire()
+        self.members = self._lease.members
+        self.names = [site.wishes[member].name for member in self.members]
         try:
             self._start(threads)
         except BaseException:
@@ -64,132 +80,169 @@ class ActorGroup:
             raise
 
     def _start(self, threads: int | None) -> None:
-        count, deadline = len(self.names), time.monotonic() + _PLACEMENT_SECONDS
-        while not self._placement.wait(1):
-            if time.monotonic() > deadline or self._abandoned():
-                free = ray.available_resources()
-                gpus = sum(bundle.get("GPU", 0) for bundle in self._reservation.bundles)
-                raise DeviceError(
-                    f"Ray found no node with room for {count} devices on {gpus:g} GPUs; {free.get('CPU', 0):g} CPUs "
-                    f"and {free.get('GPU', 0):g} GPUs are free"
-                )
+        claims, placement = self._lease.claims, self._lease.placement
         self.actors = [
             _Actor.options(
-                num_gpus=claim.gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(self._placement, claim.bundle)
+                num_gpus=claim.gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(placement, claim.bundle)
             ).remote()
-            for claim in self._reservation.claims
+            for claim in claims
         ]
-        # A process that is still starting cannot answer a ping.
-        places = self.wait([actor.locate.remote() for actor in self.actors], starting=True)
-        self.pids = [pid for _, pid in places]
-        is_here = places[0][0] == ray.get_runtime_context().get_node_id() and not ray.util.client.ray.is_connected()
-        with contextlib.suppress(psutil.Error):
-            self._processes = [psutil.Process(pid) for pid in self.pids if is_here]
+        node_of, hosts = ray.util.placement_group_table(placement)["bundles_to_node_id"], live_hosts()
+        self.nodes = [node_of[claim.bundle] for claim in claims]
+        if gone := [node for node in self.nodes if node not in hosts]:
+            raise self._fail(f"the host of device {self.nodes.index(gone[0])} is gone")
+        if not self._lease.is_ours and not self._site.watchers.all_answer(
+            {hosts[n].id: hosts[n] for n in self.nodes}.values(), self._abandoned
+        ):
+            raise self._fail("a host of the placement group does not answer")
+        self.hosts = [list(dict.fromkeys(self.nodes)).index(node) for node in self.nodes]
+        self._addresses = [hosts[node].address for node in self.nodes]
+        self.processes = self.on_all("locate", starting=True)
 
-        first = self.actors[0]
-        (seats,) = self.wait([first.prepare_host.remote(self.names, threads, allowed_cores() if is_here else None)])
-        self.threads: int = max(seat.threads for seat in seats)
-        starts = zip(self.actors, seats, self._reservation.claims, strict=True)
-        calls = [actor.start.remote(seat, self.grid, self._timeout, claim.card) for actor, seat, claim in starts]
+        firsts = {self.nodes.index(node): node for node in self.nodes}
+        calls = {
+            rank: self.actors[rank].prepare_host.remote(
+                {r: name for r, name in enumerate(self.names) if self.nodes[r] == node},
+                threads,
+                allowed_cores() if node == self.here and not self._site.is_shared else None,
+                hosts[node].resources.get("CPU") if self._site.is_shared else None,
+            )
+            for rank, node in firsts.items()
+        }
+        seats = sorted(itertools.chain(*self.wait(calls)))
+        self.threads: list[int] = [seat.threads for seat in seats]
+        calls = {
+            rank: actor.start.remote(seats[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card)
+            for rank, actor in enumerate(self.actors)
+        }
         self.hardware: list[str] = self.wait(calls, starting=True)
-        with contextlib.suppress(OSError):
-            self.segment = Segment(seats[0].segment, count) if is_here else None
-        self.wait([first.finish_host.remote()])
-        if count > 1 and all(name.startswith("cuda:") for name in self.names):
-            self._join_nccl()
+        if self.here in self.nodes and watcher.find(self.processes[rank := self.nodes.index(self.here)]):
+            with contextlib.suppress(OSError):
+                self.segment = Segment(seats[rank].segment, len(seats))
+        self.wait({rank: self.actors[rank].finish_host.remote() for rank in firsts})
+        self.connect([(tuple(range(len(seats))), False)] * (len(seats) > 1))
 
-    def _join_nccl(self) -> None:
-        groups = dict.fromkeys(group for rank in range(len(self.names)) for group in groups_of(rank, self.grid))
-        ids = {group: self.wait([self.actors[group[0]].new_nccl_group.remote()], first=group[0])[0] for group in groups}
-        if all(ids.values()):
-            self.wait([actor.join_nccl_groups.remote(ids) for actor in self.actors], collective=True, starting=True)
-            self.transport = "NCCL"
+    def connect(self, lanes: Iterable[Lane]) -> None:
+        """Give each lane that has none its communicators: NCCL if all its devices are CUDA's and it is installed."""
+        joints = []
+        for lane in sorted(set(lanes) - self.transports.keys()):
+            first, is_cuda = lane[0][0], all(self.names[rank].startswith("cuda:") for rank in lane[0])
+            nccl_id = self.ask(first, "new_nccl_group") if is_cuda else None
+            joints.append(Joint(lane, len(self.transports), nccl_id))
+            is_wide = len({self.nodes[rank] for rank in lane[0]}) > 1
+            self.transports[lane] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
+        if joints:
+            self.on_all("connect", joints, self._store, collective=True, starting=True)
+            if self.spans_hosts and self.here:
+                RayStore(self._store).clear()
 
     @property
     def alive(self) -> bool:
-        return not self._killed and ray.is_initialized()
+        return self._ended is None and ray.is_initialized()
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(self.hosts)
+
+    @property
+    def kinds(self) -> list[int]:
+        """For each rank, the first that is the same device on the same host, and can answer for it."""
+        places = list(zip(self.hosts, self.names, strict=True))
+        return list(map(places.index, places))
 
     def next_epoch(self) -> int:
-        self._epoch += 1
-        return self._epoch
+        return next(self._epochs)
 
-    def ask(self, name: str, method: str, *arguments: Any) -> Any:
-        """Call the first device of that name, on behalf of all like it."""
-        rank = self.names.index(name)
-        return self.wait([getattr(self.actors[rank], method).remote(*arguments)], first=rank)[0]
+    def label(self, rank: int) -> str:
+        pid = f", pid {self.processes[rank][0]}" if self.processes else ""
+        host = f" on {self._addresses[rank]}" if self._addresses and self.nodes[rank] != self.here else ""
+        return f"device {rank} ({self.names[rank]}{pid}{host})"
 
-    def wait(self, calls: list[Any], collective: bool = False, starting: bool = False, first: int = 0) -> list[Any]:
-        """The results of one call on each actor, from rank `first` on.
+    def ask(self, rank: int, method: str, *arguments: Any) -> Any:
+        return self.wait({rank: getattr(self.actors[rank], method).remote(*arguments)})[0]
+
+    def on_all(self, method: str, *arguments: Any, **how: Any) -> list[Any]:
+        calls = {rank: getattr(actor, method).remote(*arguments) for rank, actor in enumerate(self.actors)}
+        return self.wait(calls, **how)
+
+    def wait(
+        self, calls: Calls, collective: bool = False, starting: bool = False, deadline: float | None = None
+    ) -> list[Any]:
+        """Their results, in order. Any thread may wait.
 
         If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
         """
         limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
-        deadline = time.monotonic() + limit
-        pings: list[Any] = []
-        unanswered_polls = 0
+        deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
         while True:
             try:
-                return ray.get(calls, timeout=_POLL_SECONDS)
+                return ray.get(references, timeout=vigil.POLL_SECONDS)
             except GetTimeoutError:
                 pass
             except RayError as error:
-                raise self._explain(calls, first, error, collective) from error
+                raise self._explain(calls, error, collective) from error
 
             if self._abandoned():
-                raise self._fail("the call was interrupted, or the mesh was closed")
+                raise self._fail("the call was interrupted, or the mesh was closed", is_final=True)
+            if self._ended:
+                raise GroupLost(self._ended)
             if time.monotonic() > deadline:
+                _, pending = ray.wait(references, num_returns=len(references), timeout=0)
+                late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
                 raise self._fail(
-                    f"{self._pending(calls, first)} took over {limit:g} s {'to start' if starting else _TIMEOUT_NOTE}"
+                    f"{late} took over {limit:g} s {'to start' if starting else TIMEOUT_NOTE}", is_final=True
                 )
-            # Counted in polls, not by the clock: a driver that was suspended must not blame its devices.
-            unanswered_polls += 1
-            if not starting and not self._pending(pings):
-                pings, unanswered_polls = [actor.ping.remote() for actor in self.actors], 0
-            elif not starting and unanswered_polls * _POLL_SECONDS > _STALL_SECONDS:
-                raise self._fail(f"{self._pending(pings)} stopped answering for {_STALL_SECONDS:g} s")
+            # A process that is still starting cannot answer a ping.
+            watch = watch or vigil.Vigil(self, self._site.watchers, pings=not starting)
+            if trouble := watch.trouble():
+                raise self._fail(trouble)
 
-    def _pending(self, calls: list[Any], first: int = 0) -> str:
-        _, pending = ray.wait(calls, num_returns=len(calls), timeout=0) if calls else ((), ())
-        return " and ".join(self._label(first + calls.index(call)) for call in pending)
-
-    def _label(self, rank: int) -> str:
-        return f"device {rank} ({self.names[rank]}{f', pid {self.pids[rank]}' if self.pids else ''})"
-
-    def _explain(self, calls: list[Any], first: int, error: RayError, collective: bool) -> MetaBackendError:
-        done, _ = ray.wait(calls, num_returns=len(calls), timeout=0)
-        for call in done:
-            label = self._label(first + calls.index(call))
+    def _explain(self, calls: Calls, error: RayError, collective: bool) -> MetaBackendError:
+        """A device that lost its peer may say so before Ray knows that the peer died."""
+        references, lost = list(calls.values()), None
+        is_echo = isinstance(error, RayTaskError) and isinstance(error.cause, PeerLost)
+        done, _ = ray.wait(references, num_returns=len(references), timeout=0.5 * is_echo)
+        for rank, call in calls.items():
             try:
-                ray.get(call, timeout=_EXIT_SECONDS)
+                ray.get(call, timeout=_EXIT_SECONDS) if call in done else None
             except RayTaskError as failure:
                 cause = failure.cause
-                if collective or not isinstance(cause, MetaBackendError):
-                    return self._fail(f"{label} failed: {cause}")
-                return DeviceError(f"{label}: {cause}") if isinstance(cause, DeviceError) else cause
+                if isinstance(cause, PeerLost):
+                    lost = f"{self.label(rank)} found that {cause}"
+                elif collective or not isinstance(cause, MetaBackendError):
+                    return self._fail(f"{self.label(rank)} failed: {cause}", is_final=True)
+                else:
+                    return DeviceError(f"{self.label(rank)}: {cause}") if isinstance(cause, DeviceError) else cause
             except RayError:
-                return self._fail(f"{label} died: it was killed, ran out of memory or crashed")
-        return self._fail(f"Ray failed: {error}")
+                return self._fail(f"{self.label(rank)} died: it was killed, ran out of memory or crashed")
+        return self._fail(lost or f"Ray failed: {error}")
 
-    def _fail(self, what: str) -> DeviceError:
-        self.kill()
-        return DeviceError(f"{what}; {_RESTART_NOTE}")
+    def _fail(self, what: str, is_final: bool = False) -> DeviceError:
+        """Other callers hear the first cause, not that it ended their actors."""
+        self.kill(what)
+        return DeviceError(str(GroupLost(what))) if is_final else GroupLost(self._ended or what)
 
-    def kill(self) -> None:
-        if self._killed:
-            return
-        self._killed, self.segment = True, None
-        # Ray asks an actor to exit, which a stopped process never hears.
-        for process in self._processes:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        if ray.is_initialized():
-            with contextlib.suppress(RayError, ValueError):
-                for actor in self.actors:
-                    ray.kill(actor)
-                ray.util.remove_placement_group(self._placement)
-        deadline = time.monotonic() + _EXIT_SECONDS
-        while any(map(_holds_resources, self._processes)) and time.monotonic() < deadline:
-            time.sleep(0.005)
+    def kill(self, why: str = "the devices were stopped") -> None:
+        with self._ending:
+            if self._ended:
+                return
+            self._ended = why
+            by_node: dict[str, list[watcher.Process]] = {}
+            for node, process in zip(self.nodes, self.processes, strict=False):
+                by_node.setdefault(node, []).append(process)
+            local = list(filter(None, map(watcher.find, by_node.get(self.here or "", ()))))
+            watcher.kill(by_node.pop(self.here or "", []))
+            if ray.is_initialized():
+                with contextlib.suppress(RayError, ValueError):
+                    for node, processes in by_node.items():
+                        self._site.watchers.on(node).kill.remote(processes)
+                    for actor in self.actors:
+                        ray.kill(actor)
+            self._lease.release()
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while any(map(_holds_resources, local)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            self.segment = None
 
 
 def _holds_resources(process: psutil.Process) -> bool:

@@ -1,13 +1,15 @@
-"""Starts a quiet, loopback-only Ray when there is none, and stops it after its last user."""
+"""Joins a cluster, or starts a quiet, loopback-only Ray, and leaves it after its last user."""
 
 import contextlib
 import ipaddress
 import logging
 import os
 import secrets
+import socket
 import subprocess
 import sys
 import threading
+import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import Any
@@ -18,10 +20,11 @@ import ray
 from ray._private import node, ray_constants, worker
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
-from meta_backend.errors import DeviceError
+from meta_backend.errors import DeviceError, InputError, MetaBackendError
 
 _START_SECONDS = 120
 _STOP_SECONDS = 30
+_CONNECT_SECONDS = 5
 # Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
 _OBJECT_STORE_BYTES = 1 << 30
 
@@ -31,14 +34,16 @@ _owner: "_Owner | None" = None
 
 
 @contextlib.contextmanager
-def ray_session(devices: int) -> Iterator[None]:
+def ray_session(devices: int, address: str | None = None) -> Iterator[None]:
     global _users, _owner
     with _lock:
         if not ray.is_initialized():
             if _owner:  # someone else shut our Ray down
                 _owner.stop(shut_down=False)
             _owner = None
-            _owner = _Owner(devices)
+            _owner = _Owner(devices, address)
+        elif address:
+            _check_same_cluster(address)
         _users += 1
     try:
         yield
@@ -52,7 +57,47 @@ def ray_session(devices: int) -> Iterator[None]:
 
 def uses_users_ray() -> bool:
     """Whether a mesh joins a Ray that the user started or named, rather than one of our own."""
-    return _user_named_a_cluster() or (ray.is_initialized() and _owner is None)
+    return is_a_cluster() or (ray.is_initialized() and _owner is None)
+
+
+def is_a_cluster() -> bool:
+    """Whether Ray was reached by an address."""
+    return _user_named_a_cluster() or bool(_owner and _owner.address)
+
+
+def _endpoint(address: str) -> tuple[str, int] | None:
+    """Its IP address and port, unless it is left to Ray to find."""
+    if address == "auto":
+        return None
+    try:
+        parts = urllib.parse.urlsplit(address if "://" in address else f"//{address}")
+        if not (parts.hostname and parts.port):
+            raise ValueError("it lacks a host or a port")
+        return str(socket.getaddrinfo(parts.hostname, None, type=socket.SOCK_STREAM)[0][4][0]), parts.port
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot use the address {address!r} ({error}); give the Ray head's HOST:PORT") from None
+
+
+def _check_same_cluster(address: str) -> None:
+    if _owner and _owner.address == address:
+        return
+    current = None if ray.util.client.ray.is_connected() else ray.get_runtime_context().gcs_address
+    if (_owner and not is_a_cluster()) or (current and _endpoint(address) not in (None, _endpoint(current))):
+        raise DeviceError(f"this process already uses the Ray at {current}; close its meshes before joining {address}")
+
+
+def _join(address: str) -> None:
+    if endpoint := _endpoint(address):
+        try:
+            socket.create_connection(endpoint, _CONNECT_SECONDS).close()  # Ray would keep trying for minutes
+        except OSError as error:
+            raise DeviceError(f"nothing answers at {address} ({error}); start the head, or check its port") from None
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        advice = "if it has token auth, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN as on its nodes"
+        raise DeviceError(f"cannot join the Ray cluster at {address} ({first_line}); {advice}") from None
 
 
 def _user_named_a_cluster() -> bool:
@@ -62,8 +107,8 @@ def _user_named_a_cluster() -> bool:
 class _Owner:
     """Runs Ray from a thread of its own: Linux kills Ray's processes when the thread that started them ends."""
 
-    def __init__(self, devices: int) -> None:
-        self._devices = devices
+    def __init__(self, devices: int, address: str | None) -> None:
+        self._devices, self.address = devices, address
         self._started: Future[None] = Future()
         self._stopping = threading.Event()
         self._shut_down = True
@@ -73,7 +118,7 @@ class _Owner:
             self._started.result(_START_SECONDS)
         except BaseException as error:
             self.stop()
-            if isinstance(error, Exception):
+            if isinstance(error, Exception) and not isinstance(error, MetaBackendError):
                 raise DeviceError(f"Ray did not start: {error or 'it timed out'}") from error
             raise
 
@@ -85,7 +130,9 @@ class _Owner:
     def _keep(self) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                if not _user_named_a_cluster():
+                if self.address:
+                    _join(self.address)
+                elif not _user_named_a_cluster():
                     stack.enter_context(_quiet_environment())
                     _start_on_loopback(self._devices)
                     stack.enter_context(_start_reaper())

@@ -39,8 +39,11 @@ class _Posted(NamedTuple):
 
 
 def shares(plan: Plan, inputs: Mapping[str, np.ndarray], segment: Segment | None) -> list[dict[str, Any]]:
-    """Each device's inputs. On one host, a large one is written to shared memory, once for all."""
-    large = {name: x for name, x in inputs.items() if segment and x.nbytes >= _SMALL_BYTES}
+    """Each device's inputs. On one host, large ones are written to shared memory, once for all.
+
+    In Ray's object store each call's would land in new pages, which the actor then keeps.
+    """
+    large = inputs if segment and sum(x.nbytes for x in inputs.values()) >= _SMALL_BYTES else {}
     posted, offset, total = {}, 0, sum(x.nbytes + _ALIGNMENT for x in large.values())
     for name, x in large.items():
         assert segment

@@ -1,46 +1,53 @@
-"""One set of weights on a mesh, with a bounded cache of programs over them."""
+"""One set of weights on a mesh, with a bounded cache of programs over them. It outlives the actors that hold it."""
 
-import functools
+import contextlib
 import itertools
-import math
 import threading
+import warnings
 import weakref
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from meta_backend.cluster.allowance import Allowance
+from meta_backend.cluster.calls import CACHED_PROGRAMS, Flight, Outcome
 from meta_backend.cluster.dispatcher import Dispatcher
-from meta_backend.cluster.messages import shares, unwrap, wrap
+from meta_backend.cluster.group import ActorGroup, GroupLost
 from meta_backend.cluster.residence import Loan, Progress, Residence
-from meta_backend.device.executable import Reply, Timing
+from meta_backend.cluster.settling import settle
+from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.device.probe import Case, case_of
-from meta_backend.device.runtime import Request
-from meta_backend.errors import InputError
+from meta_backend.errors import DeviceError, InputError, PolicyError
 from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.graph.index_check import IndexCheck
-from meta_backend.graph.ir import Graph, Role
-from meta_backend.sharding.capacity import fit
+from meta_backend.graph.ir import Graph
 from meta_backend.sharding.explanation import Explanation
 from meta_backend.sharding.policy import Policy, Sharding
 from meta_backend.sharding.program import Plan
 
-CACHED_PROGRAMS = 64
-
+T = TypeVar("T")
+Arrays = Mapping[str, np.ndarray]
 _numbers = itertools.count()
 
 
 @dataclass(frozen=True)
 class Compiled:
     number: int
-    plan: Plan
-    check_ids: IndexCheck
+    key: Hashable
+    graph: Graph
     returned: Any
     """What the traced function returned, for its structure."""
+    repeatable: bool
+    sharding: Sharding
+    plan: Plan
+    check_ids: IndexCheck
+
+
+class _DevicesChanged(Exception):
+    """The plan is for other devices than the mesh now has."""
 
 
 class ShardedModel:
@@ -56,14 +63,19 @@ class ShardedModel:
         loans: Mapping[str, Loan],
     ) -> None:
         self.types = {name: weight.type for name, weight in weights.items()}
-        pinned = {name: loan.answer for name, loan in loans.items()}
-        self.sharding = Sharding(policy, self.types, input_names, allowance.grid, pinned)
+        self._policy, self._input_names = policy, input_names
+        self._pinned = {name: loan.answer for name, loan in loans.items()}
+        self.sharding = Sharding(policy, self.types, input_names, allowance.grid, self._pinned)
         self.residence = residence = Residence(next(_numbers), allowance, weights, options, loans)
         self.device_seconds = 0.0
         """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
+        self.typical: Graph | None = None
+        """The work that the policy is settled for. Unless it is set, that is the first graph."""
         self.mesh, self._dispatcher, self._allowance = mesh, dispatcher, allowance
         self._compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
-        self._planning = threading.Lock()
+        self._members: tuple[int, ...] | None = None
+        """The devices that `sharding` is settled for."""
+        self._planning = threading.RLock()
         weakref.finalize(self, dispatcher.submit, residence.vacate).atexit = False
 
     def explanation(self) -> Explanation:
@@ -71,18 +83,19 @@ class ShardedModel:
         with self._planning:
             if not self._compiled:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
-            return Explanation(
-                next(reversed(self._compiled.values())).plan, self._allowance.names, self.sharding.preset
-            )
+            plan, names = next(reversed(self._compiled.values())).plan, self._allowance.only(self._members or ()).names
+            return Explanation(plan, names, self.sharding.preset, self.sharding.reason)
 
     def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
         with self._planning:
             if key not in self._compiled:
                 graph, returned = trace()
-                if not self._compiled:
-                    self.sharding.ratios = self._dispatcher.call(lambda: self._choose_ratios(graph))
+                if self._members is None:
+                    self._persist(lambda deadline: self._settle(self.typical or graph, deadline))
+                plan = self.sharding.plan(graph, repeatable)
+                self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
-                    next(_numbers), self.sharding.plan(graph, repeatable), IndexCheck(graph), returned
+                    next(_numbers), key, graph, returned, repeatable, self.sharding, plan, IndexCheck(graph)
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)
@@ -90,18 +103,26 @@ class ShardedModel:
             return self._compiled[key]
 
     def load(self, compiled: Compiled, progress: Progress | None = None) -> None:
-        self._dispatcher.call(lambda: self.residence.load(self._dispatcher.group(), compiled.plan, progress))
+        self._persist(lambda deadline: self._with_plan(compiled, deadline, lambda *_: None, progress))
 
-    def run(
-        self, compiled: Compiled, inputs: Mapping[str, np.ndarray], timings: list[list[Timing]] | None = None
-    ) -> list[np.ndarray]:
+    def run(self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
         """Given `timings`, one list for each device, the call runs op by op and extends them."""
-        compiled.check_ids(inputs)
-        replies, results = self._dispatcher.call(lambda: self._run(compiled, inputs, timings is not None))
-        for collected, reply in zip(timings or (), replies, strict=False):
-            collected += reply.timings
-        self.device_seconds = max(reply.feed_seconds + reply.compute_seconds for reply in replies)
-        return results
+        return self._finish(compiled, inputs, None, timings)
+
+    def run_each(self, calls: Iterable[tuple[Compiled, Arrays]]) -> Iterator[list[np.ndarray]]:
+        """In order. Where that keeps more devices or links busy, several are under way at once."""
+        started: deque[tuple[Compiled, Arrays, Flight | Outcome | None]] = deque()
+        for compiled, inputs in calls:
+            compiled.check_ids(inputs)
+            flight = None
+            if all(each for _, _, each in started):
+                with contextlib.suppress(GroupLost):  # it is tried again in its turn
+                    flight = self._take_off(compiled, inputs, False, self._dispatcher.deadline())
+            started.append((compiled, inputs, flight))
+            while started and (len(started) > len(self._allowance.names) or not isinstance(started[0][2], Flight)):
+                yield self._finish(*started.popleft(), None)
+        while started:
+            yield self._finish(*started.popleft(), None)
 
     def sleep(self, for_good: bool = False) -> None:
         """Free the weights until the next call."""
@@ -111,46 +132,99 @@ class ShardedModel:
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
 
-    def _choose_ratios(self, graph: Graph) -> tuple[float, ...]:
-        group, ratios = self._dispatcher.group(), self._allowance.ratios
-        work = Counter[Case]()
-        for (name, role), value in graph.weights.items():
-            if role in (Role.MATMUL, Role.FILTER):
-                work[case_of(self.types[name])] += math.prod(value.shape)
-        # Equal hardware gets equal shares: a noisy measurement would only unbalance it.
-        if ratios is None and +work and len(set(group.hardware)) > 1:
-            named = dict(zip(group.hardware, group.names, strict=True))
-            speeds = {
-                hardware: group.ask(name, "speed", dict(+work), self.residence.options)
-                for hardware, name in named.items()
-            }
-            ratios = tuple(speeds[hardware] for hardware in group.hardware)
+    def _finish(
+        self, compiled: Compiled, inputs: Arrays, begun: Flight | Outcome | None, timings: list[list[Timing]] | None
+    ) -> list[np.ndarray]:
+        if begun is None:
+            compiled.check_ids(inputs)
+        earlier = [begun] if begun else []
 
-        plan_for, equal = functools.partial(self.sharding.try_plan, graph), (1.0,) * len(group.names)
-        return fit(plan_for, ratios or equal, self.residence.limits(group), adjustable=self._allowance.ratios is None)
+        def attempt(deadline: float) -> Outcome:
+            flight = earlier.pop() if earlier else self._take_off(compiled, inputs, timings is not None, deadline)
+            return flight.land(deadline) if isinstance(flight, Flight) else flight
 
-    def _run(
-        self, compiled: Compiled, inputs: Mapping[str, np.ndarray], profile: bool
-    ) -> tuple[list[Reply], list[np.ndarray]]:
-        plan, group = compiled.plan, self._dispatcher.group()
-        self.residence.load(group, plan)
-        resident, epoch = self.residence.programs, group.next_epoch()
-        is_new = compiled.number not in resident
-        resident[compiled.number] = None
-        resident.move_to_end(compiled.number)
-        forget = [resident.popitem(last=False)[0] for _ in range(len(resident) - CACHED_PROGRAMS)]
-        calls, segment = [], group.segment
-        sizes = [program.output_bytes if segment else 0 for program in plan.programs]
-        for rank, (actor, share) in enumerate(zip(group.actors, shares(plan, inputs, segment), strict=True)):
-            program = plan.programs[rank] if is_new else None
-            request = Request(
-                self.residence.number, compiled.number, share, program, forget, epoch, profile, sizes[rank]
+        replies, results = self._persist(attempt)
+        for rank, reply in replies.items() if timings else ():
+            timings[rank] += reply.timings  # type: ignore[index]
+        self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
+        self._dispatcher.account(replies)
+        return results
+
+    def _take_off(self, compiled: Compiled, inputs: Arrays, profile: bool, deadline: float) -> Flight | Outcome:
+        def job(group: ActorGroup, current: Compiled) -> Flight | Outcome:
+            flight = Flight(group, self.residence, current.number, current.plan, inputs, profile)
+            return flight.land(deadline) if flight.must_land_at_once else flight
+
+        return self._with_plan(compiled, deadline, job)
+
+    def _persist(self, attempt: Callable[[float], T]) -> T:
+        """Try again on new actors when a device is lost, within the mesh's retries and timeout."""
+        deadline = self._dispatcher.deadline()
+        for _ in range(self._dispatcher.settings.retries):
+            try:
+                return attempt(deadline)
+            except GroupLost as lost:
+                warnings.warn(f"{lost.cause}; starting the devices again", stacklevel=1)
+        return attempt(deadline)
+
+    def _with_plan(
+        self,
+        compiled: Compiled,
+        deadline: float,
+        job: Callable[[ActorGroup, Compiled], T],
+        progress: Progress | None = None,
+    ) -> T:
+        """Run `job` on the dispatcher's thread, with the weights loaded and a plan for the devices that there are."""
+
+        def loaded() -> T:
+            group = self._dispatcher.group()
+            if group.members != self._members or compiled.sharding is not self.sharding:
+                raise _DevicesChanged
+            self.residence.load(group, compiled.plan, progress)
+            return job(group, compiled)
+
+        while True:
+            try:
+                return self._dispatcher.call(loaded, deadline)
+            except _DevicesChanged:
+                with self._planning:
+                    if compiled.sharding is self.sharding:
+                        self._settle(self.typical or compiled.graph, deadline)
+                    traced = compiled.graph, compiled.returned
+                    compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
+
+    def _settle(self, graph: Graph, deadline: float) -> None:
+        def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
+            return Sharding(policy, self.types, self._input_names, grid)
+
+        def job() -> tuple[Sharding, tuple[int, ...]]:
+            group = self._dispatcher.group()
+            allowance = self._allowance.only(group.members)
+            rest = (remake, graph, self.types, group, allowance, self.residence.limits(group), self.residence.options)
+            if allowance is self._allowance:
+                return settle(
+                    Sharding(self._policy, self.types, self._input_names, allowance.grid, self._pinned)
+                    if self._members
+                    else self.sharding,
+                    *rest,
+                ), group.members
+            try:
+                with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
+                    return settle(remake(self._policy, allowance.grid), *rest), group.members
+                return settle(remake("auto", allowance.grid), *rest), group.members
+            except GroupLost:
+                raise
+            except DeviceError as error:
+                raise DeviceError(
+                    f"only {len(group.names)} of {len(self._allowance.names)} devices are left, and {error}"
+                ) from None
+
+        before = self._members
+        self.sharding, self._members = self._dispatcher.call(job, deadline)
+        self._compiled.clear()
+        if (before or len(self._members) < len(self._allowance.names)) and before != self._members:
+            have, wanted = len(self._members), len(self._allowance.names)
+            state = "all the devices are back" if have == wanted else f"only {have} of the {wanted} devices are left"
+            warnings.warn(
+                f"{state}, so the model is planned again: {self.sharding.preset or 'by its policy'}", stacklevel=1
             )
-            calls.append(actor.run.remote(wrap(request, share.values())))
-        replies = list(map(unwrap, group.wait(calls, collective=True)))
-        # Assembled on this thread, because the next request overwrites the outboxes.
-        returned = [
-            program.view_outputs(segment.outbox(rank, size)) if segment and size else reply.results
-            for rank, (program, size, reply) in enumerate(zip(plan.programs, sizes, replies, strict=True))
-        ]
-        return replies, plan.assemble(returned)

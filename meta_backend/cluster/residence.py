@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from meta_backend.cluster.allowance import Allowance
+from meta_backend.cluster.delivery import Delivery
 from meta_backend.cluster.group import ActorGroup
 from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.probe import case_of, check_pin
@@ -54,19 +55,20 @@ class Residence:
             self._weights, self._loans = None, {}
         if group and group.alive:
             group.held.pop(self.number, None)
-            group.wait([actor.unload.remote(self.number) for actor in group.actors])
+            group.on_all("unload", self.number)
 
     def limits(self, group: ActorGroup) -> list[Limit]:
         """The budgets, less what other models hold, and the memory that is free now."""
-        ranks, free = range(len(group.names)), group.wait([actor.free_bytes.remote() for actor in group.actors])
+        ranks, free, kinds = range(len(group.names)), group.on_all("free_bytes"), group.kinds
         lenders = {loan.owner.number for loan in self._loans.values()}
         others = [held for number, held in group.held.items() if number not in lenders]
-        limits = self._allowance.limits([sum(held[rank] for held in others) for rank in ranks])
-        for name in dict.fromkeys(group.names):
-            sharers = [rank for rank in ranks if group.names[rank] == name]
+        limits = self._allowance.only(group.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        for first in dict.fromkeys(kinds):
+            name, sharers = group.names[first], [rank for rank in ranks if kinds[rank] == first]
             headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)
             lent = sum(group.held[number][rank] for number in lenders & group.held.keys() for rank in sharers)
-            limits.append(Limit(f"{name} (free memory)", sharers, free[sharers[0]] + lent - headroom))
+            label = group.label(first) if group.spans_hosts else name
+            limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom))
         return limits
 
     def load(self, group: ActorGroup, plan: Plan, progress: Progress | None = None) -> None:
@@ -93,6 +95,8 @@ class Residence:
         """A weight that is on the devices already, in the same parts and the same layout."""
         if not (loan := self._loans.get(key[0])) or loan.owner.options != self.options or loan.owner._weights is None:
             return None
+        if len(loan.plan.programs) != len(plan.programs):
+            return None
         ((name, role),) = loan.plan.programs[0].weights
         if role is not key[1] or any(
             plan.block(r, key[0]) != loan.plan.block(r, name) for r in range(len(group.names))
@@ -107,16 +111,18 @@ class Residence:
     ) -> None:  # fmt: skip
         def parts(rank: int, batch: list[WeightKey]) -> dict[WeightKey, Loadable | Borrowed]:
             held = [key for key in batch if plan.programs[rank].weights[key].nbytes]
-            return {key: borrowed.get(key) or block_of(weights[key[0]], plan.block(rank, key[0])) for key in held}
+            return {
+                key: borrowed.get(key) or delivery.to(rank, block_of(weights[key[0]], plan.block(rank, key[0])))
+                for key in held
+            }
 
         sizes = {key: sum(program.weights[key].nbytes for program in plan.programs) for key in keys}
         # The whole weight decides the case, so that a split cannot change the arithmetic.
         cases = {key: case_of(weights[key[0]].type) for key in keys if key[1] is Role.MATMUL}
         total, done = sum(sizes.values()), 0
         progress("choosing kernels", done, total)
-        rankings = {
-            name: group.ask(name, "rank_kernels", set(cases.values()), self.options) for name in set(group.names)
-        }
+        delivery, kinds = Delivery(group, (weights[name] for name, _ in keys)), group.kinds
+        rankings = {first: group.ask(first, "rank_kernels", set(cases.values()), self.options) for first in set(kinds)}
         check_pin(rankings.values(), self.options)
         self.kernels |= {(order[0], case.type) for found in rankings.values() for case, order in found.items()}
 
@@ -125,8 +131,8 @@ class Residence:
             batch.append(key)
             if sum(map(sizes.__getitem__, batch)) >= _LOAD_BATCH_BYTES * len(group.actors) or key is keys[-1]:
                 progress("loading", done, total)
-                kernels = [{key: rankings[name][cases[key]] for key in batch if key in cases} for name in group.names]
+                kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
                 actors = enumerate(group.actors)
-                group.wait([actor.load.remote(self.number, parts(r, batch), kernels[r]) for r, actor in actors])
+                group.wait({r: actor.load.remote(self.number, parts(r, batch), kernels[r]) for r, actor in actors})
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)

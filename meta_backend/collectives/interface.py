@@ -19,3 +19,13 @@ class Communicator(Protocol):
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         """A function that runs `step` between two ggml tensors. An empty source has none."""
+
+
+class HostCommunicator(Communicator, Protocol):
+    """One that works on host memory, through which a GPU's can go."""
+
+    def prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """As `prepare`, between two addresses, which may be the same."""
+
+    def meet(self, size: int = 0) -> None:
+        """Wait for every member to be at the same step of the same request."""

@@ -1,4 +1,4 @@
-"""The memory that the processes of one group share: its actors, and a driver on the same host."""
+"""The memory that a mesh's processes on one host share: its actors, and the driver if it is there."""
 
 import contextlib
 import mmap
@@ -12,13 +12,11 @@ import numpy as np
 
 # The file is sparse, so only what is written takes memory, and a region never has to move.
 _REGION_BYTES = 1 << 36
-MOST_AXES = 3
-_LANES = 1 + MOST_AXES
-_SHARED_REGIONS, _REGIONS_PER_RANK = _LANES + 1, 2 * _LANES + 1
+_REGIONS = 1 << 19
 
 
 @contextlib.contextmanager
-def new_segment(ranks: int) -> Iterator[str]:
+def new_segment() -> Iterator[str]:
     """A path to open it by, for the duration. On Linux it never has a name, so no crash can leave it behind."""
     with contextlib.ExitStack() as cleanup:
         if hasattr(os, "memfd_create"):
@@ -28,7 +26,7 @@ def new_segment(ranks: int) -> Iterator[str]:
             descriptor, path = tempfile.mkstemp(prefix="meta-backend-")
             cleanup.callback(os.unlink, path)
         cleanup.callback(os.close, descriptor)
-        os.ftruncate(descriptor, (_SHARED_REGIONS + _REGIONS_PER_RANK * ranks) * _REGION_BYTES)
+        os.ftruncate(descriptor, _REGIONS * _REGION_BYTES)
         yield path
 
 
@@ -43,19 +41,22 @@ class Segment:
 
     def headers(self, lane: int, nbytes: int) -> mmap.mmap:
         """Each of the groups that a rank is in has a lane of its own."""
-        return self._region(lane, nbytes)
+        return self._region(self._first_of(lane), nbytes)
 
     def slot(self, lane: int, rank: int, turn: int, nbytes: int) -> mmap.mmap:
         """One of the two that a rank has for a group's collectives."""
-        return self._region(_SHARED_REGIONS + _REGIONS_PER_RANK * rank + 1 + 2 * lane + turn, nbytes)
+        return self._region(self._first_of(lane) + 1 + 2 * rank + turn, nbytes)
 
     def inbox(self, nbytes: int) -> np.ndarray:
         """At least `nbytes`, in which the driver leaves a request's inputs for all."""
-        return np.frombuffer(self._region(_LANES, nbytes), np.uint8)
+        return np.frombuffer(self._region(0, nbytes), np.uint8)
 
     def outbox(self, rank: int, nbytes: int) -> np.ndarray:
         """At least `nbytes`, in which a rank leaves its results for the driver."""
-        return np.frombuffer(self._region(_SHARED_REGIONS + _REGIONS_PER_RANK * rank, nbytes), np.uint8)
+        return np.frombuffer(self._region(1 + rank, nbytes), np.uint8)
+
+    def _first_of(self, lane: int) -> int:
+        return 1 + self.ranks + lane * (1 + 2 * self.ranks)
 
     def _region(self, index: int, nbytes: int) -> mmap.mmap:
         mappings = self._mappings[index]

@@ -58,27 +58,39 @@ def _address(mapping: mmap.mmap) -> int:
 
 
 class SharedMemoryCommunicator:
-    """For the ranks of `group`, which are evenly spaced; by default for all."""
+    """For the ranks of `group`; by default for all. Of a step's larger group, it leaves the others' parts out."""
 
     def __init__(
-        self, segment: Segment, rank: int, timeout: float, combiner: Combiner, group: Group = (), lane: int = 0
+        self,
+        segment: Segment,
+        rank: int,
+        timeout: float,
+        combiner: Combiner,
+        group: Group = (),
+        lane: int = 0,
+        only_sends: bool = False,
     ) -> None:
         self._segment, self._group, self._lane = segment, group or tuple(range(segment.ranks)), lane
         self._rank, self._member = rank, self._group.index(rank)
         self._timeout, self._combiner = timeout, combiner
         self._headers = segment.headers(lane, segment.ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
+        self._only_sends = only_sends
+        # Evenly spaced counters take one wait.
         spacing = self._group[:2][-1] - self._group[0]
-        self._peer_counters = self._counters + self._group[0] * _HEADER_BYTES, len(self._group), spacing * _HEADER_BYTES
+        is_even = self._group == tuple(self._group[0] + at * spacing for at in range(len(self._group)))
+        self._waits = [(self._group, spacing)] if is_even else [((peer,), 0) for peer in self._group]
         self._prepared: weakref.WeakValueDictionary[Hashable, Callable[[], None]] = weakref.WeakValueDictionary()
         self._posted = self._epoch = self._sequence = 0
 
     def begin(self, epoch: int) -> None:
         self._epoch, self._sequence = epoch, 0
-        if self._posted % 2:  # programs are laid out for starting in the first slots
+        if self._posted % 2 and not self._only_sends:  # programs are laid out for starting in the first slots
             self.meet()
 
     def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
+        if step.kind == "send":
+            return None, None
         slots = self._slots(step, index % 2)
         if step.kind != "all_gather":
             return slots[self._member], None
@@ -90,10 +102,10 @@ class SharedMemoryCommunicator:
 
     def prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         """The same between two addresses."""
-        if step.group != self._group:
+        if not set(self._group) <= set(step.group):
             raise DeviceError(f"a collective over ranks {step.group} reached the group {self._group}")
         # Layers repeat their exchanges at the same few addresses.
-        key = (step.kind, step.whole.shape, step.split, source, result)
+        key = (step.kind, step.group, step.whole.shape, step.split, source, result)
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
 
     def _slots(self, step: Collective, turn: int) -> list[int]:
@@ -118,7 +130,13 @@ class SharedMemoryCommunicator:
         self, step: Collective, slots: list[int], source: int, result: int
     ) -> tuple[list[CombinePiece], list[CombinePiece]]:
         """What to write before the ranks meet, and what after."""
-        size, runs = step.whole.nbytes, list(_runs(step, self._member))
+        size, runs = step.whole.nbytes, list(_runs(step, step.group.index(self._rank)))
+        if step.kind == "send":
+            return (
+                ([], [_piece(result, slots[:1], 1, size)])
+                if self._member
+                else ([_piece(slots[0], [source], 1, size)], [])
+            )
         if step.kind == "all_gather":
             parts = [
                 _piece(slots[0] + r.in_whole, [source + r.in_part], r.rows, r.width, r.whole_row, r.part_row)
@@ -137,9 +155,10 @@ class SharedMemoryCommunicator:
         self._posted, self._sequence = (self._posted + 1) % (1 << 32), self._sequence + 1
         _TAG.pack_into(self._headers, self._rank * _HEADER_BYTES + tag_at, *tag)
         library().mb_post(self._counters + self._rank * _HEADER_BYTES, self._posted)
-        late = library().mb_wait(*self._peer_counters, self._posted, self._timeout)
-        if late >= 0:
-            raise DeviceError(f"device {self._group[late]} did not join a collective within {self._timeout:g} s")
+        for peers, spacing in self._waits:
+            counters = self._counters + peers[0] * _HEADER_BYTES, len(peers), spacing * _HEADER_BYTES
+            if (late := library().mb_wait(*counters, self._posted, self._timeout)) >= 0:
+                raise DeviceError(f"device {peers[late]} did not join a collective within {self._timeout:g} s")
         for peer in self._group:
             if (theirs := _TAG.unpack_from(self._headers, peer * _HEADER_BYTES + tag_at)) != tag:
                 raise DeviceError(f"device {peer} is out of step: at (request, step, bytes) {theirs}, not {tag}")

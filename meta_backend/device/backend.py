@@ -76,12 +76,15 @@ class Backend:
 
     def place(self, graph: Pointer) -> None:
         """Give a graph's tensors addresses in the arena. Programs run one at a time, so they share it."""
-        before = gg.gallocr_get_buffer_size(self._allocator, 0)
+        before = self.arena_bytes()
         if not (gg.gallocr_reserve(self._allocator, graph) and gg.gallocr_alloc_graph(self._allocator, graph)):
             self.release_arena()
             raise DeviceError("out of memory for the activations; use a smaller batch or shorter inputs")
-        if gg.gallocr_get_buffer_size(self._allocator, 0) != before:
+        if self.arena_bytes() != before:
             self.arena_version += 1
+
+    def arena_bytes(self) -> int:
+        return gg.gallocr_get_buffer_size(self._allocator, 0)
 
     def release_arena(self) -> None:
         gg.gallocr_free(self._allocator)

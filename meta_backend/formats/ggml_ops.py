@@ -193,17 +193,19 @@ class Translator:
             (result, filters, images), (s0, s1, p0, p1, d0, d1, is_2d) = self._unfolded[unfold], unfold.unpack("7i")
             if self._memory.whole(unfold) is not result or not all(map(is_whole, (patches, matrix, unfold.sources[0]))):
                 continue
-            settings = ((s1, s0), (p1, p0), (d1, d0)) if is_2d else ((1, s0), (0, p0), (1, d0))
+            stride, padding, dilation = ((s1, s0), (p1, p0), (d1, d0)) if is_2d else ((1, s0), (0, p0), (1, d0))
             out, depth = len(filters), math.prod(filters.shape[1:])
             if slot == 0 and patches.ne[2:] == (1, 1) and matrix.shape == (1, 1, out, depth):
-                return ops.conv2d(images, filters, None, *settings).swapaxes(0, 1)
+                return ops.conv2d(images, filters, None, stride, padding, dilation).swapaxes(0, 1)
             if (
                 slot == 1
                 and filters.shape[1] == 1
                 and matrix.shape == (1, out, 1, depth)
                 and patches.shape[:2] == (len(images) / out, out)
             ):
-                return ops.conv2d(images.reshape(-1, out, *images.shape[2:]), filters, None, *settings, out)
+                return ops.conv2d(
+                    images.reshape(-1, out, *images.shape[2:]), filters, None, stride, padding, dilation, out
+                )
         return None
 
     def _op_conv_2d(self, node: GgmlTensor) -> Tensor:

@@ -22,6 +22,14 @@ def _needs(plan: Plan) -> list[int]:
     return [held + p.peak_activation_bytes() for held, p in zip(plan.weight_bytes(), plan.programs, strict=True)]
 
 
+def shares_by_memory(limits: Sequence[Limit], devices: int) -> tuple[float, ...]:
+    """Each device's tightest limit. Equal, if one has none."""
+    least = [
+        min((max(x.nbytes, 1) / len(x.ranks) for x in limits if rank in x.ranks), default=0) for rank in range(devices)
+    ]
+    return tuple(least) if all(least) else (1.0,) * devices
+
+
 def fit(
     plan_for: Callable[[Sequence[float]], Plan],
     ratios: Sequence[float],

@@ -22,23 +22,27 @@ SCATTER_MIN_DEVICES = 3
 SCATTER_MIN_BYTES = 256 * 1024
 
 
-def make_plan(graph: Graph, placements: Mapping[str, Placement], members: int) -> Plan:
-    """Partition `graph` along the first axis of the device grid."""
+def make_plan(graph: Graph, placements: Mapping[str, Placement], members: int, may_scatter: bool = True) -> Plan:
+    """Partition `graph` along the first axis of the device grid. Scattering a sum pays only within a host."""
     whole = Program(graph.inputs, graph.weights, [Compute(graph.nodes)], dict(enumerate(graph.outputs)))
-    (plan,) = _divide([whole], [placements], members)
+    (plan,) = _divide([whole], [placements], members, may_scatter)
     return plan
 
 
-def add_axis(plan: Plan, placements: Callable[[Program], Mapping[str, Placement]], members: int) -> Plan:
+def add_axis(
+    plan: Plan, placements: Callable[[Program], Mapping[str, Placement]], members: int, may_scatter: bool
+) -> Plan:
     """Turn each device of `plan` into a group of `members`."""
-    inner = _divide(plan.programs, list(map(placements, plan.programs)), members)
+    inner = _divide(plan.programs, list(map(placements, plan.programs)), members, may_scatter)
     programs = [program for each in inner for program in each.programs]
     return Plan(plan.group, plan.placements, programs, plan.outputs, [*plan.inner, inner])
 
 
-def _divide(programs: Sequence[Program], placements: Sequence[Mapping[str, Placement]], members: int) -> list[Plan]:
+def _divide(
+    programs: Sequence[Program], placements: Sequence[Mapping[str, Placement]], members: int, may_scatter: bool
+) -> list[Plan]:
     planners = [
-        _Planner(program, placed, tuple(range(rank * members, (rank + 1) * members)))
+        _Planner(program, placed, tuple(range(rank * members, (rank + 1) * members)), may_scatter)
         for rank, (program, placed) in enumerate(zip(programs, placements, strict=True))
     ]
 
@@ -51,9 +55,9 @@ def _divide(programs: Sequence[Program], placements: Sequence[Mapping[str, Place
 
 
 class _Planner(Resharder):
-    def __init__(self, source: Program, placements: Mapping[str, Placement], group: Group) -> None:
+    def __init__(self, source: Program, placements: Mapping[str, Placement], group: Group, may_scatter: bool) -> None:
         super().__init__(group)
-        self.source, self.placements = source, placements
+        self.source, self.placements, self.may_scatter = source, placements, may_scatter
         self.origins: dict[Value, str] = {}
         """The weight or input whose placement each value's follows from."""
         for name, value in source.inputs.items():
@@ -94,9 +98,10 @@ class _Planner(Resharder):
         if step.source.nbytes:
             sources = self.parts(step.source, placement, Reason(step.kind, origin))
         else:
-            sources = self.add_form(step.source, placement)
+            sources = self.add_form(step.source, MIRRORED if step.kind == "send" else placement)
         self.labels[step.result], self.origins[step.result] = step.label, origin
-        for member, result in enumerate(self.add_form(step.result, placement)):
+        is_sender = step.kind == "send" and step.source.nbytes
+        for member, result in enumerate(self.add_form(step.result, MIRRORED if is_sender else placement)):
             group = tuple(rank * len(self.group) + member for rank in step.group)
             part = dataclasses.replace(step, group=group, source=sources[member], result=result)
             if part.whole.nbytes:
@@ -158,7 +163,7 @@ class _Planner(Resharder):
         yield repeated(node)
 
     def _scatter(self, value: Value) -> Split | None:
-        members = len(self.group)
+        members = len(self.group) * self.may_scatter
         if members < SCATTER_MIN_DEVICES or value.nbytes < SCATTER_MIN_BYTES or value.shape[:1] < (members,):
             return None
         return Split(0, (even_sizes(value.shape[0], members),))

@@ -12,12 +12,13 @@ from meta_backend.errors import PolicyError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Value
 from meta_backend.sharding.grain import Dimension, Family, find_families, share_out, snap
-from meta_backend.sharding.placement import MIRRORED, Placement, Split
+from meta_backend.sharding.layers import make_layers_plan
+from meta_backend.sharding.placement import MIRRORED, Overlapping, Placement, Split
 from meta_backend.sharding.plan_summary import disagreements
 from meta_backend.sharding.planner import add_axis, make_plan
 from meta_backend.sharding.policy_forms import Answer, Answers, spread
 from meta_backend.sharding.policy_forms import Policy as Policy
-from meta_backend.sharding.presets import choose_preset, input_splits, tensor_splits
+from meta_backend.sharding.presets import GOALS, choose_preset, input_splits, tensor_splits
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.split_state import Choice, SplitRequest, block_along
 from meta_backend.sharding.windows import can_split_time, make_time_plan
@@ -42,6 +43,7 @@ class Sharding:
         self.reason = ""
         self.ratios: Sequence[float] = (1.0,) * math.prod(self._grid)
         """The shares of each split that gives neither sizes nor ratios."""
+        self.hosts: Sequence[int] = (0,) * len(self.ratios)
         self._weights, self._pinned = weights, set(pinned or ())
         self._answers = Answers(policy, weights, input_names, self._grid, pinned or {})
         self._presets = self._answers.presets
@@ -57,6 +59,11 @@ class Sharding:
     def preset(self) -> str | None:
         """None unless every axis has one."""
         return ",".join(filter(None, self._presets)) if all(self._presets) else None
+
+    @property
+    def goal(self) -> str | None:
+        """What `auto` is to choose for, if the whole policy is that."""
+        return None if self._answers.by_axis or self._pinned else GOALS.get(self._presets[0] or "")
 
     def plan(self, graph: Graph, repeatable: bool = False) -> Plan:
         """If `repeatable`, the `time` preset leaves all to the first device, so that their number changes no bit."""
@@ -96,19 +103,26 @@ class Sharding:
                 plan = make_time_plan(graph, shares)
                 by_axis.append(plan.placements)
                 continue
+            if preset == "layers" and can_split_time(graph):
+                fixed = {name: self._fixed[0, name] for name, _ in graph.weights if (0, name) in self._fixed}
+                plan = make_layers_plan(graph, shares, {n: p for n, p in fixed.items() if isinstance(p, Overlapping)})
+                by_axis.append(plan.placements)
+                continue
+            hosts = np.reshape(self.hosts, axes)
+            is_local = bool((hosts == hosts.take([0], axis)).all())
             chosen = {name: each[axis] for name, each in choices.items()} | input_splits(preset, graph)
             if preset == "tensor" and (new := chosen.keys() - graph.inputs.keys() - self._pinned):
                 chosen |= {name: cut for name, cut in tensor_splits(graph, families()).items() if name in new}
             placed = {name: self._fixed[axis, name] for name, _ in graph.weights if name not in chosen}
             by_axis.append(placed := placed | _with_sizes(chosen, types, graph, families, shares))
             if axis == 0:
-                plan = make_plan(graph, placed, size)
+                plan = make_plan(graph, placed, size, is_local)
             else:
-                plan = add_axis(plan, functools.partial(self._nested, placed, types, graph, families), size)
+                plan = add_axis(plan, functools.partial(self._nested, placed, types, graph, families), size, is_local)
         return plan, by_axis
 
     def _preset_of(self, axis: int, graph: Graph, members: int) -> str | None:
-        if axis < len(self._presets) and self._presets[axis] == "auto":
+        if axis < len(self._presets) and self._presets[axis] in GOALS:
             self._presets[axis], self.reason = choose_preset(graph, members, can_use_time=axis == 0)
         return self._presets[axis] if axis < len(self._presets) else None
 

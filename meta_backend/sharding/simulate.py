@@ -40,6 +40,8 @@ def _exchange(offers: list[Offer]) -> list[np.ndarray]:
     (step, _), sources, members = offers[0], [source for _, source in offers], range(len(offers))
     if len({(each.kind, each.whole.shape, each.split) for each, _ in offers}) > 1:
         raise ValueError(f"devices {step.group} met at different collectives")
+    if step.kind == "send":
+        return [sources[1], sources[0]]
     if step.split is None:
         return [np.asarray(np.sum(sources, axis=0))] * len(offers)
     if step.kind == "reduce_scatter":

@@ -108,15 +108,17 @@ class PackedCall:
     inputs: dict[str, np.ndarray]
 
 
-def pack(ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None) -> Iterator[PackedCall]:
-    """Join the first `lengths` rows of each sequence end to end.
+def pack(
+    ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None, most_rows: int
+) -> Iterator[PackedCall]:
+    """Join the first `lengths` rows of each sequence end to end, in calls of one sequence or `most_rows`.
 
     `keys` marks the rows to attend to, and `pooled` gives the one that stands for each sequence.
     """
     first = 0
     while first < len(lengths):
         stop, rows = first + 1, lengths[first]
-        while stop < len(lengths) and (rows := rows + lengths[stop]) <= ROWS_PER_CALL:
+        while stop < len(lengths) and (rows := rows + lengths[stop]) <= most_rows:
             stop += 1
         taken = np.arange(ids.shape[1]) < np.array(lengths[first:stop])[:, None]
         key_mask = np.where(keys[first:stop][taken], np.float32(0), np.float32(-np.inf))

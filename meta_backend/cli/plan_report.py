@@ -1,0 +1,193 @@
+"""What `meta-backend plan` finds, as the data of its JSON."""
+
+import argparse
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from meta_backend.cluster.allowance import Allowance
+from meta_backend.cluster.devices import is_auto, parse_devices, parse_wishes
+from meta_backend.device.backend import ggml_supports
+from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.device.probe import work_of
+from meta_backend.errors import InputError
+from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.graph.dtypes import Shape, TensorType, has_decoder
+from meta_backend.graph.ir import Graph, Role
+from meta_backend.native.gpus import usable_gpus
+from meta_backend.sharding.auto import Candidate, choose, is_worth_choosing
+from meta_backend.sharding.capacity import Limit, fit, shares_by_memory
+from meta_backend.sharding.cost import predict
+from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
+from meta_backend.sharding.placement import Overlapping, Placement, Split
+from meta_backend.sharding.plan_summary import disagreements
+from meta_backend.sharding.policy import Policy, Sharding
+from meta_backend.sharding.program import Plan, Program
+from meta_backend.tasks.codec_recipe import CodecRecipe
+from meta_backend.tasks.opening import open_model
+from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.stages import Stages
+from meta_backend.tasks.token_batch import check_length
+from meta_backend.tasks.voice_recipe import VoiceRecipe
+
+_MOST_PROMPTS = 4096
+
+
+class _Work(NamedTuple):
+    """`graph` has all the tensors, and `typical` is what gets timed. Audio models have no `tokens`."""
+
+    graph: Graph
+    typical: Graph
+    types: Mapping[str, TensorType]
+    input_names: Collection[str]
+    plan: Callable[[Sharding, Sequence[float]], Plan]
+    tokens: int | None = None
+    batch: int = 1
+
+
+def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
+    choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
+    recipe = EncoderRecipe(checkpoint, **choices)
+    tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
+    check_length(tokens, "--tokens", recipe.architecture.max_tokens)
+    batch = arguments.batch or (recipe.typical_batch if arguments.policy == "auto:throughput" else 1)
+    graph, _ = recipe.trace([tokens] * batch)
+    return _Work(graph, graph, recipe.types, recipe.input_names, lambda s, r: s.try_plan(graph, r), tokens, batch)
+
+
+def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
+    for name in ("layers", "quantize", "tokens", "batch"):
+        if getattr(arguments, name) is not None:
+            raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
+    types = {name: weight.type for name, weight in recipe.weights.items()}
+    stages = Stages(described := recipe.stages(names), types)
+    return _Work(stages.graph, described["sound"].graph(types), types, recipe.input_names, stages.try_plan)
+
+
+def _setting(
+    arguments: argparse.Namespace, work_for: Callable[[Sequence[str]], _Work]
+) -> tuple[_Work, Allowance, Hardware, list[Limit]]:
+    if arguments.measure or arguments.address:
+        if arguments.hardware:
+            raise InputError("--hardware describes devices instead of measuring them; leave out one or the other")
+        from meta_backend.cli.mesh import start_mesh
+
+        with start_mesh(arguments) as mesh:
+            work = work_for(mesh.devices)
+            return work, mesh._allowance, *mesh._survey(work_of(work.typical, work.types), KernelOptions())
+    if arguments.hardware:
+        if not is_auto(arguments.devices):
+            raise InputError("--hardware lists the devices itself; leave out --devices")
+        hardware, memory = read_hardware_file(arguments.hardware)
+    else:
+        hosts = [wish.host for wish in parse_wishes(arguments.devices)]
+        hardware = assumed(parse_devices(arguments.devices), list(map(list(dict.fromkeys(hosts)).index, hosts)))
+        memory = None
+    allowance = Allowance.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
+    return work_for(hardware.names), allowance, hardware, allowance.limits([0] * len(hardware.names))
+
+
+def _settled(
+    policy: Policy, work: _Work, allowance: Allowance, hardware: Hardware, limits: list[Limit]
+) -> tuple[Sharding, list[Candidate], Candidate]:
+    def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
+        return Sharding(policy, work.types, work.input_names, grid)
+
+    sharding, ratios = remake(policy, allowance.grid), allowance.ratios
+    if sharding.goal and is_worth_choosing(work.typical, hardware.hosts):
+        return choose(work.typical, remake, hardware, limits, allowance.grid, ratios, sharding.goal)
+    sharding.hosts = hardware.hosts
+    if not ratios:
+        is_by_memory = (sharding.preset or "").startswith("layers")
+        ratios = (
+            shares_by_memory(limits, len(hardware.names)) if is_by_memory else tuple(s.flops for s in hardware.speeds)
+        )
+    sharding.ratios = fit(functools.partial(work.plan, sharding), ratios, limits, adjustable=not allowance.ratios)
+    only = Candidate(
+        sharding.preset or "the policy", predict(sharding.try_plan(work.typical, sharding.ratios), hardware)
+    )
+    return sharding, [only], only
+
+
+def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
+    if arguments.batch is not None and not 1 <= arguments.batch <= _MOST_PROMPTS:
+        raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
+    parse_wishes(arguments.devices)  # refused before anything is downloaded
+    found = open_model(arguments.model, arguments.component, headers_only=True)
+
+    def work_for(names: Sequence[str]) -> _Work:
+        return (
+            _encoding(found, arguments, names)
+            if isinstance(found, Checkpoint)
+            else _making_audio(found, arguments, names)
+        )
+
+    work, allowance, hardware, limits = _setting(arguments, work_for)
+    sharding, candidates, winner = _settled(arguments.policy, work, allowance, hardware, limits)
+    plan, graph = work.plan(sharding, sharding.ratios), work.graph
+
+    tensors = []
+    for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
+        first, *others = (_described(each.placements[name], value.shape) for each, _ in plan.along_axes(0))
+        entry = {"name": name, "type": work.types.get(name, value).dtype.name, "shape": value.shape, **first}
+        tensors.append(entry | {"further_axes": others} if others else entry)
+    given = arguments.policy if isinstance(arguments.policy, str) else ",".join(arguments.policy)
+    report = {
+        "version": 1,
+        "model": arguments.model,
+        "policy": sharding.preset or given,
+        "grid": plan.grid,
+        "warnings": [] if sharding.preset else disagreements(plan),
+        "reason": sharding.reason or None,
+        "tokens": work.tokens,
+        "batch": work.batch,
+        "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
+        "tensors": tensors,
+        "devices": [
+            {"rank": rank, "name": name, "host": hardware.hosts[rank], "weight_bytes": weights}
+            | {"activation_bytes": program.peak_activation_bytes(), "on_cpu": _left_to_the_cpu(name, program)}
+            for rank, (name, weights, program) in enumerate(
+                zip(hardware.names, plan.weight_bytes(), plan.programs, strict=True)
+            )
+        ],
+        "collectives": [
+            {"kind": step.kind, "after": step.label, "bytes": step.whole.nbytes, "group": step.group}
+            for step in plan.collectives
+        ],
+        "prediction": {
+            "hardware": hardware.source,
+            "gflops": [speed.flops / 1e9 for speed in hardware.speeds],
+            "links": [{"hosts": pair, **link._asdict()} for pair, link in hardware.links.items() if len(set(pair)) > 1],
+            "candidates": [{"name": each.name, "chosen": each is winner} | _times(each) for each in candidates],
+        },
+    }
+    return report, plan
+
+
+def _times(candidate: Candidate) -> dict[str, Any]:
+    if not candidate.prediction:
+        return {"problem": candidate.problem}
+    return {key: getattr(candidate.prediction, key) for key in ("seconds", "period", "compute", "transfer")}
+
+
+def _described(placement: Placement, shape: Shape) -> dict[str, Any]:
+    if not isinstance(placement, Split | Overlapping):
+        return {"placement": "mirrored"}
+    if isinstance(placement, Overlapping) and set(placement.sizes()) <= {0, shape[0]}:
+        return {"placement": "whole", "devices": tuple(at for at, size in enumerate(placement.sizes()) if size)}
+    return {"placement": type(placement).__name__.lower(), "dim": placement.dim, "sizes": placement.sizes()}
+
+
+def _left_to_the_cpu(name: str, program: Program) -> list[str]:
+    """The weights whose op a GPU lacks. Only for CUDA is that known without having the GPU."""
+    held = [
+        (weight, role, part)
+        for (weight, role), part in program.weights.items()
+        if part.nbytes and role is not Role.DENSE
+    ]
+    if name.startswith("cuda"):
+        return [weight for weight, role, part in held if role is Role.TABLE and not has_decoder(part.dtype)]
+    gpu = None if name == "cpu" else next((g for g in usable_gpus() if g.name == name), None)
+    return [
+        w for w, role, part in held if gpu and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
+    ]

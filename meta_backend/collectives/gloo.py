@@ -1,0 +1,88 @@
+"""Gloo over TCP, through xoscar's binding, which needs no torch. It holds the GIL while it waits."""
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+from collections.abc import Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, Protocol
+
+from meta_backend.errors import DeviceError
+
+CONNECT_SECONDS = 30.0
+
+
+class Store(Protocol):
+    """Where the members leave their addresses for each other."""
+
+    def put(self, key: str, value: bytes) -> None: ...
+    def wait_for(self, key: str) -> bytes: ...
+
+
+@functools.cache
+def _binding() -> Any:
+    """Loaded by itself: its package would bring pandas into every actor."""
+    package = importlib.util.find_spec("xoscar")
+    folders = [str(Path(package.origin).with_name("collective"))] if package and package.origin else []
+    spec = importlib.machinery.PathFinder.find_spec("xoscar_pygloo", folders)
+    if not (spec and spec.loader):
+        raise DeviceError("devices on several hosts need Gloo; run `pip install meta-backend[cluster]` on every host")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+@functools.cache
+def _device(address: str) -> Any:
+    return _binding().transport.tcp.CreateDevice(_binding().transport.tcp.attr(address))
+
+
+class _StoreAdapter:
+    def __init__(self, store: Store) -> None:
+        self.set_tcp, self.get_tcp = store.put, store.wait_for
+
+    def wait(self, keys: list[str]) -> None:
+        for key in keys:
+            self.get_tcp(key)
+
+
+@contextlib.contextmanager
+def _reaching_peers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise PeerLost(f"another host stopped or cannot be reached ({str(error).rpartition('] ')[2]})") from None
+
+
+class PeerLost(DeviceError):
+    """The fault lies with another device, or with the way to it."""
+
+
+class GlooGroup:
+    """Operations with different tags never meet."""
+
+    def __init__(self, member: int, members: int, address: str, store: Store, timeout: float) -> None:
+        self._gloo = gloo = _binding()
+        self._context = gloo.rendezvous.Context(member, members)
+        self._context.setTimeout(timedelta(seconds=CONNECT_SECONDS))
+        with _reaching_peers():
+            self._context.connectFullMesh(gloo.rendezvous.CustomStore(_StoreAdapter(store)), _device(address))
+        self._context.setTimeout(timedelta(seconds=min(timeout, 1e6)))
+
+    def all_reduce(self, source: int, result: int, floats: int, tag: int) -> None:
+        """Each piece is summed by one member and copied to the others, so all get the same bits."""
+        with _reaching_peers():
+            self._gloo.allreduce(self._context, source, result, floats, self._gloo.glooFloat32, tag=tag)
+
+    def all_gather(self, source: int, result: int, bytes_each: int, tag: int) -> None:
+        with _reaching_peers():
+            self._gloo.allgather(self._context, source, result, bytes_each, self._gloo.glooUint8, tag)
+
+    def send(self, source: int, nbytes: int, peer: int, tag: int) -> None:
+        with _reaching_peers():
+            self._gloo.send(self._context, source, nbytes, self._gloo.glooUint8, peer, tag)
+
+    def receive(self, result: int, nbytes: int, peer: int, tag: int) -> None:
+        with _reaching_peers():
+            self._gloo.recv(self._context, result, nbytes, self._gloo.glooUint8, peer, tag)

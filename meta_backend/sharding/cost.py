@@ -1,0 +1,93 @@
+"""Predicts a plan's time by walking every device's program with a clock."""
+
+import itertools
+from collections import Counter
+from collections.abc import Generator
+from typing import NamedTuple
+
+from meta_backend.graph.flops import flops_of
+from meta_backend.graph.ir import Node
+from meta_backend.sharding.hardware import Hardware, Speed
+from meta_backend.sharding.placement import Group
+from meta_backend.sharding.program import Collective, Plan, in_lockstep
+
+# Of the F32 matmul's speed. Toom-Cook spares conv1d nearly half of its products.
+_EFFICIENCY = {"attention": 0.7, "conv1d": 1.25, "conv2d": 0.8, "matmul": 0.95}
+_FREE = ("reshape", "constant", "rows")
+
+
+class Prediction(NamedTuple):
+    seconds: float
+    """For one call."""
+    period: float
+    """Between results, when calls keep coming."""
+    compute: float
+    """On the busiest device."""
+    transfer: float
+    """In collectives, on the device that spends most on them, and bringing the results back."""
+    finishes: list[float]
+
+
+def _node_seconds(node: Node, speed: Speed) -> float:
+    if node.op in _FREE:
+        return 0
+    if node.op == "linear":
+        return max(flops_of(node) / speed.flops, node.inputs[1].nbytes / speed.bytes_per_second)
+    if node.op in _EFFICIENCY:
+        return flops_of(node) / speed.f32_flops / _EFFICIENCY[node.op]
+    read = node.output.nbytes if node.op == "embedding" else sum(value.nbytes for value in node.inputs)
+    return (read + node.output.nbytes) / speed.bytes_per_second
+
+
+def _collective_seconds(step: Collective, hardware: Hardware) -> float:
+    members, nbytes = Counter(hardware.hosts[rank] for rank in step.group), step.whole.nbytes
+    (fullest, most), hosts, seconds = members.most_common(1)[0], len(members), 0.0
+    if most > 1:
+        link = hardware.link(fullest, fullest)
+        copies = most / 2 if step.kind == "all_reduce" else 0.6
+        seconds += link.seconds + nbytes * (copies + 0.6 * (hosts > 1)) / link.bytes_per_second
+    if hosts > 1:
+        links = [hardware.link(*pair) for pair in itertools.combinations(members, 2)]
+        crossing = 1 if step.kind == "send" else (hosts - 1) / hosts * (1 if step.kind == "all_gather" else 2)
+        seconds += (hosts - 1) * max(link.seconds for link in links)
+        seconds += nbytes * crossing / min(link.bytes_per_second for link in links)
+    return seconds
+
+
+def predict(plan: Plan, hardware: Hardware) -> Prediction:
+    ranks, on_host = range(len(plan.programs)), Counter(hardware.hosts)
+    clocks, compute, moving = ([0.0 for _ in ranks] for _ in range(3))
+
+    def walk(rank: int) -> Generator[tuple[Group, float], float, None]:
+        program, host = plan.programs[rank], hardware.hosts[rank]
+        clocks[rank] = (
+            sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
+        )
+        for step in program.steps:
+            if isinstance(step, Collective):
+                seconds, here = _collective_seconds(step, hardware), sum(hardware.hosts[r] == host for r in step.group)
+                if plan.inner and here < len(step.group):  # the groups beside it use the same link
+                    seconds *= on_host[host] / here
+                clocks[rank] = (yield step.group, clocks[rank]) + seconds
+                moving[rank] += seconds
+            else:
+                seconds = sum(_node_seconds(node, hardware.speeds[rank]) for node in step.nodes)
+                clocks[rank] += seconds
+                compute[rank] += seconds
+
+    in_lockstep(list(map(walk, ranks)), lambda arrivals: [max(arrivals)] * len(arrivals))
+
+    # Results share the driver's link, or its memory bus, in the order that they are ready.
+    slowest = min(link.bytes_per_second for link in hardware.to_driver.values())
+    finishes, free_at, returning = list(clocks), [0.0, 0.0], [0.0, 0.0]
+    for rank in sorted(ranks, key=clocks.__getitem__):
+        link = hardware.to_driver[hardware.hosts[rank]]
+        if nbytes := plan.programs[rank].output_bytes:
+            is_far, seconds = link.bytes_per_second < 2 * slowest, nbytes / link.bytes_per_second
+            finishes[rank] = free_at[is_far] = max(clocks[rank], free_at[is_far]) + seconds
+            returning[is_far] += seconds
+    call = max(hardware.to_driver[hardware.hosts[r]].seconds for r in ranks if plan.programs[r].steps or not r)
+    back = max(returning)
+    busiest = max(map(sum, zip(compute, moving, strict=True))) if plan.is_pipeline else max(clocks)
+    period = max(busiest, back) + call if plan.is_pipeline or len(on_host) > 1 else max(finishes) + call
+    return Prediction(max(finishes) + call, period, max(compute), max(moving) + back, finishes)

@@ -1,0 +1,123 @@
+"""What the cost model knows of devices and links: measured, assumed, or described in a file."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+
+import pydantic
+
+from meta_backend.errors import InputError
+from meta_backend.sharding.split_state import describe_invalid
+
+
+class Link(NamedTuple):
+    """An all-reduce between its two ends takes `seconds + nbytes / bytes_per_second`."""
+
+    seconds: float
+    bytes_per_second: float
+
+
+class Speed(NamedTuple):
+    flops: float
+    """Per second, in matmuls by the model's weights."""
+    f32_flops: float
+    bytes_per_second: float
+    """Read and written by element-wise ops."""
+
+
+@dataclass(frozen=True)
+class Hardware:
+    source: Literal["measured", "assumed", "described"]
+    names: Sequence[str]
+    hosts: Sequence[int]
+    speeds: Sequence[Speed]
+    links: Mapping[tuple[int, int], Link]
+    """By pairs of hosts in rising order. A host paired with itself stands for the link between its devices."""
+    to_driver: Mapping[int, Link]
+    """For each host: a call, and its inputs or results."""
+
+    def link(self, first: int, second: int) -> Link:
+        return self.links[min(first, second), max(first, second)]
+
+
+_WITHIN_A_HOST, _LOCAL_CALL, _GIGABIT = Link(20e-6, 4e9), Link(1.5e-3, 4e9), Link(0.5e-3, 118e6)
+_ASSUMED_CORE, _ASSUMED_GPU = Speed(100e9, 80e9, 15e9), Speed(50e12, 15e12, 500e9)
+
+
+def _joined(
+    source: Literal["assumed", "described"],
+    names: Sequence[str],
+    hosts: Sequence[int],
+    speeds: Sequence[Speed],
+    between: Link,
+) -> Hardware:
+    """The driver is on the first host."""
+    every = sorted(set(hosts))
+    links = {(a, b): _WITHIN_A_HOST if a == b else between for a in every for b in every if a <= b}
+    far = Link(_LOCAL_CALL.seconds + between.seconds, between.bytes_per_second)
+    return Hardware(source, names, hosts, speeds, links, {host: far if host else _LOCAL_CALL for host in every})
+
+
+def assumed(names: Sequence[str], hosts: Sequence[int]) -> Hardware:
+    """A core for each CPU device, a middling GPU for the others, and gigabit Ethernet between hosts."""
+    return _joined("assumed", names, hosts, [_ASSUMED_CORE if n == "cpu" else _ASSUMED_GPU for n in names], _GIGABIT)
+
+
+_Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
+_Count = Annotated[int, pydantic.Field(ge=1, le=256)]
+
+
+class _Device(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cpu", "cuda", "vulkan", "rocm", "metal"]
+    count: _Count = 1
+    gflops: _Positive
+    f32_gflops: _Positive | None = None
+    memory: pydantic.ByteSize | None = None
+    memory_gb_per_second: _Positive | None = None
+
+
+class _Host(pydantic.BaseModel, extra="forbid"):
+    count: _Count = 1
+    devices: list[_Device] = pydantic.Field(min_length=1)
+
+
+class _Network(pydantic.BaseModel, extra="forbid"):
+    gbit_per_second: _Positive = 1
+    latency_ms: _Positive = 0.25
+
+
+class _File(pydantic.BaseModel, extra="forbid"):
+    version: Literal[1]
+    hosts: list[_Host] = pydantic.Field(min_length=1)
+    network: _Network = _Network()
+
+
+def read_hardware_file(path: str | os.PathLike[str]) -> tuple[Hardware, list[int | None]]:
+    """The hardware, and each device's memory."""
+    try:
+        file = _File.model_validate(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except pydantic.ValidationError as error:
+        raise InputError(f"the hardware file {path} is invalid: {describe_invalid(error)}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the hardware file {path} as UTF-8 TOML: {error}") from None
+    each_host = (host for host in file.hosts for _ in range(host.count))
+    found = [(at, d) for at, host in enumerate(each_host) for d in host.devices for _ in range(d.count)]
+
+    def speed(device: _Device) -> Speed:
+        usual = _ASSUMED_CORE if device.kind == "cpu" else _ASSUMED_GPU
+        f32 = device.f32_gflops or device.gflops * usual.f32_flops / usual.flops
+        return Speed(
+            device.gflops * 1e9, f32 * 1e9, (device.memory_gb_per_second or usual.bytes_per_second / 1e9) * 1e9
+        )
+
+    # Headers take about a twentieth of the wire, and an all-reduce crosses it twice.
+    between = Link(2e-3 * file.network.latency_ms, file.network.gbit_per_second * _GIGABIT.bytes_per_second)
+    names = [
+        d.kind if d.kind == "cpu" else f"{d.kind}:{[e.kind for _, e in found[:n]].count(d.kind)}"
+        for n, (_, d) in enumerate(found)
+    ]
+    hardware = _joined("described", names, [at for at, _ in found], [speed(d) for _, d in found], between)
+    return hardware, [d.memory for _, d in found]
