@@ -2,15 +2,15 @@
 
 import ctypes
 import platform
-import sys
 
 import gguf
 import numpy as np
 import pytest
 from ggml_graphs import F16, F32, GRAPHS, I32, Q8_0, Builder, any_split, check_graph, ggml, read, write
-from support import ROOT, finish_gguf, relative_error
+from support import finish_gguf, relative_error
 
 import meta_backend as mb
+from benchmarks.contenders.ggml_meta import meta_backend_of
 
 MIRRORED = {"axis": 10}
 
@@ -150,9 +150,6 @@ def test_only_a_graph_is_taken(meshes):
 )
 @pytest.mark.parametrize("axes", [(10, 10), (1, 0), (10, 1)])
 def test_one_split_function_gives_the_same_on_ggmls_own_meta_backend(meshes, axes):
-    sys.path.insert(0, str(ROOT))
-    from benchmarks.contenders.ggml_meta import meta_backend_of
-
     def split_fn(info, devices):
         axis = dict(zip([(32, 96), (96, 32)], axes, strict=True)).get(tuple(info.ne[:2]), 10)
         return mb.SplitState(axis=axis, ne=[] if axis == 10 else [info.ne[axis] // devices] * devices)

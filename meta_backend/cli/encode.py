@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"wrote {output}: hidden states of shape {main_type.shape}")
         _, sample = next(job.batches())
         if arguments.profile:
-            timings: list[list[Timing]] = [[] for _ in devices]
+            timings: list[list[Timing]] = [[] for _ in mesh.devices]
             encoder._encode(sample, *request, timings)
             print_profile(timings)
             trace = output.with_suffix(".trace.json")

@@ -15,7 +15,8 @@ from meta_backend.cluster import watcher
 from meta_backend.errors import DeviceError
 
 ray.cloudpickle.register_pickle_by_value(watcher)
-_Watcher: Any = ray.remote(num_cpus=0, enable_task_events=False)(watcher.Watcher)
+_OPTIONS: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+_Watcher: Any = ray.remote(**_OPTIONS)(watcher.Watcher)
 _ours = functools.cache(watcher.installed)
 _ANSWER_SECONDS, _FIRST_ANSWER_SECONDS = 3.0, 20.0
 

@@ -87,13 +87,18 @@ def _check_same_cluster(address: str) -> None:
 
 
 def _join(address: str) -> None:
+    own: dict[str, Any] = {}
     if endpoint := _endpoint(address):
-        try:
-            socket.create_connection(endpoint, _CONNECT_SECONDS).close()  # Ray would keep trying for minutes
+        try:  # Ray would keep trying for minutes
+            with socket.create_connection(endpoint, _CONNECT_SECONDS) as connection:
+                ours = connection.getsockname()[0]
         except OSError as error:
             raise DeviceError(f"nothing answers at {address} ({error}); start the head, or check its port") from None
+        if "://" not in address and not ipaddress.ip_address(ours).is_loopback:
+            own = {"_node_ip_address": ours}  # or Ray takes the interface that leads to the internet
     try:
-        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        with mock.patch.object(worker, "listen_error_messages", _skip):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         advice = "if it has token auth, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN as on its nodes"

@@ -81,7 +81,7 @@ def pack(bundles: Sequence[Bundle], allowed: Sequence[Sequence[str]], free: Mapp
         # Those that can go nowhere else first.
         for at in sorted(range(len(bundles)), key=lambda at: len(allowed[at])):
             if at not in placed and host in allowed[at] and all(room[k] >= v - 1e-6 for k, v in bundles[at].items()):
-                room.subtract(bundles[at])  # type: ignore[arg-type]
+                room.subtract(bundles[at])
                 taken.append(at)
         return taken
 

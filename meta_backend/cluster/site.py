@@ -65,14 +65,15 @@ class Site:
         if self._borrowed:
             return Lease(self._borrowed, False, everyone, claims_in(self._borrowed.bundle_specs, self.wishes))
         # The wait goes on across calls that give up sooner.
-        self._short_since = self._short_since or time.monotonic()
+        began = time.monotonic()
+        self._short_since = self._short_since or began
         if not self.is_shared:
             self._check_hosts_exist(live_hosts())
         reservation, asked = reserve(self.wishes, not uses_users_ray(), *[self._cpus] * self.is_shared), None
         try:
             while not self._abandoned():
-                waited = time.monotonic() - self._short_since
-                is_over = waited > max(self._wait, _PATIENCE_SECONDS)
+                waited = time.monotonic() - began
+                is_over = waited > max(self._short_since + self._wait - began, _PATIENCE_SECONDS)
                 if asked and not is_over and asked.wait(_POLL_SECONDS):
                     lease, asked = self._in_order(asked, reservation), None
                 elif not self.is_shared and not is_over:

@@ -62,7 +62,7 @@ def _from_the_hub(path: Path) -> Path | None:
 def find_copy(original: Original) -> Copy | None:
     is_here = os.path.isfile(original.path) and os.access(original.path, os.R_OK)
     path = original.path if is_here else _from_the_hub(original.path)
-    return path and Copy(path, file_stamp(path), digest(path, file_stamp(path)))
+    return Copy(path, file_stamp(path), digest(path, file_stamp(path))) if path else None
 
 
 def _parts(weight: Any) -> Iterator[tuple[str, Any]]:

@@ -66,7 +66,8 @@ def _options(usual: str, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[
     for axes in _two_axes(hardware, grid):
         size = f"{axes[0]} x {axes[1]}"
         if len(set(hardware.hosts)) == axes[0]:
-            for presets in [("layers", inner) for inner in within] or [("time",)]:
+            on_one_host: list[tuple[str, ...]] = [("layers", inner) for inner in within]
+            for presets in on_one_host or [("time",)]:
                 yield _Option(
                     f"{presets[-1]} on the first host alone", presets, axes if within else row, range(axes[1])
                 )

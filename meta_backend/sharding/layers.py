@@ -31,7 +31,7 @@ def _last_uses(graph: Graph) -> dict[Value, int]:
 def _cuts(graph: Graph, ratios: Sequence[float]) -> list[int]:
     """For each stage but the first, the node at which it starts."""
     roles, last_uses = {value: role for (_, role), value in graph.weights.items()}, _last_uses(graph)
-    places, layer, held, live = [], None, 0, 0
+    places, layer, held, live = list[tuple[int, int, int]](), None, 0, 0
     for at, node in enumerate(graph.nodes):
         for weight in (value for value in node.inputs if value in roles and value.shape):
             if layer != (layer := (match[0] if (match := _LAYER.match(weight.name)) else weight.name)):
