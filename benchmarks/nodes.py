@@ -47,7 +47,7 @@ class Node:
 
     def actors(self):
         found = []
-        for process in self.processes():
+        for process in self.processes() if self.process.poll() is None else ():
             with contextlib.suppress(psutil.Error):
                 found += [process] * "".join(process.cmdline()[:1]).startswith("ray::DeviceActor")
         return found
@@ -134,7 +134,7 @@ class Network:
 
 
 def _be_a_node(address, cpus):
-    from ray._private import node, parameter
+    from ray._private import node, parameter, services
 
     signal.alarm(_START_SECONDS)
     options = {"gcs_server_port": PORT, "no_monitor": True} if address == HEAD else {"gcs_address": ADDRESS}
@@ -143,7 +143,10 @@ def _be_a_node(address, cpus):
         include_log_monitor=False, **options,
     )  # fmt: skip
     # Even when it is off, the dashboard's process would start and look for cloud metadata addresses.
-    with mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None):
+    with (
+        mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+        mock.patch.object(services, "node_ip_address_from_perspective", lambda *args: address),
+    ):
         started = node.Node(params, head=address == HEAD, shutdown_at_exit=False, spawn_reaper=False)
     signal.alarm(0)
     print(flush=True)

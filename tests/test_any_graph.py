@@ -15,7 +15,7 @@ from meta_backend.sharding import planner
 from meta_backend.sharding.simulate import simulate
 
 GRIDS = [1, 2, 3, 4, 5, 6, 7, (2, 2), (2, 3), (3, 2), (1, 3), (2, 1, 3)]
-PRESETS = ["tensor", "batch", "rows", "time"]
+PRESETS = ["tensor", "batch", "rows", "time", "layers"]
 
 
 def seeded(examples):
@@ -27,7 +27,7 @@ def policy_for(program, grid, random):
         return program.policy
     if isinstance(grid, int):
         return random.choice(PRESETS)
-    return tuple(random.choice(PRESETS if axis == 0 else PRESETS[:-1]) for axis in range(len(grid)))
+    return tuple(random.choice(PRESETS if axis == 0 else PRESETS[:-2]) for axis in range(len(grid)))
 
 
 def check(results, program):

@@ -292,9 +292,9 @@ def test_what_a_gpu_cannot_do_runs_on_the_cpu():
 @needing("cuda")
 def test_two_actors_use_nccl_hold_half_each_sleep_and_survive_a_kill():
     weight, x = np.ones((8192, 8192), np.float32), np.ones((4, 8192), np.float32)
-    with mb.Mesh("cuda:0,cuda:0") as mesh:
+    with mb.Mesh("cuda:0,cuda:0", retries=0) as mesh:
         run = mesh.compile(lambda w, x: mb.ops.linear(x, w["w"]), {"w": weight}, mb.split(1))
-        assert mesh._dispatcher.group().transport == "NCCL"
+        assert list(mesh._dispatcher.group().transports.values()) == ["NCCL"]
         assert (run(x) == 8192).all()
         awake, _ = ggml.device_memory(CARDS["cuda:0"].handle)
         run.sleep()
@@ -313,7 +313,7 @@ def test_two_actors_use_nccl_hold_half_each_sleep_and_survive_a_kill():
 def test_the_users_ray_assigns_gpus_and_too_many_are_refused():
     script = f"""
 import numpy as np, pytest, ray, meta_backend as mb
-from meta_backend.cluster import group, local_ray
+from meta_backend.cluster import local_ray
 with pytest.raises(mb.DeviceError, match="needs {len(CARDS) + 1} visible GPUs, but there are {len(CARDS)}"):
     mb.Mesh("{len(CARDS) + 1}xcuda")
 with local_ray._quiet_environment():
@@ -321,9 +321,8 @@ with local_ray._quiet_environment():
     with mb.Mesh("cuda:0,cpu") as mesh:
         assert mesh.compile(lambda w, x: x + x, {{}})(np.ones(2)).tolist() == [2, 2]
         assert ray.available_resources().get("GPU", 0) == {len(CARDS) - 1}
-    group._PLACEMENT_SECONDS = 1
-    with pytest.raises(mb.DeviceError, match="on {len(CARDS) + 1} GPUs"):
-        mb.Mesh("{len(CARDS) + 1}xcuda")
+    with pytest.raises(mb.DeviceError, match="and {len(CARDS) + 1} GPUs"):
+        mb.Mesh("{len(CARDS) + 1}xcuda", wait=1)
     ray.shutdown()
 """
     done = run_python("-c", script)

@@ -46,6 +46,11 @@ def test_the_last_mesh_stops_ray_and_leaves_no_setting_behind():
         assert not ray.is_initialized()
         assert not [name for name in os.environ if name.startswith("RAY_") and name not in before]
         assert not psutil.wait_procs(psutil.Process().children(recursive=True), 10)[1]
+        import pytest, socket
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            with pytest.raises(mb.DeviceError, match="nothing answers at 127.0.0.1"):
+                mb.Mesh("cpu", address=f"127.0.0.1:{unused.getsockname()[1]}")
         with mb.Mesh("auto") as again:
             use(again)
     """)

@@ -60,6 +60,22 @@ def test_a_killed_actor_is_named_within_5_s_and_the_next_call_recovers(own, vict
     assert relative_error(run(W), W @ W.T) < 1e-5
 
 
+def test_a_call_runs_again_when_an_actor_is_lost_and_ends_at_its_deadline():
+    with mb.Mesh("2xcpu", threads=1) as mesh:
+        run = mesh.compile(matmul, {"w": W}, {"w": mb.split(1)})
+        run(W)
+        os.kill(mesh._pids()[1], signal.SIGKILL)
+        with pytest.warns(UserWarning, match=r"device 1 \(cpu, pid \d+\) died.*starting the devices again"):
+            assert relative_error(run(W), W @ W.T) < 1e-5
+        assert [usage.memory_bytes >= W.nbytes / 2 and usage.compute_seconds > 0 for usage in mesh._usage()] == [
+            True
+        ] * 2
+        mesh._dispatcher.settings = mesh._dispatcher.settings._replace(timeout=1)
+        os.kill(mesh._pids()[1], signal.SIGSTOP)
+        with pytest.raises(mb.DeviceError, match=r"device 1 .* missed the call's deadline"):
+            run(W)
+
+
 def test_a_stopped_actor_is_named_and_its_peers_are_released(own):
     mesh, run = own
     pids = mesh._pids()
@@ -97,6 +113,9 @@ def test_a_mesh_that_nothing_refers_to_stops():
         ({"devices": 2}, "devices is 2"),
         ({"threads": 0}, "threads is 0"),
         ({"timeout": -1}, "timeout is -1"),
+        ({"wait": "long"}, "wait is 'long'"),
+        ({"retries": -1}, "retries is -1"),
+        ({"address": 6379}, "address is 6379"),
     ],
 )
 def test_bad_arguments(arguments, message):

@@ -173,6 +173,7 @@ class ActorGroup:
         If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
         """
         limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
+        lateness = f"took over {limit:g} s to start" if starting else f"missed the call's deadline {TIMEOUT_NOTE}"
         deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
         while True:
             try:
@@ -189,9 +190,7 @@ class ActorGroup:
             if time.monotonic() > deadline:
                 _, pending = ray.wait(references, num_returns=len(references), timeout=0)
                 late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
-                raise self._fail(
-                    f"{late} took over {limit:g} s {'to start' if starting else TIMEOUT_NOTE}", is_final=True
-                )
+                raise self._fail(f"{late} {lateness}", is_final=True)
             # A process that is still starting cannot answer a ping.
             watch = watch or vigil.Vigil(self, self._site.watchers, pings=not starting)
             if trouble := watch.trouble():

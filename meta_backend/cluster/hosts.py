@@ -60,6 +60,7 @@ class Watchers:
 
     def __init__(self) -> None:
         self._actors: dict[str, Any] = {}
+        self._started: set[str] = set()
         self._unanswered: dict[str, Any] = {}
 
     def on(self, host: str) -> Any:
@@ -71,6 +72,7 @@ class Watchers:
     def suspect(self, host: str) -> None:
         """Ray takes a minute to notice a cut link. Until the host answers again, it is not to be used."""
         if host not in self._unanswered:
+            self.forget(host)  # after lost calls, an actor can hold back later ones for long
             self._unanswered[host] = self.on(host).installed.remote()
 
     def silent(self) -> set[str]:
@@ -83,14 +85,14 @@ class Watchers:
     def all_answer(self, hosts: Collection[Host], abandoned: Callable[[], bool]) -> bool:
         """Raises if one has other versions than the driver."""
         others = [host for host in hosts if host.id != drivers_host()]
-        is_first = any(host.id not in self._actors for host in others)
+        is_first = any(host.id not in self._started for host in others)
         deadline = time.monotonic() + (_FIRST_ANSWER_SECONDS if is_first else _ANSWER_SECONDS)
         calls, answered = [self.on(host.id).installed.remote() for host in others], True
         for host, call in zip(others, calls, strict=True):
             while not (done := ray.wait([call], timeout=0.25)[0]) and time.monotonic() < deadline and not abandoned():
                 pass
             if not done:
-                self._unanswered[host.id] = call
+                self.suspect(host.id)
             if not done or (theirs := self._answer(host.id, call)) is None:
                 answered = False
             elif different := [name for name, version in _ours().items() if theirs.get(name) != version]:
@@ -103,15 +105,19 @@ class Watchers:
 
     def _answer(self, host: str, call: Any) -> dict[str, str] | None:
         try:
-            return ray.get(call, timeout=_ANSWER_SECONDS)
+            answer = ray.get(call, timeout=_ANSWER_SECONDS)
+            self._started.add(host)
+            return answer
         except RayError:  # the watcher died, or its host did
             self.forget(host)
             return None
 
     def forget(self, host: str) -> None:
-        self._actors.pop(host, None)
-
-    def close(self) -> None:
-        for actor in self._actors.values() if ray.is_initialized() else ():
+        self._started.discard(host)
+        if (actor := self._actors.pop(host, None)) and ray.is_initialized():
             with contextlib.suppress(RayError, ValueError):
                 ray.kill(actor)
+
+    def close(self) -> None:
+        for host in list(self._actors):
+            self.forget(host)

@@ -17,7 +17,7 @@ from unittest import mock
 
 import psutil
 import ray
-from ray._private import node, ray_constants, worker
+from ray._private import node, ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
@@ -87,18 +87,21 @@ def _check_same_cluster(address: str) -> None:
 
 
 def _join(address: str) -> None:
-    own: dict[str, Any] = {}
+    find_own = services.node_ip_address_from_perspective
     if endpoint := _endpoint(address):
         try:  # Ray would keep trying for minutes
             with socket.create_connection(endpoint, _CONNECT_SECONDS) as connection:
                 ours = connection.getsockname()[0]
         except OSError as error:
             raise DeviceError(f"nothing answers at {address} ({error}); start the head, or check its port") from None
-        if "://" not in address and not ipaddress.ip_address(ours).is_loopback:
-            own = {"_node_ip_address": ours}  # or Ray takes the interface that leads to the internet
+        if not ipaddress.ip_address(ours).is_loopback:
+            find_own = mock.Mock(return_value=ours)  # Ray's would look for a route to the internet
     try:
-        with mock.patch.object(worker, "listen_error_messages", _skip):
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own)
+        with (
+            mock.patch.object(worker, "listen_error_messages", _skip),
+            mock.patch.object(services, "node_ip_address_from_perspective", find_own),
+        ):
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         advice = "if it has token auth, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN as on its nodes"

@@ -41,6 +41,8 @@ class Sharding:
             raise PolicyError(f"{min(clash)!r} names both a weight and an input; rename one")
         self._grid = (grid,) if isinstance(grid, int) else grid
         self.reason = ""
+        self.predicted: float | None = None
+        """Seconds for the typical call, if `auto` chose this by cost."""
         self.ratios: Sequence[float] = (1.0,) * math.prod(self._grid)
         """The shares of each split that gives neither sizes nor ratios."""
         self.hosts: Sequence[int] = (0,) * len(self.ratios)

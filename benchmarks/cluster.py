@@ -1,0 +1,135 @@
+"""Two one-core Ray nodes on shaped links: `auto` beside the fixed policies, and T5-XXL beside one node and llama.cpp."""
+
+import argparse
+import contextlib
+import json
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+import meta_backend as mb
+from benchmarks import nodes
+from benchmarks.files import DEFAULT_FOLDER, ModelFiles
+from benchmarks.machine import cpu_name
+
+SETTINGS = {"unshaped": None, "1 Gbit/s": 1000, "100 Mbit/s": 100, "one at half speed": 1000}
+RPC_PORT = 50052
+
+
+def seconds(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def in_turns(encoders, ids, rounds):
+    for encoder in encoders.values():
+        encoder.encode(input_ids=ids[:2] if len(ids) < 8 else ids[:8])
+    samples = [
+        {name: seconds(lambda e=e: e.encode(input_ids=ids)) for name, e in encoders.items()} for _ in range(rounds)
+    ]
+    return {name: statistics.median(each[name] for each in samples) for name in encoders}
+
+
+@contextlib.contextmanager
+def slowed(core):
+    """A busy process takes half of the core."""
+    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
+        try:
+            yield
+        finally:
+            rival.kill()
+
+
+def choices(network, arguments):
+    path, rng = ModelFiles("flan-t5-base", arguments.work).gguf("Q4_K"), np.random.default_rng(0)
+    print("| Links | Goal | auto chose | Predicted | Measured | tensor | batch | layers | auto / best |")
+    for name in arguments.settings:
+        network.nodes[1].shape(SETTINGS[name])
+        with (
+            slowed(network.cores[1]) if "half" in name else contextlib.nullcontext(),
+            mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1) as mesh,
+        ):
+            fixed = {policy: mb.load(path, mesh, policy) for policy in ("tensor", "batch", "layers")}
+            for goal, prompts, rounds in (("latency", 1, 7), ("throughput", 16, 1)):
+                auto, ids = mb.load(path, mesh, f"auto:{goal}"), rng.integers(32000, size=(prompts, 256))
+                chosen = auto._model.sharding
+                times = in_turns({"auto": auto, **fixed}, ids, rounds)
+                row = [chosen.predicted, *(times[each] for each in ("auto", *fixed))]
+                best = min(times[each] for each in fixed)
+                print(
+                    f"| {name} | {goal} | {chosen.reason.split(', ')[1].partition(' is ')[0]} | {' | '.join(f'{s * 1e3:,.0f}' for s in row)} | {times['auto'] / best:.2f} |",
+                    flush=True,
+                )
+
+
+def llama_rpc(network, folder, path):
+    """Seconds for a 512-token prompt: on the first node alone, and with a server on each. Its layers go in turn."""
+    bench = [folder / "llama-bench", "-m", path, *"-p 512 -n 0 -embd 1 -t 1 -r 2 -o json".split()]  # noqa: SIM905
+    with contextlib.ExitStack() as servers:
+        for node, core in zip(network.nodes, network.cores, strict=False):
+            command = node.inside(
+                "taskset", "-c", core, folder / "ggml-rpc-server", "-H", node.address, "-p", RPC_PORT, "-t", 1
+            )
+            server = servers.enter_context(
+                subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+            )
+            servers.callback(
+                lambda pid=server.pid: [each.kill() for each in (*psutil.Process(pid).children(), psutil.Process(pid))]
+            )
+        time.sleep(2)
+        remote = ["-ngl", "99", "-rpc", ",".join(f"{node.address}:{RPC_PORT}" for node in network.nodes)]
+        for label, options in (("llama.cpp, one node", []), ("llama.cpp over RPC", remote)):
+            printed = subprocess.run([*bench, *options], capture_output=True, timeout=1800, check=True).stdout
+            print(f"{label}: one prompt {json.loads(printed)[0]['avg_ns'] / 1e9:.2f} s", flush=True)
+
+
+def xxl(network, arguments):
+    path, rng = ModelFiles(f"xxl-{arguments.layers}", arguments.work).gguf(arguments.type), np.random.default_rng(0)
+    network.nodes[1].shape(1000)
+    with (
+        mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1) as mesh,
+        mb.Mesh(f"cpu@{nodes.HEAD}", address=nodes.ADDRESS, threads=1) as alone,
+    ):
+        single = mb.load(path, alone)
+        for goal, prompts, rounds in (("latency", 1, 5), ("throughput", 8, 2)):
+            auto = mb.load(path, mesh, f"auto:{goal}")
+            times = in_turns({"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds)
+            print(
+                f"{goal}, {prompts} x 512 tokens: one node {times['one']:.2f} s, two {times['two']:.2f} s, {times['one'] / times['two']:.2f}x ({auto._model.sharding.reason})",
+                flush=True,
+            )
+    if arguments.llama:
+        llama_rpc(network, arguments.llama, path)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=("choices", "xxl"))
+    parser.add_argument("--work", type=Path, default=DEFAULT_FOLDER)
+    parser.add_argument("--settings", nargs="*", default=list(SETTINGS), choices=SETTINGS)
+    parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--type", default="Q4_K")
+    parser.add_argument("--llama", type=Path, help="the bin folder of a llama.cpp built with -DGGML_RPC=ON")
+    arguments = parser.parse_args()
+    is_xxl = arguments.part == "xxl"
+    if os.getpid() != 1:  # while the hub can be reached
+        ModelFiles(f"xxl-{arguments.layers}" if is_xxl else "flan-t5-base", arguments.work).gguf(
+            arguments.type if is_xxl else "Q4_K"
+        )
+    nodes.isolate()
+    print(cpu_name())
+    # The head has room for the mesh that stands for one node too. The two take turns on its core.
+    with nodes.Network(head_cpus=1 + is_xxl) as network:
+        network.add()
+        os.sched_setaffinity(0, network.cores[:1])
+        (xxl if is_xxl else choices)(network, arguments)
+
+
+if __name__ == "__main__":
+    main()
