@@ -1,4 +1,4 @@
-"""Two one-core Ray nodes on shaped links: `auto` beside the fixed policies, and T5-XXL beside one node and llama.cpp."""
+"""Two one-core nodes on shaped links: `auto` beside fixed policies, and T5-XXL beside one node and llama.cpp."""
 
 import argparse
 import contextlib
@@ -62,10 +62,9 @@ def choices(network, arguments):
                 times = in_turns({"auto": auto, **fixed}, ids, rounds)
                 row = [chosen.predicted, *(times[each] for each in ("auto", *fixed))]
                 best = min(times[each] for each in fixed)
-                print(
-                    f"| {name} | {goal} | {chosen.reason.split(', ')[1].partition(' is ')[0]} | {' | '.join(f'{s * 1e3:,.0f}' for s in row)} | {times['auto'] / best:.2f} |",
-                    flush=True,
-                )
+                winner = chosen.reason.split(", ")[1].partition(" is ")[0]
+                cells = [name, goal, winner, *(f"{each * 1e3:,.0f}" for each in row), f"{times['auto'] / best:.2f}"]
+                print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def llama_rpc(network, folder, path):
@@ -100,10 +99,9 @@ def xxl(network, arguments):
         for goal, prompts, rounds in (("latency", 1, 5), ("throughput", 8, 2)):
             auto = mb.load(path, mesh, f"auto:{goal}")
             times = in_turns({"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds)
-            print(
-                f"{goal}, {prompts} x 512 tokens: one node {times['one']:.2f} s, two {times['two']:.2f} s, {times['one'] / times['two']:.2f}x ({auto._model.sharding.reason})",
-                flush=True,
-            )
+            one, two = times.values()
+            print(f"{prompts} x 512 tokens: one node {one:.2f} s, two {two:.2f} s, {one / two:.2f}x")
+            print(f"  {auto._model.sharding.reason}", flush=True)
     if arguments.llama:
         llama_rpc(network, arguments.llama, path)
 

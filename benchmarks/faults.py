@@ -144,10 +144,7 @@ def main():
         network.add()
         for policy in arguments.policies if arguments.requests else ():
             for before, after in zip(*memory_run(network, model, policy, arguments.requests), strict=True):
-                print(
-                    f"{policy}: an actor went from {before / 1e6:.1f} to {after / 1e6:.1f} MB ({after / before - 1:+.1%})",
-                    flush=True,
-                )
+                print(f"{policy}: {before / 1e6:.1f} to {after / 1e6:.1f} MB ({after / before - 1:+.1%})", flush=True)
         if arguments.faults:
             kinds = random.Random(arguments.seed).choices(["kill", "stop", "cut"], [5, 3, 2], k=arguments.faults)
             outcomes, slowest, recoveries, left = fault_run(network, model, kinds, arguments.seed)

@@ -1,4 +1,4 @@
-"""Hypothesis draws graphs, shapes, policies and devices. `META_BACKEND_PLANS=50000` makes it draw more."""
+"""Hypothesis draws graphs, shapes, policies and devices. `META_BACKEND_PLANS` and `META_BACKEND_SEED` draw others."""
 
 import os
 import pickle
@@ -6,7 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from random_programs import RandomProgram
 from support import plan_of
@@ -19,7 +19,8 @@ PRESETS = ["tensor", "batch", "rows", "time", "layers"]
 
 
 def seeded(examples):
-    return settings(max_examples=examples, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+    quiet = settings(max_examples=examples, database=None, deadline=None, suppress_health_check=list(HealthCheck))
+    return lambda test: seed(int(os.environ.get("META_BACKEND_SEED", 0)))(quiet(test))
 
 
 def policy_for(program, grid, random):

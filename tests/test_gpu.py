@@ -8,6 +8,8 @@ import time
 import numpy as np
 import pytest
 from file_forms import save_llama_cpp_decoder
+from ggml_graphs import GRAPHS, any_split, check_graph
+from op_cases import CASES, Case
 from packed_weights import quantized
 from random_programs import RandomProgram
 from random_signals import RandomSignalNetwork
@@ -80,6 +82,57 @@ def test_random_programs(mesh, monkeypatch):
         for _ in range(3):  # launched piece by piece, captured, and replayed
             for found, expected in zip(run(program.x), program.expected, strict=True):
                 np.testing.assert_allclose(found, expected, 1e-4, 1e-4, err_msg=f"seed {seed}")
+
+
+def test_every_op(mesh):
+    for case in map(Case, CASES):
+        for last in (False, True):
+            placements = [mb.split(-1 if last else 0)] * len(case.shapes)
+            run = mesh.compile(*case.program(placements), precision="exact")
+            for _ in range(3):
+                case.check(run(), (mesh, case.shapes, placements))
+
+
+def test_ggml_graphs(mesh):
+    for name in GRAPHS:
+        check_graph(mesh, name, any_split(0))
+
+
+@needing("cuda")
+def test_grids_and_layers_use_nccl(folders):
+    ids, mask = batch()
+    expected = transformers_states(transformers_encoder(folders["float32"]), ids, mask)
+    with mb.Mesh("4xcuda:0", grid=(2, 2)) as mesh:
+        for policy in (("batch", "tensor"), ("layers", "tensor"), "layers", "auto", "auto:throughput"):
+            found = mb.load(folders["float32"], mesh, policy).encode(input_ids=ids, attention_mask=mask)
+            assert relative_error(found.last_hidden_state, expected) < 1e-4, policy
+        assert set(mesh._dispatcher.group().transports.values()) == {"NCCL"}
+
+
+@needing("cuda")
+def test_two_ray_nodes_use_nccl_or_gloo():
+    script = """
+import os, numpy as np, ray, meta_backend as mb
+from unittest import mock
+from ray.cluster_utils import Cluster
+from meta_backend.cluster import local_ray
+with local_ray._quiet_environment(), mock.patch("ray._private.node.Node.start_api_server"):
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER, cluster = False, Cluster()
+    for node in "ab":
+        os.environ["NCCL_HOSTID"] = node  # they share the card
+        cluster.add_node(num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=1 << 28)
+    w = dict(zip("ab", np.random.default_rng(0).standard_normal((2, 64, 64)) / 8))
+    for devices, transports in (("cuda:0@each", {"NCCL"}), ("cuda:0@each,cpu@each", {"Gloo"})):
+        with mb.Mesh(devices, address=cluster.address, ratios=[1] * 2 * devices.count("@")) as mesh:
+            for policy in (mb.split(0), mb.split(1), "layers"):
+                found = mesh.compile(lambda w, x: x @ w["a"].T @ w["b"].T, w, policy)(np.eye(64))
+                assert np.abs(found - w["a"].T @ w["b"].T).max() < 1e-5
+            assert mesh._dispatcher.group().spans_hosts
+            assert transports <= set(mesh._dispatcher.group().transports.values())
+    cluster.shutdown()
+"""
+    done = run_python("-c", script)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize(("dtype", "precision"), [("float32", "default"), ("bfloat16", "exact"), ("float16", "exact")])

@@ -51,8 +51,9 @@ def fit(
             for rank in limit.ranks:
                 # A little more each time, because shares move in whole heads and blocks.
                 shares[rank] *= max(limit.nbytes, 0) / total * (1 - attempt / 200)
-        takers = [rank for rank in range(len(shares)) if rank not in full]
-        takers = takers or [rank for rank in range(len(shares)) if all(rank not in limit.ranks for limit, _ in over)]
+        working = [rank for rank, ratio in enumerate(ratios) if ratio]
+        takers = [rank for rank in working if rank not in full]
+        takers = takers or [rank for rank in working if all(rank not in limit.ranks for limit, _ in over)]
         if not takers:
             break
         spare, weight = 1 - sum(shares), sum(ratios[rank] for rank in takers)

@@ -176,7 +176,7 @@ def test_a_node_with_other_code_is_refused(network, tmp_path):
     # Ahead of an editable install, and of the driver's folders that Ray hands to its workers.
     (tmp_path / "sitecustomize.py").write_text(
         "import sys, types, importlib.machinery as m\n"
-        f"find = lambda name, *_: m.PathFinder.find_spec(name, [{str(tmp_path)!r}]) if name == 'meta_backend' else None\n"
+        f"find = lambda n, *_: m.PathFinder.find_spec(n, [{str(tmp_path)!r}]) if n == 'meta_backend' else None\n"
         "sys.meta_path.insert(0, types.SimpleNamespace(find_spec=find))"
     )
     odd = network.add(environment={"PYTHONPATH": str(tmp_path)})
