@@ -32,6 +32,7 @@ from support import (
 import meta_backend as mb
 from meta_backend.cluster.devices import parse_devices
 from meta_backend.cluster.function import input_types
+from meta_backend.collectives.router import Router
 from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.device.cuda_backend import CudaBackend
 from meta_backend.device.runtime import Request, Runtime
@@ -203,7 +204,7 @@ def activated_convolution(w, x, *, activation, padding, dilation, sums):
 
 @needing("cuda")
 def test_the_fused_convolution_with_every_tile_at_odd_sizes(monkeypatch):
-    runtime, tiles = Runtime(CudaBackend(CpuBackend(1)), None), list(cuda_conv.TILES)
+    runtime, tiles = Runtime(CudaBackend(CpuBackend(1)), Router()), list(cuda_conv.TILES)
     for seed in range(200):
         monkeypatch.setattr(cuda_conv, "best_tile", lambda job, seed=seed: tiles[seed % len(tiles)])
         rng, activation = np.random.default_rng(seed), [None, "elu", "leaky_relu", "snake"][seed % 4]
