@@ -48,7 +48,7 @@ def test_any_plan_gives_numpys_answer(grid, scatter_from_bytes, random):
 
 
 @pytest.mark.parametrize("grid", [1, 2, 3, (2, 2)], ids=str)
-@seeded(int(os.environ.get("META_BACKEND_PLANS", 4000)) // 100)
+@seeded(40)
 @given(st.sampled_from([0, planner.SCATTER_MIN_BYTES]), st.randoms(note_method_calls=False))
 def test_any_plan_gives_numpys_answer_on_actors(meshes, grid, scatter_from_bytes, random):
     program = RandomProgram(random, grid)

@@ -135,9 +135,13 @@ class Translator:
     def _op_rms_norm(self, node: GgmlTensor) -> Tensor:
         return ops.rms_norm(self._source(node), eps=node.unpack("f")[0])
 
-    def _op_group_norm(self, node: GgmlTensor) -> Tensor | None:
-        groups, eps = node.unpack("if")
-        return ops.group_norm(self._source(node), groups, eps=eps) if groups > 0 and node.ne[2] % groups == 0 else None
+    def _op_group_norm(self, node: GgmlTensor) -> Tensor:
+        """The last group may be smaller. ggml's CUDA kernel then disagrees with its CPU's, which this follows."""
+        (groups, eps), x = node.unpack("if"), self._source(node)
+        size = -(-node.ne[2] // max(groups, 1))
+        full, rest = ops.split(x, [node.ne[2] // size * size], 1)
+        normed = ops.group_norm(full, full.shape[1] // size, eps=eps)
+        return ops.concatenate([normed, ops.group_norm(rest, 1, eps=eps)], 1) if rest.size else normed
 
     def _op_get_rows(self, node: GgmlTensor) -> Tensor | None:
         table = node.sources[0]
