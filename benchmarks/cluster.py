@@ -27,9 +27,9 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def in_turns(encoders, ids, rounds):
-    for encoder in encoders.values():
-        encoder.encode(input_ids=ids[:2] if len(ids) < 8 else ids[:8])
+def in_turns(encoders, ids, rounds, warm=True):
+    for encoder in encoders.values() if warm else ():
+        encoder.encode(input_ids=ids)
     samples = [
         {name: seconds(lambda e=e: e.encode(input_ids=ids)) for name, e in encoders.items()} for _ in range(rounds)
     ]
@@ -38,8 +38,8 @@ def in_turns(encoders, ids, rounds):
 
 @contextlib.contextmanager
 def slowed(core):
-    """A busy process takes half of the core."""
-    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
+    """A busy process takes half of the core. It is as nice as Ray's workers."""
+    with subprocess.Popen(["nice", "-15", "taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
         try:
             yield
         finally:
@@ -56,10 +56,15 @@ def choices(network, arguments):
             mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1) as mesh,
         ):
             fixed = {policy: mb.load(path, mesh, policy) for policy in ("tensor", "batch", "layers")}
-            for goal, prompts, rounds in (("latency", 1, 7), ("throughput", 16, 1)):
-                auto, ids = mb.load(path, mesh, f"auto:{goal}"), rng.integers(32000, size=(prompts, 256))
-                chosen = auto._model.sharding
-                times = in_turns({"auto": auto, **fixed}, ids, rounds)
+            for goal in ("latency", "throughput"):
+                encoders = {"auto": mb.load(path, mesh, f"auto:{goal}"), **fixed}
+                chosen, ids = encoders["auto"]._model.sharding, rng.integers(32000, size=(48, 256))
+                if goal == "latency":
+                    times = in_turns(encoders, ids[:1], 7)
+                else:  # for 16 prompts; one that is far behind is timed on 4
+                    times = {each: 4 * took for each, took in in_turns(encoders, ids[:4], 1, warm=False).items()}
+                    close = {each: e for each, e in encoders.items() if times[each] < 2 * times["auto"]}
+                    times |= {each: took / 3 for each, took in in_turns(close, ids, 1, warm=False).items()}
                 row = [chosen.predicted, *(times[each] for each in ("auto", *fixed))]
                 best = min(times[each] for each in fixed)
                 winner = chosen.reason.split(", ")[1].partition(" is ")[0]
@@ -96,9 +101,11 @@ def xxl(network, arguments):
         mb.Mesh(f"cpu@{nodes.HEAD}", address=nodes.ADDRESS, threads=1) as alone,
     ):
         single = mb.load(path, alone)
-        for goal, prompts, rounds in (("latency", 1, 5), ("throughput", 8, 2)):
+        for goal, prompts, rounds in (("latency", 1, 5), ("throughput", 8, 3)):
             auto = mb.load(path, mesh, f"auto:{goal}")
-            times = in_turns({"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds)
+            times = in_turns(
+                {"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds, prompts == 1
+            )
             one, two = times.values()
             print(f"{prompts} x 512 tokens: one node {one:.2f} s, two {two:.2f} s, {one / two:.2f}x")
             print(f"  {auto._model.sharding.reason}", flush=True)

@@ -92,7 +92,5 @@ def _links(group: ActorGroup) -> tuple[dict[tuple[int, int], Link], dict[int, Li
 
 
 def survey(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
-    found = speeds(group, work, options)
-    return Hardware(
-        "measured", group.names, group.hosts, found, *_remembered(group, "links", functools.partial(_links, group))
-    )
+    links = _remembered(group, "links", functools.partial(_links, group))
+    return Hardware("measured", group.names, group.hosts, speeds(group, work, options), *links)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import os
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -35,7 +36,13 @@ def _binding() -> Any:
 
 @functools.cache
 def _device(address: str) -> Any:
-    return _binding().transport.tcp.CreateDevice(_binding().transport.tcp.attr(address))
+    """Its thread spins while ours holds a lock. On one core it must not preempt ours, so it inherits SCHED_BATCH."""
+    with contextlib.ExitStack() as restore:
+        with contextlib.suppress(AttributeError, OSError):
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            restore.callback(os.sched_setscheduler, 0, *before)
+        return _binding().transport.tcp.CreateDevice(_binding().transport.tcp.attr(address))
 
 
 class _StoreAdapter:
