@@ -130,3 +130,9 @@ def test_a_host_gets_a_hub_file_by_its_revision(small):
     inside = Path(*Path(small).parts[-3:], "config.json")
     assert find_copy(Original("/another/home" / inside, (0, 0))).path == Path(small) / "config.json"
     assert find_copy(Original(Path("/another/home/config.json"), (0, 0))) is None
+
+
+def test_a_pipeline_takes_an_empty_batch(meshes):
+    run = meshes(2).compile(lambda w, x: (x @ w["1"].T @ w["2"].T).sum(0), dict.fromkeys("12", np.eye(4)), "layers")
+    for rows in (3, 0):
+        assert run(np.ones((rows, 4))).tolist() == [rows] * 4

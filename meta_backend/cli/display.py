@@ -1,13 +1,10 @@
 """Shared formatting."""
 
-import re
 from collections.abc import Iterable, Sequence
 
 from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
-
-_LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
 
 def size(nbytes: float) -> str:
@@ -26,17 +23,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         console.width = 400
     console.print(table)
     console.print()
-
-
-def layer_pattern(name: str) -> str:
-    return _LAYER_NUMBER.sub("*", name, count=1)
-
-
-def fold(names: Sequence[str]) -> str:
-    """One name for the same tensor of several layers."""
-    if len(set(names)) == 1:
-        return names[0]
-    layers = sorted({int(_LAYER_NUMBER.findall(name)[0]) for name in names})
-    is_range = layers == list(range(layers[0], layers[-1] + 1))
-    numbers = f"{layers[0]}..{layers[-1]}" if is_range else ",".join(map(str, layers))
-    return _LAYER_NUMBER.sub(f"{{{numbers}}}", names[0], count=1)

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meta_backend.cli.display import fold, layer_pattern, print_table, size
+from meta_backend.cli.display import print_table, size
 from meta_backend.cli.plan_report import make_report
 from meta_backend.formats.output_file import check_writable, write_atomically
 from meta_backend.sharding.explanation import Explanation
+from meta_backend.sharding.names import folded, pattern
 
 _SOURCES = {
     "measured": "from the devices and links as measured just now",
@@ -72,7 +73,7 @@ def _print(report: dict[str, Any]) -> None:
     tensors = defaultdict(list)
     for t in report["tensors"]:
         shares = _runs(sorted(t.get("sizes", ()), reverse=True))
-        tensors[layer_pattern(t["name"]), t["type"], t["shape"], t.get("dim"), shares, t.get("devices")].append(t)
+        tensors[pattern(t["name"]), t["type"], t["shape"], t.get("dim"), shares, t.get("devices")].append(t)
     rows = []
     for (_, dtype, shape, dim, shares, holders), same in tensors.items():
         if holders is not None:
@@ -87,7 +88,7 @@ def _print(report: dict[str, Any]) -> None:
             placement += (
                 f"; then split dim {axis['dim']}: {_runs(axis['sizes'])}" if "dim" in axis else "; then mirrored"
             )
-        rows.append((fold([t["name"] for t in same]), dtype, " x ".join(map(str, shape)), placement))
+        rows.append((folded([t["name"] for t in same]), dtype, " x ".join(map(str, shape)), placement))
     print_table(("tensor", "type", "shape", "placement"), rows)
 
     print_table(
@@ -105,13 +106,13 @@ def _print(report: dict[str, Any]) -> None:
 
     for d in report["devices"]:
         if d["on_cpu"]:
-            weights = ", ".join(dict.fromkeys(map(layer_pattern, d["on_cpu"])))
+            weights = ", ".join(dict.fromkeys(map(pattern, d["on_cpu"])))
             print(f"device {d['rank']} ({d['name']}) lacks the ops for {weights}: they run on the CPU\n")
 
     steps = defaultdict(list)
     for step in report["collectives"]:
-        steps[step["kind"], layer_pattern(step["after"]), step["bytes"]].append(step["after"])
+        steps[step["kind"], pattern(step["after"]), step["bytes"]].append(step["after"])
     if steps:
-        rows = [(kind, fold(after), str(len(after)), size(nbytes)) for (kind, _, nbytes), after in steps.items()]
+        rows = [(kind, folded(after), str(len(after)), size(nbytes)) for (kind, _, nbytes), after in steps.items()]
         print_table(("collective", "after", ">count", ">each"), rows)
     print(f"{len(report['collectives'])} collectives, {size(sum(s['bytes'] for s in report['collectives']))} a call")

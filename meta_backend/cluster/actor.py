@@ -71,7 +71,8 @@ class DeviceActor:
             threads = max(1, int(min(ray_cpus, cores.usable_cores(allowed)) // cpus))
         self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
         self._invitation, own_cores = contextlib.ExitStack(), iter(self._shares.cores)
-        path, is_shared = self._invitation.enter_context(new_segment()), len(set(names.values())) < len(names)
+        cards = [name for name in names.values() if name != "cpu"]
+        path, is_shared = self._invitation.enter_context(new_segment()), len(set(cards)) < len(cards)
         return [
             Seat(
                 rank,

@@ -1,6 +1,7 @@
 """One set of weights on a mesh, with a bounded cache of programs over them. It outlives the actors that hold it."""
 
 import contextlib
+import functools
 import itertools
 import threading
 import warnings
@@ -8,7 +9,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -44,6 +45,13 @@ class Compiled:
     sharding: Sharding
     plan: Plan
     check_ids: IndexCheck
+
+
+class _Call(NamedTuple):
+    start: Callable[[], Flight | Outcome]
+    deadline: float
+    state: Flight | Outcome | GroupLost
+    """What came of starting it the first time."""
 
 
 class _DevicesChanged(Exception):
@@ -91,7 +99,7 @@ class ShardedModel:
             if key not in self._compiled:
                 graph, returned = trace()
                 if self._members is None:
-                    self._persist(lambda deadline: self._settle(self.typical or graph, deadline))
+                    self._persist(functools.partial(self._settle, self.typical or graph, self._dispatcher.deadline()))
                 plan = self.sharding.plan(graph, repeatable)
                 self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
@@ -103,26 +111,21 @@ class ShardedModel:
             return self._compiled[key]
 
     def load(self, compiled: Compiled, progress: Progress | None = None) -> None:
-        self._persist(lambda deadline: self._with_plan(compiled, deadline, lambda *_: None, progress))
+        deadline = self._dispatcher.deadline()
+        self._persist(lambda: self._with_plan(compiled, deadline, lambda *_: None, progress))
 
     def run(self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
         """Given `timings`, one list for each device, the call runs op by op and extends them."""
-        return self._finish(compiled, inputs, None, timings)
+        return self._finish(self._begin(compiled, inputs, timings is not None), timings)
 
     def run_each(self, calls: Iterable[tuple[Compiled, Arrays]]) -> Iterator[list[np.ndarray]]:
         """In order. Where that keeps more devices or links busy, several are under way at once."""
-        started: deque[tuple[Compiled, Arrays, Flight | Outcome | None]] = deque()
+        started: deque[_Call] = deque()
         for compiled, inputs in calls:
-            compiled.check_ids(inputs)
-            flight = None
-            if all(each for _, _, each in started):
-                with contextlib.suppress(GroupLost):  # it is tried again in its turn
-                    flight = self._take_off(compiled, inputs, False, self._dispatcher.deadline())
-            started.append((compiled, inputs, flight))
-            while started and (len(started) > len(self._allowance.names) or not isinstance(started[0][2], Flight)):
-                yield self._finish(*started.popleft(), None)
-        while started:
-            yield self._finish(*started.popleft(), None)
+            started.append(self._begin(compiled, inputs))
+            while started and (len(started) > len(self._allowance.names) or not isinstance(started[-1].state, Flight)):
+                yield self._finish(started.popleft())
+        yield from map(self._finish, started)
 
     def sleep(self, for_good: bool = False) -> None:
         """Free the weights until the next call."""
@@ -132,40 +135,44 @@ class ShardedModel:
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
 
-    def _finish(
-        self, compiled: Compiled, inputs: Arrays, begun: Flight | Outcome | None, timings: list[list[Timing]] | None
-    ) -> list[np.ndarray]:
-        if begun is None:
-            compiled.check_ids(inputs)
-        earlier = [begun] if begun else []
+    def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False) -> _Call:
+        compiled.check_ids(inputs)
+        deadline = self._dispatcher.deadline()
 
-        def attempt(deadline: float) -> Outcome:
-            flight = earlier.pop() if earlier else self._take_off(compiled, inputs, timings is not None, deadline)
-            return flight.land(deadline) if isinstance(flight, Flight) else flight
-
-        replies, results = self._persist(attempt)
-        for rank, reply in replies.items() if timings else ():
-            timings[rank] += reply.timings  # type: ignore[index]
-        self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
-        self._dispatcher.account(replies)
-        return results
-
-    def _take_off(self, compiled: Compiled, inputs: Arrays, profile: bool, deadline: float) -> Flight | Outcome:
         def job(group: ActorGroup, current: Compiled) -> Flight | Outcome:
             flight = Flight(group, self.residence, current.number, current.plan, inputs, profile)
             return flight.land(deadline) if flight.must_land_at_once else flight
 
-        return self._with_plan(compiled, deadline, job)
+        start = functools.partial(self._with_plan, compiled, deadline, job)
+        try:
+            return _Call(start, deadline, start())
+        except GroupLost as lost:
+            return _Call(start, deadline, lost)
 
-    def _persist(self, attempt: Callable[[float], T]) -> T:
-        """Try again on new actors when a device is lost, within the mesh's retries and timeout."""
-        deadline = self._dispatcher.deadline()
+    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
+        states = [call.state]
+
+        def attempt() -> Outcome:
+            state = states.pop() if states else call.start()
+            if isinstance(state, GroupLost):
+                raise state
+            return state.land(call.deadline) if isinstance(state, Flight) else state
+
+        replies, results = self._persist(attempt)
+        for rank, collected in enumerate(timings or ()):
+            collected += replies[rank].timings if rank in replies else ()
+        self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
+        self._dispatcher.account(replies)
+        return results
+
+    def _persist(self, attempt: Callable[[], T]) -> T:
+        """Try again on new actors when a device is lost."""
         for _ in range(self._dispatcher.settings.retries):
             try:
-                return attempt(deadline)
+                return attempt()
             except GroupLost as lost:
                 warnings.warn(f"{lost.cause}; starting the devices again", stacklevel=1)
-        return attempt(deadline)
+        return attempt()
 
     def _with_plan(
         self,
@@ -194,37 +201,33 @@ class ShardedModel:
                     compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
 
     def _settle(self, graph: Graph, deadline: float) -> None:
-        def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
-            return Sharding(policy, self.types, self._input_names, grid)
-
-        def job() -> tuple[Sharding, tuple[int, ...]]:
-            group = self._dispatcher.group()
-            allowance = self._allowance.only(group.members)
-            rest = (remake, graph, self.types, group, allowance, self.residence.limits(group), self.residence.options)
-            if allowance is self._allowance:
-                return settle(
-                    Sharding(self._policy, self.types, self._input_names, allowance.grid, self._pinned)
-                    if self._members
-                    else self.sharding,
-                    *rest,
-                ), group.members
-            try:
-                with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
-                    return settle(remake(self._policy, allowance.grid), *rest), group.members
-                return settle(remake("auto", allowance.grid), *rest), group.members
-            except GroupLost:
-                raise
-            except DeviceError as error:
-                raise DeviceError(
-                    f"only {len(group.names)} of {len(self._allowance.names)} devices are left, and {error}"
-                ) from None
-
-        before = self._members
-        self.sharding, self._members = self._dispatcher.call(job, deadline)
+        before, wanted = self._members, len(self._allowance.names)
+        self.sharding, self._members = self._dispatcher.call(lambda: self._settled(graph), deadline)
         self._compiled.clear()
-        if (before or len(self._members) < len(self._allowance.names)) and before != self._members:
-            have, wanted = len(self._members), len(self._allowance.names)
+        if (have := len(self._members)) < wanted or (before and len(before) < wanted):
             state = "all the devices are back" if have == wanted else f"only {have} of the {wanted} devices are left"
-            warnings.warn(
-                f"{state}, so the model is planned again: {self.sharding.preset or 'by its policy'}", stacklevel=1
-            )
+            policy = self.sharding.preset or "by its policy"
+            warnings.warn(f"{state}, so the model is planned again: {policy}", stacklevel=1)
+
+    def _settled(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
+        group = self._dispatcher.group()
+        allowance, limits = self._allowance.only(group.members), self.residence.limits(group)
+
+        def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
+            return Sharding(policy, self.types, self._input_names, grid, self._pinned if is_whole else {})
+
+        def settled(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
+            options = self.residence.options
+            return settle(sharding, remake, graph, self.types, group, allowance, limits, options), group.members
+
+        if is_whole := allowance is self._allowance:
+            return settled(remake(self._policy, allowance.grid) if self._members else self.sharding)
+        try:
+            with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
+                return settled(remake(self._policy, allowance.grid))
+            return settled(remake("auto", allowance.grid))
+        except DeviceError as error:
+            if isinstance(error, GroupLost):
+                raise
+            left = f"only {len(group.names)} of the {len(self._allowance.names)} devices are left"
+            raise DeviceError(f"{left}, and {error}") from None

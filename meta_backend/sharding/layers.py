@@ -9,7 +9,7 @@ from meta_backend.errors import PolicyError
 from meta_backend.graph.dtypes import F32, TensorType
 from meta_backend.graph.ir import Graph, Node, Role, Value
 from meta_backend.sharding.placement import MIRRORED, Overlapping, Placement, Split
-from meta_backend.sharding.program import Collective, Compute, Plan, Program, Reason
+from meta_backend.sharding.program import Collective, Plan, Program, Reason
 
 _LAYER = re.compile(r"\D*\d+")
 # A cut is not made where this much more would cross it than at the next place.
@@ -25,7 +25,7 @@ def _held_by(stages: set[int], value: Value, members: int) -> Placement:
 def _last_uses(graph: Graph) -> dict[Value, int]:
     """Of the values that have to be handed on. Every stage makes its own constants."""
     made = {node.output for node in graph.nodes if node.inputs}
-    return {value: at for at, node in enumerate(graph.nodes) for value in node.inputs if value in made}
+    return {value: at for at, node in enumerate(graph.nodes) for value in node.inputs if value in made and value.nbytes}
 
 
 def _cuts(graph: Graph, ratios: Sequence[float]) -> list[int]:
@@ -57,7 +57,7 @@ def _stages(graph: Graph, ratios: Sequence[float], fixed: Mapping[str, Placement
     cuts, weights, stages = _cuts(graph, ratios), set(graph.weights.values()), list[int]()
     for at, node in enumerate(graph.nodes):
         planned, able = sum(at >= cut for cut in cuts), set(range(len(ratios)))
-        names = [value.name for value in node.inputs if value in weights and value.shape]
+        names = [value.name for value in node.inputs if value in weights and value.shape and value.nbytes]
         for placement in (fixed[name] for name in names if name in fixed):
             assert isinstance(placement, Overlapping)
             able &= {stage for stage, size in enumerate(placement.sizes()) if size}
@@ -80,10 +80,7 @@ def make_layers_plan(graph: Graph, ratios: Sequence[float], fixed: Mapping[str, 
     label = ""
 
     def emit(stage: int, node: Node) -> None:
-        steps = programs[stage].steps
-        if not steps or not isinstance(last := steps[-1], Compute):
-            steps.append(last := Compute())
-        last.nodes.append(node)
+        programs[stage].add(node)
         users[node.output].add(stage)
 
     for at, (node, stage) in enumerate(zip(graph.nodes, stages, strict=True)):
@@ -109,7 +106,7 @@ def make_layers_plan(graph: Graph, ratios: Sequence[float], fixed: Mapping[str, 
     for index, value in enumerate(graph.outputs):
         placed = fixed.get(value.name) if value not in maker else None
         stage = maker.get(value, placed.sizes().index(value.shape[0]) if isinstance(placed, Overlapping) else 0)
-        programs[stage].outputs[index] = value
+        programs[stage].outputs |= {index: value} if value.nbytes else {}
         users[value].add(stage)
         sizes = tuple(value.shape[0] * (each == stage) for each in range(members)) if value.shape else ()
         outputs[index] = TensorType(value.shape, value.dtype), Split(0, (sizes,)) if sizes else MIRRORED

@@ -139,7 +139,7 @@ class _Planner(Resharder):
             operands.append(ready or self.parts(value, placement, Reason(node.op, self.origins[value], rival)))
         for member, part in enumerate(self.add_form(node.output, way.result)):
             attrs = node.attrs | way.attrs(member) if way.attrs else node.attrs
-            self.emit(member, Node(node.op, tuple(parts[member] for parts in operands), part, attrs))
+            self.programs[member].add(Node(node.op, tuple(parts[member] for parts in operands), part, attrs))
         named = [value.name for value in node.inputs if value.name]
         self.labels[node.output] = named[-1] if named else self.labels[node.inputs[-1]] if node.inputs else node.op
         self.origins[node.output] = rival

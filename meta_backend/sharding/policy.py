@@ -13,7 +13,7 @@ from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Value
 from meta_backend.sharding.grain import Dimension, Family, find_families, share_out, snap
 from meta_backend.sharding.layers import make_layers_plan
-from meta_backend.sharding.placement import MIRRORED, Overlapping, Placement, Split
+from meta_backend.sharding.placement import MIRRORED, Placement, Split
 from meta_backend.sharding.plan_summary import disagreements
 from meta_backend.sharding.planner import add_axis, make_plan
 from meta_backend.sharding.policy_forms import Answer, Answers, spread
@@ -105,9 +105,9 @@ class Sharding:
                 plan = make_time_plan(graph, shares)
                 by_axis.append(plan.placements)
                 continue
-            if preset == "layers" and can_split_time(graph):
+            if preset == "layers":
                 fixed = {name: self._fixed[0, name] for name, _ in graph.weights if (0, name) in self._fixed}
-                plan = make_layers_plan(graph, shares, {n: p for n, p in fixed.items() if isinstance(p, Overlapping)})
+                plan = make_layers_plan(graph, shares, fixed)
                 by_axis.append(plan.placements)
                 continue
             hosts = np.reshape(self.hosts, axes)

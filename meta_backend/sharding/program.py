@@ -73,6 +73,16 @@ class Program:
     outputs: dict[int, Value] = field(default_factory=dict)
     """The results that this device sends back, by their position among the graph's outputs."""
 
+    def add(self, node: Node) -> None:
+        """Empty shards are dealt with here, so that no executor meets an empty tensor."""
+        if 0 in node.output.shape:
+            return
+        if any(0 in value.shape for value in node.inputs):
+            node = Node("zeros", (), node.output, {"shape": node.output.shape})
+        if not self.steps or not isinstance(last := self.steps[-1], Compute):
+            self.steps.append(last := Compute())
+        last.nodes.append(node)
+
     @property
     def lanes(self) -> set[Lane]:
         return {step.lane for step in self.steps if isinstance(step, Collective)}

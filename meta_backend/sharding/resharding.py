@@ -17,7 +17,7 @@ from meta_backend.sharding.placement import (
     local_shapes,
     positions,
 )  # fmt: skip
-from meta_backend.sharding.program import Collective, CollectiveKind, Compute, Program, Reason
+from meta_backend.sharding.program import Collective, CollectiveKind, Program, Reason
 
 
 class Resharder:
@@ -63,19 +63,10 @@ class Resharder:
             return self._borrow(value, wanted, lent, reason)
         wholes, parts = self.parts(value, MIRRORED, reason), self.add_form(value, wanted)
         for member, (whole, part) in enumerate(zip(wholes, parts, strict=True)):
-            self.emit(member, Node("slice", (whole,), part, {"dim": wanted.dim, "ranges": wanted.ranges(member)}))
+            self.programs[member].add(
+                Node("slice", (whole,), part, {"dim": wanted.dim, "ranges": wanted.ranges(member)})
+            )
         return parts
-
-    def emit(self, member: int, node: Node) -> None:
-        """Append a node, dealing with empty shards here so that no executor meets an empty tensor."""
-        if 0 in node.output.shape:
-            return
-        if any(0 in value.shape for value in node.inputs):
-            node = Node("zeros", (), node.output, {"shape": node.output.shape})
-        steps = self.programs[member].steps
-        if not steps or not isinstance(last := steps[-1], Compute):
-            steps.append(last := Compute())
-        last.nodes.append(node)
 
     def _split(self, value: Value) -> Split:
         own = self.own(value)
@@ -112,7 +103,7 @@ class Resharder:
 
         def take(member: int, sources: tuple[Value, ...], indices: np.ndarray, result: Value) -> None:
             attrs = {"dim": dim, "indices": indices.astype(np.int32), "fill": 0.0}
-            self.emit(member, Node("take", sources, result, attrs))
+            self.programs[member].add(Node("take", sources, result, attrs))
 
         edges = Value(resized(value.shape, dim, len(lent)), value.dtype)
         self.labels[edges] = self.labels[value]
