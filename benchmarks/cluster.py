@@ -101,7 +101,9 @@ def xxl(network, arguments):
         mb.Mesh(f"cpu@{nodes.HEAD}", address=nodes.ADDRESS, threads=1) as alone,
     ):
         single = mb.load(path, alone)
-        for goal, prompts, rounds in (("latency", 1, 5), ("throughput", 8, 3)):
+        for goal, prompts, rounds in (("latency", 1, arguments.rounds), ("throughput", arguments.prompts, 1)):
+            if not prompts:
+                continue
             auto = mb.load(path, mesh, f"auto:{goal}")
             times = in_turns(
                 {"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds, prompts == 1
@@ -119,6 +121,8 @@ def main():
     parser.add_argument("--work", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--settings", nargs="*", default=list(SETTINGS), choices=SETTINGS)
     parser.add_argument("--layers", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=5, help="of one prompt")
+    parser.add_argument("--prompts", type=int, default=12, help="for throughput")
     parser.add_argument("--type", default="Q4_K")
     parser.add_argument("--llama", type=Path, help="the bin folder of a llama.cpp built with -DGGML_RPC=ON")
     arguments = parser.parse_args()

@@ -82,7 +82,7 @@ def leftovers(network):
     return found
 
 
-def fault_run(network, model, kinds, seed, longest_cut=20.0, overlap=0.15):
+def fault_run(network, model, kinds, seed, longest_cut=16.0, overlap=0.15):
     """The outcomes of the calls, the slowest's seconds, the seconds to recover by kind, and what was left behind."""
     rng, recoveries = random.Random(seed), defaultdict(list)
     prompts = [np.random.default_rng(n).integers(96, size=(1 + n % 3, 10 + 25 * n)) for n in range(5)]
@@ -146,7 +146,7 @@ def main():
             for before, after in zip(*memory_run(network, model, policy, arguments.requests), strict=True):
                 print(f"{policy}: {before / 1e6:.1f} to {after / 1e6:.1f} MB ({after / before - 1:+.1%})", flush=True)
         if arguments.faults:
-            kinds = random.Random(arguments.seed).choices(["kill", "stop", "cut"], [5, 3, 2], k=arguments.faults)
+            kinds = random.Random(arguments.seed).choices(["kill", "stop", "cut"], [12, 5, 3], k=arguments.faults)
             outcomes, slowest, recoveries, left = fault_run(network, model, kinds, arguments.seed)
             print(f"{Counter(kinds)}\ncalls: {dict(outcomes)}; the slowest took {slowest:.1f} s; left behind: {left}")
             for kind, seconds in recoveries.items():

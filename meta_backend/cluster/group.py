@@ -177,7 +177,8 @@ class ActorGroup:
         deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
         while True:
             try:
-                return ray.get(references, timeout=vigil.POLL_SECONDS)
+                if self._is_all_here or self._arrived(references):
+                    return ray.get(references, timeout=vigil.POLL_SECONDS)
             except GetTimeoutError:
                 pass
             except RayError as error:
@@ -195,6 +196,18 @@ class ActorGroup:
             watch = watch or vigil.Vigil(self, self._site.watchers, pings=not starting)
             if trouble := watch.trouble():
                 raise self._fail(trouble)
+
+    @property
+    def _is_all_here(self) -> bool:
+        return all(node == self.here for node in self.nodes)
+
+    @staticmethod
+    def _arrived(references: list[Any]) -> bool:
+        """All of them, or one that failed. Each `ray.get` that timed out would have a large result sent once more."""
+        done, pending = ray.wait(references, num_returns=len(references), timeout=vigil.POLL_SECONDS)
+        if done and pending:
+            ray.get(done, timeout=_EXIT_SECONDS)
+        return not pending
 
     def _explain(self, calls: Calls, error: RayError, collective: bool) -> MetaBackendError:
         """A device that lost its peer may say so before Ray knows that the peer died."""

@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from meta_backend.cluster.group import ActorGroup
@@ -13,7 +13,7 @@ from meta_backend.device.probe import Case
 from meta_backend.sharding.hardware import Hardware, Link, Speed
 
 T = TypeVar("T")
-_FRESH_SECONDS = 30.0
+_FRESH_SECONDS, _PAUSE_SECONDS = 30.0, 0.5
 # Like devices that differ by less are taken as equal: a noisy measurement would only unbalance them.
 _NOISE = 1.15
 _SMALLEST_BYTES, _LARGEST_BYTES, _LOCAL_BYTES, _ENOUGH_SECONDS = 1 << 18, 1 << 24, 1 << 20, 0.02
@@ -29,6 +29,15 @@ def _remembered(group: ActorGroup, key: object, measure: Callable[[], T]) -> T:
     return group.known[key][1]
 
 
+def _evened(found: Sequence[Speed], builds: Sequence[object]) -> list[Speed]:
+    def typical(build: object) -> Speed:
+        alike = (speed for speed, each in zip(found, builds, strict=True) if each == build)
+        return Speed(*map(statistics.median, zip(*alike, strict=True)))
+
+    pairs = zip(found, map(typical, builds), strict=True)
+    return [usual if _NOISE**-0.5 < own.flops / usual.flops < _NOISE**0.5 else own for own, usual in pairs]
+
+
 def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
     """All at once, as they will run."""
 
@@ -37,13 +46,10 @@ def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions
             group.ask(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
         found: list[Speed] = group.on_all("time_work", dict(work), options)
         builds = list(zip(group.hardware, group.threads, strict=True))
-        for build in set(builds):
-            ranks = [rank for rank, each in enumerate(builds) if each == build]
-            typical = Speed(*map(statistics.median, zip(*(found[rank] for rank in ranks), strict=True)))
-            for rank in ranks:
-                if typical.flops / _NOISE**0.5 < found[rank].flops < typical.flops * _NOISE**0.5:
-                    found[rank] = typical
-        return found
+        if len(set(_evened(found, builds))) > len(set(builds)):  # one is slower than its like, or was only disturbed
+            time.sleep(_PAUSE_SECONDS)
+            found = list(map(max, found, group.on_all("time_work", dict(work), options)))
+        return _evened(found, builds)
 
     return _remembered(group, (frozenset(work), options), measure)
 

@@ -85,7 +85,11 @@ def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, 
         with pytest.raises(mb.ModelFileError, match=r"on 10.77.0.2\) has a different .*model.safetensors"):
             mb.load(private / "model", mesh, "tensor")
 
-    worker.shape(100)
+        worker.shape(100)
+        before = psutil.net_io_counters(pernic=True)["to1"].bytes_recv
+        wide = mesh.compile(lambda w, x: mb.ops.broadcast_to(x, (2, 2 << 20)), {}, "batch")(np.ones((2, 1)))
+        assert psutil.net_io_counters(pernic=True)["to1"].bytes_recv - before < 0.6 * wide.nbytes, "it is sent once"
+
     assert main(["plan", SMALL, "--devices", "cpu@each", "--address", nodes.ADDRESS, "--json"]) == 0
     worker.shape()
     report = json.loads(capsys.readouterr().out)
