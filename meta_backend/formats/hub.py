@@ -36,13 +36,15 @@ class HubFolder(Folder):
         self._repository, self._snapshot, self._inside = repository, snapshot, inside
 
     @classmethod
-    def having(cls, name: str, files: tuple[str, ...], cached_only: bool = False) -> Self:
+    def having(cls, name: str, files: tuple[str, ...], cached_only: bool = False, revision: str | None = None) -> Self:
         """`name` is OWNER/REPOSITORY, with or without a path inside. The first of `files` there fixes the revision."""
         repository, inside = _split(name)
-        with _reaching(name):
+        with _reaching(f"{name}@{revision}" if revision else name):
             for file in files:
                 try:
-                    path = huggingface_hub.hf_hub_download(repository, str(inside / file), local_files_only=cached_only)
+                    path = huggingface_hub.hf_hub_download(
+                        repository, str(inside / file), revision=revision, local_files_only=cached_only
+                    )
                 except errors.EntryNotFoundError:
                     if file == files[-1]:
                         raise
@@ -52,6 +54,10 @@ class HubFolder(Folder):
 
     def __str__(self) -> str:
         return str(self._repository / self._inside)
+
+    @property
+    def commit(self) -> str:
+        return self._snapshot.name
 
     def get(self, name: str) -> Path | None:
         if not super().get(name):

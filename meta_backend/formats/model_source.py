@@ -16,6 +16,12 @@ Source = str | os.PathLike[str]
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".bin", ".pt", ".pth", ".ckpt", ".onnx", ".json", ".model")
 
 
+def split_revision(name: str) -> tuple[str, str | None]:
+    """A hub name may end in @REVISION: a commit, a tag or a branch."""
+    plain, _, revision = name.partition("@")
+    return (plain, revision) if plain and revision else (name, None)
+
+
 def locate(source: Source, markers: tuple[str, ...], cached_only: bool = False) -> tuple[Folder, str | None]:
     """The folder that `source` names or is in, and if it is a file, its name. A hub folder has one of `markers`."""
     if not isinstance(source, str | os.PathLike):
@@ -25,14 +31,16 @@ def locate(source: Source, markers: tuple[str, ...], cached_only: bool = False) 
     path = Path(source).expanduser().absolute()
     if os.path.exists(path):
         return (Folder(path), None) if path.is_dir() else (Folder(path.parent), path.name)
-    is_file = path.suffix in _FILE_SUFFIXES
-    if not isinstance(source, str) or source.startswith(("/", ".", "~")) or (is_file and source.count("/") < 2):
+    name, revision = split_revision(str(source))
+    is_file = Path(name).suffix in _FILE_SUFFIXES
+    if not isinstance(source, str) or source.startswith(("/", ".", "~")) or (is_file and name.count("/") < 2):
         raise ModelFileError(f"there is no file or folder {path}")
     from meta_backend.formats.hub import HubFolder
 
     if is_file:
-        return HubFolder.having(source.rpartition("/")[0], (path.name,), cached_only), path.name
-    return HubFolder.having(source, markers), None
+        folder, _, file = name.rpartition("/")
+        return HubFolder.having(folder, (file,), cached_only, revision), file
+    return HubFolder.having(name, markers, revision=revision), None
 
 
 def open_checkpoint(

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +14,9 @@ from meta_backend.errors import ModelFileError
 from meta_backend.formats import signature
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.formats.model_source import Source, locate
+from meta_backend.formats.model_source import Source, locate, split_revision
 
-_VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)")
+_VOICE_NAME = re.compile(r"(([a-z]{2,3})_[A-Z]{2})-(\w+)-(x_low|low|medium|high)(@.+)?")
 _HUB = "rhasspy/piper-voices"
 PHONEME_TABLE = "enc_p.emb.weight"
 
@@ -44,12 +44,12 @@ class VoiceFile:
 def is_voice(source: Source) -> bool:
     if isinstance(source, str | Path) and Path(source).expanduser().is_file():
         return signature.identify(Path(source).expanduser()) == signature.ONNX
-    return str(source).endswith(".onnx") or bool(_VOICE_NAME.fullmatch(str(source)))
+    return split_revision(str(source))[0].endswith(".onnx") or bool(_VOICE_NAME.fullmatch(str(source)))
 
 
 def read_voice(source: Source) -> VoiceFile:
     if (name := _VOICE_NAME.fullmatch(str(source))) and not Path(source).exists():
-        source = f"{_HUB}/{name[2]}/{name[1]}/{name[3]}/{name[4]}/{source}.onnx"
+        source = f"{_HUB}/{name[2]}/{name[1]}/{name[3]}/{name[4]}/{name[1]}-{name[3]}-{name[4]}.onnx{name[5] or ''}"
     folder, file = locate(source, ("config.json",))
     if file is None or (kind := signature.identify(folder.path / file)) != signature.ONNX:
         found = "a folder" if file is None else kind
@@ -65,7 +65,8 @@ def read_voice(source: Source) -> VoiceFile:
         raise ModelFileError(
             f"{file}.json has a bad setting {'.'.join(map(str, fault['loc']))!r}: {fault['msg']}"
         ) from None
-    return VoiceFile(*_read_onnx(folder.path / file), settings)
+    checkpoint, steps = _read_onnx(folder.path / file)
+    return VoiceFile(replace(checkpoint, folder=folder), steps, settings)
 
 
 def _read_onnx(path: Path) -> tuple[Checkpoint, dict[str, int]]:

@@ -17,6 +17,7 @@ SOUND_FRAMES, LATENT_FRAMES = 32, 256
 
 class CodecRecipe:
     def __init__(self, checkpoint: Checkpoint) -> None:
+        self.folder = checkpoint.folder
         self._checkpoint = found = codec_names.with_standard_names(checkpoint)
         try:
             self.decoder = CodecDecoder(found)

@@ -25,7 +25,7 @@ class VoiceRecipe:
     input_names = ("ids", "key_mask", "mask", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
 
     def __init__(self, file: VoiceFile) -> None:
-        self.settings, self.model = file.settings, Vits(file)
+        self.settings, self.model, self.folder = file.settings, Vits(file), file.checkpoint.folder
         self.weights, self._speakers = self.model.weights, functools.lru_cache(16)(self.model.speaker_vectors)
 
     def conditions(self, speaker: int) -> list[dict[str, np.ndarray]]:
