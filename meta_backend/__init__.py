@@ -1,7 +1,7 @@
 """Run one model across several devices, with the same answer as on one.
 
 The names in `__all__` and `shard_pipeline` are the whole public interface. They load on first use, so
-that planning imports neither Ray nor ggml.
+that planning and the client import neither Ray nor ggml.
 """
 
 import importlib
@@ -11,13 +11,14 @@ from meta_backend.errors import DeviceError, InputError, MetaBackendError, Model
 
 if TYPE_CHECKING:
     from meta_backend import ops
+    from meta_backend.client.models import connect
     from meta_backend.cluster.mesh import Mesh
+    from meta_backend.formats.encoding import Encoding
     from meta_backend.formats.quant_tensor import QuantTensor
     from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
     from meta_backend.sharding.placement import MIRRORED
     from meta_backend.sharding.split_state import SplitState, TensorInfo, split
     from meta_backend.tasks.loading import load
-    from meta_backend.tasks.text_encoder import Encoding
 
 _HOMES = {
     "Mesh": "cluster.mesh",
@@ -26,7 +27,8 @@ _HOMES = {
     "SplitState": "sharding.split_state",
     "TensorInfo": "sharding.split_state",
     "split": "sharding.split_state",
-    "Encoding": "tasks.text_encoder",
+    "Encoding": "formats.encoding",
+    "connect": "client.models",
     "load": "tasks.loading",
     "shard_pipeline": "integrations.pipelines",  # not in __all__, or `import *` would need diffusers
 }
@@ -43,6 +45,7 @@ __all__ = [
     "QuantTensor",
     "SplitState",
     "TensorInfo",
+    "connect",
     "load",
     "ops",
     "split",

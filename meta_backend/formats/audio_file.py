@@ -1,10 +1,12 @@
-"""Audio in, at any rate and in any common format; 16-bit WAV out."""
+"""Audio in, at any rate and in any common format; 16-bit WAV or a compressed file out."""
 
+import contextlib
+import io
 import numbers
 import os
 import struct
-from collections.abc import Iterable
-from typing import IO
+from collections.abc import Iterable, Iterator
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -14,6 +16,8 @@ from meta_backend.errors import InputError
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
 _MOST_CHANNELS, _RATES = 32, (1000, 768000)
+_BLOCK_FRAMES = 1 << 16
+_CONTAINERS = {"mp3": ("MP3", "MPEG_LAYER_III"), "flac": ("FLAC", "PCM_16"), "opus": ("OGG", "OPUS")}
 
 
 def mono(audio: ArrayLike | str | os.PathLike[str], rate: int | None, wanted_rate: int) -> np.ndarray:
@@ -53,20 +57,62 @@ def _read(path: str | os.PathLike[str]) -> tuple[np.ndarray, int]:
         raise InputError(f"cannot read {path} ({error.error_string}); convert it to WAV, FLAC, Ogg or MP3") from None
 
 
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Any]:
+    import soundfile
+
+    try:
+        with soundfile.SoundFile(io.BytesIO(data)) as file:
+            yield file
+    except soundfile.LibsndfileError as error:
+        raise InputError(f"cannot read the audio ({error.error_string}); send a WAV, FLAC, Ogg or MP3 file") from None
+
+
+def check_duration(data: bytes, most_seconds: float) -> None:
+    """By the header of a file's bytes."""
+    with _opened(data) as file:
+        if (seconds := file.frames / file.samplerate) > most_seconds:
+            raise InputError(f"the audio lasts {seconds:.1f} s, and the limit is {most_seconds:g} s; send it in parts")
+
+
+def mono_from_bytes(data: bytes, wanted_rate: int) -> np.ndarray:
+    """Mixed a block at a time, because a small compressed file can hold a great many samples."""
+    with _opened(data) as file:
+        blocks = []
+        while len(block := file.read(_BLOCK_FRAMES, "float32", always_2d=True)):
+            blocks.append(block.mean(1, np.float32))
+        return mono(np.concatenate(blocks) if blocks else [], file.samplerate, wanted_rate)
+
+
+def compressed(samples: np.ndarray, rate: int, kind: str) -> bytes:
+    """A whole "mp3", "flac" or "opus" file."""
+    import soundfile
+
+    container, subtype = _CONTAINERS[kind]
+    with soundfile.SoundFile(buffer := io.BytesIO(), "w", rate, 1, subtype, format=container) as file:
+        for start in range(0, len(samples), _BLOCK_FRAMES):
+            file.write(np.clip(samples[start : start + _BLOCK_FRAMES], -1, 1))
+    return buffer.getvalue()
+
+
+def wav_header(rate: int, size: int = _UNKNOWN_SIZE) -> bytes:
+    sizes = min(size + _HEADER.size - 8, _UNKNOWN_SIZE), min(size, _UNKNOWN_SIZE)
+    return _HEADER.pack(b"RIFF", sizes[0], b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", sizes[1])
+
+
+def pcm16(samples: np.ndarray) -> bytes:
+    return bytes(np.rint(np.clip(samples, -1, 1) * 32767).astype("<i2").tobytes())
+
+
 def write_wav(file: IO[bytes], pieces: Iterable[np.ndarray], rate: int, can_seek: bool) -> int:
     """Each piece as it comes. Returns the number of samples. In a pipe, the header leaves the length open."""
-
-    def header(size: int) -> bytes:
-        sizes = min(size + _HEADER.size - 8, _UNKNOWN_SIZE), min(size, _UNKNOWN_SIZE)
-        return _HEADER.pack(b"RIFF", sizes[0], b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", sizes[1])
-
-    file.write(header(_UNKNOWN_SIZE))
+    file.write(wav_header(rate))
     count = 0
     for piece in pieces:
-        file.write(np.rint(np.clip(piece, -1, 1) * 32767).astype("<i2").tobytes())
+        file.write(pcm16(piece))
         file.flush()
         count += len(piece)
     if can_seek:
         file.seek(0)
-        file.write(header(2 * count))
+        file.write(wav_header(rate, 2 * count))
     return count

@@ -38,7 +38,7 @@ def guard_lora_loading(pipeline: Any) -> None:
 
 def _check(pipeline: Any, keys: Iterable[str]) -> None:
     sharded = {name: part for name, part in pipeline.components.items() if isinstance(part, ShardedEncoder)}
-    t5 = next((name for name, part in sharded.items() if part._architecture.NAME == "T5"), None)
+    t5 = next((name for name, part in sharded.items() if part._card.architecture == "T5"), None)
     for key in keys:
         if match := _ENCODER_KEY.match(key):
             number = match[1] or match[2] or ("2" if "clip_g" in key else "1")

@@ -1,20 +1,18 @@
 """Replaces the text encoders of a diffusers pipeline with sharded ones."""
 
+import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.client.models import RemoteEncoder
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats.checkpoint import TYPES, Checkpoint
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.formats.model_source import Source, open_checkpoint
-from meta_backend.models.recognition import check_declared, recognise
-from meta_backend.sharding.policy import Policy
-from meta_backend.tasks.recipe import EncoderRecipe
-from meta_backend.tasks.text_encoder import TextEncoder
+from meta_backend.formats.model_card import EncoderCard
+
+if TYPE_CHECKING:
+    from meta_backend.cluster.mesh import Mesh
+    from meta_backend.sharding.policy import Policy
 
 try:
     import diffusers
@@ -23,8 +21,9 @@ except ImportError as error:
     raise ImportError('shard_pipeline needs diffusers; run `pip install "meta-backend[diffusers]"`') from error
 
 from meta_backend.integrations.lora_guard import guard_lora_loading
-from meta_backend.integrations.torch_encoder import ADAPTER_ADVICE, Habits, ShardedEncoder
+from meta_backend.integrations.torch_encoder import Habits, ShardedEncoder
 
+_USAGE = 'shard_pipeline takes a diffusers pipeline, and then a Mesh such as Mesh("2xcpu") or an encoder from connect'
 # By how a pipeline's class name starts. Any other gets all hidden states, for every token.
 _HABITS = {
     "Flux2Klein": Habits((9, 18, 27)),
@@ -34,23 +33,14 @@ _HABITS = {
     "Wan": Habits(drops_padding=True),
     "ZImage": Habits((-2,), drops_padding=True),
 }
-_TORCH_TYPES = {
-    "float32": "F32",
-    "float16": "F16",
-    "bfloat16": "BF16",
-    "float8_e4m3fn": "F8_E4M3",
-    "float8_e5m2": "F8_E5M2",
-}
-
-Replacement = Source | TextEncoder | None
 
 
 def shard_pipeline(
     pipeline: Any,
-    mesh: Mesh,
-    encoders: str | Sequence[str] | Mapping[str, Replacement] | None = None,
+    mesh: "Mesh | RemoteEncoder | None" = None,
+    encoders: str | Sequence[str] | Mapping[str, Any] | None = None,
     *,
-    policy: Policy = "auto",
+    policy: "Policy" = "auto",
     layers: Sequence[int] | None = None,
     quantize: str | None = None,
     precision: str = "default",
@@ -61,29 +51,31 @@ def shard_pipeline(
     `encoders` is "all", names such as "text_encoder_2", or a dict from names to files or loaded encoders to
     put in their place; by default, the largest. One that is None is read from the pipeline's own files.
     `layers` are the hidden states that the pipeline reads, if not its usual ones. The rest is as for `load`.
+
+    An encoder from `connect` may take the place of `mesh`, or be in that dict. It needs no mesh.
     """
-    if not isinstance(pipeline, diffusers.DiffusionPipeline) or not isinstance(mesh, Mesh):
-        raise InputError('shard_pipeline takes a diffusers pipeline, and then a Mesh such as Mesh("2xcpu")')
-    options, replacements = KernelOptions(precision, kernel), {}
-    for name, source in _chosen(pipeline, encoders).items():
+    if not isinstance(pipeline, diffusers.DiffusionPipeline):
+        raise InputError(_USAGE)
+    chosen, replacements = _chosen(pipeline, encoders), {}
+    if isinstance(mesh, RemoteEncoder):
+        if list(chosen.values()) != [None]:
+            raise InputError('one served encoder replaces one; for more, give encoders={"text_encoder": connect(...)}')
+        chosen = dict.fromkeys(chosen, mesh)
+    for name, source in chosen.items():
         old = getattr(pipeline, name)
-        if isinstance(source, TextEncoder):
-            recipe = source._recipe
-            habits = _habits(pipeline, recipe.architecture.settings.layers, layers or recipe.layers)
+        if isinstance(source, RemoteEncoder):
+            card, load, on_gpu = source._card, None, False
+            _check_width(name, old, source)
         else:
-            checkpoint = _checkpoint(pipeline, name, source)
-            habits = _habits(pipeline, recognise(checkpoint, None, [0]).settings.layers, layers)
-            recipe = EncoderRecipe(checkpoint, layers=habits.layers, quantize=quantize, precision=precision)
-        width, results = recipe.architecture.settings.width, recipe.trace([1])[1]
+            card, load, on_gpu = _local(pipeline, name, source, mesh, policy, layers, quantize, precision, kernel)
+        habits = _habits(pipeline, card.depth, layers or card.layers)
         projects = "WithProjection" in (_declared_class(pipeline, name) if old is None else type(old).__name__)
-        if projects and "text_embeds" not in results:
+        if projects and not card.projection:
             raise ModelFileError(f"{name} needs 'text_projection.weight', which its replacement lacks")
-        projection = results["text_embeds"].shape[1] if projects else width
+        width, projection = card.width, card.projection if projects else card.width
         config = getattr(old, "config", SimpleNamespace(hidden_size=width, d_model=width, projection_dim=projection))
         like = torch.empty(0, dtype=_result_type(pipeline, old), device=getattr(old, "device", pipeline.device))
-        encoder = source if isinstance(source, TextEncoder) else TextEncoder(recipe, mesh, policy, options)
-        on_gpu = set(mesh.devices) != {"cpu"}
-        replacements[name] = ShardedEncoder(encoder, habits, projects, config, like, on_gpu)
+        replacements[name] = ShardedEncoder(load() if load else source, card, habits, projects, config, like, on_gpu)
 
     # Only now, so that a failure above leaves the pipeline as it was.
     offloads = bool(getattr(pipeline, "_all_hooks", None))
@@ -97,7 +89,41 @@ def shard_pipeline(
     return pipeline
 
 
-def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Replacement]:
+def _local(
+    pipeline: Any, name: str, source: Any, mesh: Any, policy: "Policy", layers: Sequence[int] | None,
+    quantize: str | None, precision: str, kernel: str | None,
+) -> tuple[EncoderCard, Callable[[], Any] | None, bool]:  # fmt: skip
+    """Its card, what loads it if it is not loaded, and whether it is on a GPU."""
+    # Imported here, so that a pipeline whose encoders are all on a server loads neither Ray nor ggml.
+    from meta_backend.cluster.mesh import Mesh
+    from meta_backend.device.matmul_kernels import KernelOptions
+    from meta_backend.integrations.local_encoders import checkpoint_for
+    from meta_backend.models.recognition import recognise
+    from meta_backend.tasks.encoder_card import encoder_card
+    from meta_backend.tasks.recipe import EncoderRecipe
+    from meta_backend.tasks.text_encoder import TextEncoder
+
+    if not isinstance(mesh, Mesh):
+        raise InputError(_USAGE)
+    options, on_gpu = KernelOptions(precision, kernel), set(mesh.devices) != {"cpu"}
+    if isinstance(source, TextEncoder):
+        return encoder_card(source._recipe), None, on_gpu
+    checkpoint = checkpoint_for(pipeline, name, source)
+    habits = _habits(pipeline, recognise(checkpoint, None, [0]).settings.layers, layers)
+    recipe = EncoderRecipe(checkpoint, layers=habits.layers, quantize=quantize, precision=precision)
+    return encoder_card(recipe), functools.partial(TextEncoder, recipe, mesh, policy, options), on_gpu
+
+
+def _check_width(name: str, old: Any, served: RemoteEncoder) -> None:
+    width = getattr(getattr(old, "config", None), "hidden_size", served._card.width)
+    if width != served._card.width:
+        raise InputError(
+            f"{name} is {width} wide, but {served!r} is {served._card.width}; choose another with connect's model=, "
+            "or name the encoder to replace"
+        )
+
+
+def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Any]:
     parts = {name: part for name, part in sorted(pipeline.components.items()) if name.startswith("text_encoder")}
     at_hand = [name for name, part in parts.items() if part is not None or pipeline.name_or_path]
     if encoders is None and at_hand:
@@ -117,37 +143,6 @@ def _size(module: Any) -> float:
         if module is None or isinstance(module, ShardedEncoder)
         else sum(map(torch.numel, module.parameters()))
     )
-
-
-def _checkpoint(pipeline: Any, name: str, source: Source | None) -> Checkpoint:
-    module = getattr(pipeline, name)
-    if isinstance(module, ShardedEncoder):
-        raise InputError(f"{name} is sharded already; load the pipeline again to change that")
-    if source is not None:
-        return open_checkpoint(source, None, check_declared)
-    if module is None and not pipeline.name_or_path:
-        raise InputError(f"{name} is None, and the pipeline has no files; give one, as {{{name!r}: PATH}}")
-    return (
-        open_checkpoint(pipeline.name_or_path, name, check_declared) if module is None else _from_module(name, module)
-    )
-
-
-def _from_module(name: str, module: Any) -> Checkpoint:
-    """Its weights as they are now, with whatever was fused into them. Those on the CPU are not copied."""
-    checkpoint = Checkpoint(name, module.config.to_dict())
-    check_declared(checkpoint)
-    for key, tensor in module.state_dict().items():
-        if ".lora_" in key or ".base_layer." in key:
-            raise InputError(f"{name} has a LoRA that is still separate from its weights; {ADAPTER_ADVICE}")
-        if tensor.is_meta:
-            raise InputError(f"{name} is offloaded; call shard_pipeline before enable_sequential_cpu_offload")
-        type_name = str(tensor.dtype).removeprefix("torch.")
-        if type_name in _TORCH_TYPES and type(tensor) is torch.Tensor:
-            data = tensor.cpu().reshape(-1).view(torch.uint8).numpy()
-            checkpoint.tensors[key] = ArrayTensor.from_bytes(data, tuple(tensor.shape), TYPES[_TORCH_TYPES[type_name]])
-        else:
-            checkpoint.unsupported[key] = f"{type(tensor).__name__} of {type_name}"
-    return checkpoint
 
 
 def _habits(pipeline: Any, total: int, layers: Sequence[int] | None) -> Habits:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from meta_backend.errors import InputError
-from meta_backend.formats.converted_tensor import read_floats
-from meta_backend.tasks.text_encoder import Encoding, TextEncoder
+from meta_backend.formats.encoding import Encoding
+from meta_backend.formats.model_card import EncoderCard
 
 ADAPTER_ADVICE = (
     "apply it before shard_pipeline (for a LoRA: load_lora_weights, fuse_lora, unload_lora_weights), "
@@ -49,20 +49,15 @@ class _Output(SimpleNamespace):
 
 
 class ShardedEncoder(torch.nn.Module):
-    """Its `dtype` and `device` are those of its results. The weights stay on the mesh, as they were loaded."""
+    """Its `dtype` and `device` are those of its results. The weights stay on the mesh, or on the server."""
 
     def __init__(
-        self, encoder: TextEncoder, habits: Habits, projects: bool, config: Any, like: torch.Tensor, on_gpu: bool
-    ) -> None:
+        self, encoder: Any, card: EncoderCard, habits: Habits, projects: bool, config: Any, like: torch.Tensor,
+        on_gpu: bool,
+    ) -> None:  # fmt: skip
         super().__init__()
-        self.config, self._encoder, self._habits, self._projects, self._on_gpu = (
-            config,
-            encoder,
-            habits,
-            projects,
-            on_gpu,
-        )
-        self._architecture = encoder._recipe.architecture
+        self.config, self._encoder, self._card = config, encoder, card
+        self._habits, self._projects, self._on_gpu = habits, projects, on_gpu
         # Offloading hooks and `to` look for a parameter.
         self.placeholder = torch.nn.Parameter(like.new_zeros(1), requires_grad=False)
 
@@ -77,15 +72,12 @@ class ShardedEncoder(torch.nn.Module):
     @property
     def text_model(self) -> Any:
         """Stable Diffusion 1's clip skip applies the final norm itself."""
-        architecture = self._architecture
-        if not architecture.POOLS:
+        if (norm := self._card.final_norm) is None:
             raise AttributeError("text_model")
-        names = (architecture.checkpoint.prefix + architecture.name("final_norm", kind=k) for k in ("weight", "bias"))
-        factors = [torch.tensor(read_floats(architecture.weights[name])) for name in names]
 
         def final_layer_norm(x: torch.Tensor) -> torch.Tensor:
-            gain, bias = (factor.to(x) for factor in factors)
-            return torch.nn.functional.layer_norm(x, x.shape[-1:], gain, bias, architecture.settings.eps)
+            gain, bias = (torch.tensor(factor).to(x) for factor in (norm.weight, norm.bias))
+            return torch.nn.functional.layer_norm(x, x.shape[-1:], gain, bias, norm.eps)
 
         return SimpleNamespace(final_layer_norm=final_layer_norm)
 
@@ -105,7 +97,7 @@ class ShardedEncoder(torch.nn.Module):
             )
         ids, masked = input_ids.cpu().numpy(), attention_mask is not None
         mask = np.ones_like(ids) if attention_mask is None else attention_mask.cpu().long().numpy()
-        zeroed, count = masked and self._habits.drops_padding, self._architecture.settings.layers + 1
+        zeroed, count = masked and self._habits.drops_padding, self._card.depth + 1
 
         def encode(layers: Sequence[int] | None) -> Encoding:
             return self._encoder.encode(

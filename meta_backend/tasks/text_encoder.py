@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,31 +12,12 @@ from meta_backend.cluster.model import Compiled
 from meta_backend.cluster.residence import Progress
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.formats.encoding import Encoding
 from meta_backend.formats.tokenizer import Chat
 from meta_backend.sharding.policy import Policy
 from meta_backend.tasks import token_batch
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Encoding:
-    """Floats are float32. A field that the model lacks, or that needs a layer which did not run, is None."""
-
-    last_hidden_state: np.ndarray | None = None
-    """[batch, tokens, width], after the final norm."""
-    hidden_states: np.ndarray | None = None
-    """[layers, batch, tokens, width], in the order of `layers`."""
-    pooler_output: np.ndarray | None = None
-    """[batch, width]: CLIP's last hidden state at the end token."""
-    text_embeds: np.ndarray | None = None
-    """[batch, projection]: that, projected."""
-    input_ids: np.ndarray
-    """int64 [batch, tokens]"""
-    attention_mask: np.ndarray
-    """int64 [batch, tokens]: 0 for padding, whether or not it was masked."""
-    truncated: np.ndarray
-    """bool [batch]"""
 
 
 class TextEncoder(ModelHandle):
@@ -89,7 +69,17 @@ class TextEncoder(ModelHandle):
         wanted: Sequence[int] | None = None,
         timings: list[list[Timing]] | None = None,
     ) -> Encoding:
-        architecture, (ids, mask, truncated) = self._recipe.architecture, batch
+        (ids, mask, _), (lengths, pooled) = batch, self._rows(batch, mask_padding, zero_padding)
+        found: dict[str, np.ndarray] = {}
+        for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths, pooled):
+            compiled = self._compiled(call.lengths, wanted)
+            for name, packed in zip(compiled.returned, self._model.run(compiled, call.inputs, timings), strict=True):
+                _unpack(found, name, packed, call, ids.shape)
+        return self._encoding(found, batch, zero_padding, wanted)
+
+    def _rows(self, batch: TokenBatch, mask_padding: bool, zero_padding: bool) -> tuple[list[int], np.ndarray | None]:
+        """How many rows of each sequence to compute, and which one is pooled."""
+        architecture, (ids, mask, _) = self._recipe.architecture, batch
         pooled = architecture.pooled_positions(ids) if architecture.POOLS else None
         if mask_padding and zero_padding:
             lengths = [int(np.flatnonzero(row)[-1]) + 1 for row in mask]
@@ -98,12 +88,12 @@ class TextEncoder(ModelHandle):
             lengths = [token_batch.rows_to_compute(*row, horizon) for row in zip(ids, mask, strict=True)]
         else:
             lengths = [ids.shape[1]] * len(ids)
+        return lengths, pooled
 
-        found: dict[str, np.ndarray] = {}
-        for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths, pooled):
-            compiled = self._compiled(call.lengths, wanted)
-            for name, packed in zip(compiled.returned, self._model.run(compiled, call.inputs, timings), strict=True):
-                _unpack(found, name, packed, call, ids.shape)
+    def _encoding(
+        self, found: dict[str, np.ndarray], batch: TokenBatch, zero_padding: bool, wanted: Sequence[int] | None
+    ) -> Encoding:
+        architecture, (ids, mask, truncated) = self._recipe.architecture, batch
         for states in found.values():
             if zero_padding and states.ndim == 3:
                 states[mask == 0] = 0

@@ -1,0 +1,22 @@
+"""Describes a text encoder to those who call it."""
+
+from meta_backend.formats.converted_tensor import read_floats
+from meta_backend.formats.model_card import EncoderCard, LayerNorm
+from meta_backend.tasks.recipe import EncoderRecipe
+
+
+def encoder_card(recipe: EncoderRecipe) -> EncoderCard:
+    model, results, norm = recipe.architecture, recipe.trace([1])[1], None
+    if "pooler_output" in results:
+        names = (model.checkpoint.prefix + model.name("final_norm", kind=kind) for kind in ("weight", "bias"))
+        weight, bias = (read_floats(model.weights[name]).tolist() for name in names)
+        norm = LayerNorm(weight=weight, bias=bias, eps=model.settings.eps)
+    return EncoderCard(
+        architecture=model.NAME,
+        width=model.settings.width,
+        depth=model.settings.layers,
+        layers=recipe.layers,
+        projection=results["text_embeds"].shape[1] if "text_embeds" in results else None,
+        max_tokens=model.max_tokens,
+        final_norm=norm,
+    )

@@ -1,0 +1,80 @@
+"""Encodes the batches of several callers in the same calls to the devices."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from meta_backend.errors import DeviceError
+from meta_backend.models.architecture import LAST
+from meta_backend.tasks import token_batch
+from meta_backend.tasks.text_encoder import TextEncoder
+from meta_backend.tasks.token_batch import TokenBatch
+
+Arrays = dict[str, np.ndarray]
+_POOLED = ("pooler_output", "text_embeds")
+
+
+class Order(NamedTuple):
+    batch: TokenBatch
+    mask_padding: bool = True
+    zero_padding: bool = False
+    embed: bool = False
+    """Return only "embeddings": the pooled output, or else the mean over real tokens."""
+
+
+def encode_jointly(
+    encoder: TextEncoder, orders: Sequence[Order], wanted: Sequence[int] | None, abandoned: Callable[[], bool]
+) -> list[Arrays]:
+    """For each order, the fields of the Encoding that it would have got alone."""
+    sequences, results = _sequences(encoder, orders, wanted, abandoned), []
+    deepest = encoder._recipe.architecture.state_name(max(wanted)) if wanted else LAST
+    for batch, _, zero_padding, embed in orders:
+        own = itertools.islice(sequences, len(batch.ids))
+        if embed:
+            vectors = [_embedding(found, deepest, mask) for found, mask in zip(own, batch.mask, strict=True)]
+            results.append({"embeddings": np.stack(vectors)})
+        else:
+            fields = vars(encoder._encoding(_padded(own, batch.ids.shape), batch, zero_padding, wanted))
+            results.append({name: array for name, array in fields.items() if array is not None})
+    return results
+
+
+def _sequences(
+    encoder: TextEncoder, orders: Sequence[Order], wanted: Sequence[int] | None, abandoned: Callable[[], bool]
+) -> Iterator[Arrays]:
+    """The computed rows of each sequence in turn."""
+    rows = [encoder._rows(order.batch, order.mask_padding, order.zero_padding) for order in orders]
+    lengths = [length for each, _ in rows for length in each]
+    positions = [each for _, each in rows if each is not None]
+    ids, keys, start = *np.zeros((2, len(lengths), max(lengths)), np.int32), 0
+    for order in orders:
+        own = order.batch.ids[:, : ids.shape[1]]
+        place, start = np.s_[start : start + len(own), : own.shape[1]], start + len(own)
+        ids[place], keys[place] = own, order.batch.mask[:, : ids.shape[1]] if order.mask_padding else 1
+
+    for call in token_batch.pack(ids, keys, lengths, np.concatenate(positions) if positions else None):
+        if abandoned():
+            raise DeviceError("the callers have left")
+        compiled = encoder._compiled(call.lengths, wanted)
+        found = dict(zip(compiled.returned, encoder._model.run(compiled, call.inputs), strict=True))
+        for index, span in enumerate(itertools.pairwise(itertools.accumulate(call.lengths, initial=0))):
+            yield {name: packed[index if name in _POOLED else slice(*span)] for name, packed in found.items()}
+
+
+def _embedding(found: Arrays, state: str, mask: np.ndarray) -> np.ndarray:
+    if "pooler_output" in found:
+        return found["pooler_output"].copy()  # or it would keep its whole call's results alive
+    return np.asarray(found[state][np.flatnonzero(mask)].mean(0))
+
+
+def _padded(sequences: Iterator[Arrays], shape: tuple[int, ...]) -> Arrays:
+    """The last row that was computed stands for the rest of its sequence."""
+    whole: Arrays = {}
+    for index, found in enumerate(sequences):
+        for name, rows in found.items():
+            if not index:
+                whole[name] = np.empty((*shape[: rows.ndim], rows.shape[-1]), np.float32)
+            whole[name][index, : len(rows)], whole[name][index, len(rows) :] = rows, rows[-1]
+    return whole
