@@ -123,7 +123,20 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     to_audio.add_argument("--chunked", action="store_true", help="start afresh every 300 frames, like the original")
     for parser in (speak, to_audio):
         parser.add_argument("-o", "--output", required=True, metavar="FILE", help="a .wav file, or - for stdout")
-    return {parser.prog.split()[1]: parser for parser in (encode, speak, to_codes, to_audio, plan, devices)}
+
+    serve = command("serve", "Serve models over HTTP.", *_LOADING, "--devices", "--policy", "--threads")
+    fetch = command("fetch", "Download models ahead of time, and print their pinned names.", "--component")
+    for parser in (serve, fetch):
+        parser.add_argument(
+            "models", metavar="MODEL", nargs="*", help="an encoder, a voice or the codec; NAME@REVISION"
+        )
+        parser.add_argument("--config", metavar="FILE", help="a TOML file of models and limits, instead of MODEL")
+    serve.add_argument("--host", default="127.0.0.1", metavar="H", help="beyond loopback, set META_BACKEND_API_KEY")
+    serve.add_argument("--port", type=int, default=8000, metavar="P", help="0 for any free one (default: 8000)")
+    serve.add_argument("--allow-no-key", action="store_true", help="answer anyone who can reach the port")
+    serve.add_argument("--address", metavar="A", help="join this Ray cluster (default: start one on loopback)")
+    parsers = (encode, speak, to_codes, to_audio, serve, fetch, plan, devices)
+    return {parser.prog.split()[1]: parser for parser in parsers}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

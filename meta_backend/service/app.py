@@ -1,0 +1,88 @@
+"""The HTTP application. `meta-backend serve` runs it in its own process, and a Serve config in an ingress replica."""
+
+import asyncio
+import contextlib
+import importlib.metadata
+from collections.abc import AsyncIterator, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi_offline import FastAPIOffline
+from ray.serve.handle import DeploymentHandle
+from starlette.exceptions import HTTPException
+
+from meta_backend.errors import DeviceError, MetaBackendError
+from meta_backend.service import audio_routes, status_routes, text_routes
+from meta_backend.service.config import ServiceConfig, field_path
+from meta_backend.service.gateway import Gateway
+from meta_backend.service.guard import ASSETS, Guard, api_key
+from meta_backend.service.refusal import Refusal, unavailable
+from meta_backend.service.supervision import Supervision
+
+_FORMS = {
+    "input": "text, a list of texts, a list of token ids or a list of such lists, and not empty",
+    "attention_mask": "a list of 0 and 1, or a list of such lists",
+    "chat": "true, false, or an object of texts, numbers and booleans",
+    "voice": "a speaker's name or number",
+}
+
+
+def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> FastAPI:
+    gateway, limits, key = Gateway(config, handles), config.limits, api_key()
+
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        watchers = [asyncio.create_task(model.watch()) for model in gateway.models.values()]
+        yield
+        for watcher in watchers:
+            watcher.cancel()
+
+    app = FastAPIOffline(
+        title="meta-backend",
+        version=importlib.metadata.version("meta-backend"),
+        lifespan=lifespan,
+        redoc_url=None,
+        static_url=ASSETS,
+        swagger_ui_parameters={"validatorUrl": None},
+        redirect_slashes=False,
+    )
+    app.state.gateway = gateway
+    for router in (text_routes.router, audio_routes.router, status_routes.router, status_routes.probes):
+        app.include_router(router)
+    for kind in (Refusal, MetaBackendError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+    body_limits = dict.fromkeys(
+        ("/v1/encode", "/v1/embeddings", "/v1/audio/speech", "/v1/audio/decode"), limits.json_bytes
+    )
+    app.add_middleware(Supervision, gateway=gateway, body_limits=body_limits | {"/v1/audio/encode": limits.audio_bytes})
+    app.add_middleware(Guard, key=key, allow_no_key=config.allow_no_key)
+    if key:
+        _declare_key(app.openapi())
+    return app
+
+
+def _declare_key(document: dict[str, Any]) -> None:
+    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values() if path not in ("/healthz", "/readyz") else ():
+            operation["security"] = [{"key": []}]
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = Refusal(422, _describe(error.errors()[0]))
+    elif isinstance(error, HTTPException):
+        error = Refusal(error.status_code, f"{error.detail}; /docs describes the routes", dict(error.headers or {}))
+    elif not isinstance(error, Refusal):
+        error = unavailable(str(error)) if isinstance(error, DeviceError) else Refusal(422, str(error))
+    return error.response()
+
+
+def _describe(fault: dict[str, Any]) -> str:
+    location = fault["loc"][1:]
+    if not location or fault["type"] == "json_invalid":
+        return "the body must be a JSON object, sent with Content-Type: application/json"
+    if location[0] in _FORMS and location[1:]:  # pydantic would name only the first member of the union
+        return f"{location[0]} must be {_FORMS[location[0]]}"
+    return f"{field_path(location)}: {fault['msg']}"

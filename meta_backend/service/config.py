@@ -1,0 +1,142 @@
+"""The service's config format. Importing this does not import Ray."""
+
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path, PurePath
+from typing import Any, Literal, Self
+
+import pydantic
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from meta_backend.cluster.allowance import Allowance
+from meta_backend.cluster.devices import parse_devices
+from meta_backend.errors import InputError
+from meta_backend.formats.model_source import split_revision
+
+FORMAT_VERSION = 1
+_FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".onnx")
+
+
+class _Section(pydantic.BaseModel, extra="forbid", strict=True):
+    pass
+
+
+class Limits(_Section):
+    json_bytes: PositiveInt = 8 << 20
+    audio_bytes: PositiveInt = 128 << 20
+    result_bytes: PositiveInt = 1 << 30
+    prompts: PositiveInt = 2048
+    prompt_tokens: PositiveInt = 8192
+    request_tokens: PositiveInt = 1 << 19
+    speech_characters: PositiveInt = 10_000
+    audio_seconds: PositiveFloat = 600
+    queue: PositiveInt = 128
+    request_seconds: PositiveFloat = 600
+    start_seconds: PositiveFloat = 1800
+    drain_seconds: PositiveFloat = 25
+
+
+class ModelConfig(_Section):
+    source: str = Field(min_length=1)
+    name: str = Field("", pattern=r"^[^\x00-\x1f?#%]*$")
+
+    component: str | None = None
+    tokenizer: str | None = None
+    layers: list[int] | None = None
+    quantize: str | None = None
+    precision: Literal["default", "exact"] = "default"
+    kernel: str | None = None
+    policy: str | list[str] = "auto"
+
+    devices: str = "auto"
+    threads: int | None = Field(None, ge=1, le=512)
+    grid: list[int] | None = None
+    ratios: list[float] | None = None
+    memory: int | str | list[int | str] | None = None
+
+    min_replicas: PositiveInt = 1
+    max_replicas: PositiveInt = Field(default_factory=lambda given: given.get("min_replicas", 1))
+    gpu_share: float = Field(1.0, ge=0.01, le=1)
+    batch_tokens: PositiveInt = 2048
+
+    @pydantic.field_validator("devices")
+    @classmethod
+    def _readable(cls, devices: str) -> str:
+        parse_devices(devices)
+        return devices
+
+    @pydantic.model_validator(mode="after")
+    def _complete(self) -> Self:
+        if self.max_replicas < self.min_replicas:
+            raise ValueError(f"max_replicas is {self.max_replicas}, less than min_replicas")
+        if self.devices != "auto":
+            Allowance.of(parse_devices(self.devices), self.ratios, self.memory, self.grid)
+        self.name = self.name or _default_name(self.source)
+        return self
+
+    @property
+    def recipe_options(self) -> dict[str, Any]:
+        return self.model_dump(include={"component", "tokenizer", "layers", "quantize", "precision"})
+
+
+class ServiceConfig(_Section):
+    version: Literal[1]
+    models: list[ModelConfig] = Field(min_length=1)
+    limits: Limits = Limits()
+    allow_no_key: bool = False
+
+    @pydantic.field_validator("models")
+    @classmethod
+    def _distinct(cls, models: list[ModelConfig]) -> list[ModelConfig]:
+        names = [model.name for model in models]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two are called {twice!r}; give each a `name` of its own")
+        return models
+
+
+def _default_name(source: str) -> str:
+    """A hub name as it is. Of a path only the end, because callers should not learn the rest."""
+    path = PurePath(source if os.path.isabs(source) else split_revision(source)[0])
+    return path.stem if path.suffix in _FILE_SUFFIXES else path.name if path.is_absolute() else str(path)
+
+
+def _anchored(model: Any, folder: Path) -> Any:
+    """Replicas run in another folder, so paths that exist are made absolute."""
+    if not isinstance(model, Mapping):
+        return model
+    named = {key: model[key] for key in ("source", "tokenizer", "policy") if isinstance(model.get(key), str)}
+    paths = {key: os.path.abspath(folder / os.path.expanduser(text)) for key, text in named.items() if text}
+    exists = {key: os.path.isfile(path) if key == "policy" else os.path.exists(path) for key, path in paths.items()}
+    return {**model, **{key: path for key, path in paths.items() if exists[key]}}
+
+
+def field_path(location: tuple[int | str, ...]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
+
+
+def parse_config(document: Mapping[str, Any], origin: str, folder: Path = Path()) -> ServiceConfig:
+    if (version := document.get("version")) is None:
+        raise InputError(f"{origin} has no version; set `version` to {FORMAT_VERSION}")
+    if version != FORMAT_VERSION:
+        raise InputError(f"{origin} has version {version!r}, but this release reads version {FORMAT_VERSION}")
+    if isinstance(models := document.get("models"), list):
+        document = {**document, "models": [_anchored(model, folder) for model in models]}
+    try:
+        return ServiceConfig.model_validate(dict(document))
+    except pydantic.ValidationError as error:
+        faults = [
+            f"{field_path(fault['loc'])}: {fault['msg'].removeprefix('Value error, ')}"
+            for fault in error.errors()
+            if fault["type"] != "default_factory_not_called"
+        ]
+        raise InputError(f"{origin} is invalid: {'; '.join(faults)}") from None
+
+
+def read_config(path: str) -> ServiceConfig:
+    try:
+        document = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        hint = "; a Serve config is for Ray's `serve run`" if path.endswith((".yaml", ".yml")) else ""
+        raise InputError(f"cannot read the config file {path} as UTF-8 TOML: {error}{hint}") from None
+    return parse_config(document, path, Path(path).parent)

@@ -1,0 +1,22 @@
+"""Fetches all that a model's replicas will read. Importing this does not import Ray."""
+
+import contextlib
+
+from meta_backend.errors import ModelFileError
+from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.formats.hub import HubFolder
+from meta_backend.formats.model_source import split_revision
+from meta_backend.service.config import ModelConfig
+from meta_backend.tasks.opening import open_model
+from meta_backend.tasks.recipe import EncoderRecipe
+
+
+def fetch_model(model: ModelConfig) -> str:
+    """Refuses a model that could not load. Returns its source, pinned to a commit if it is on the hub."""
+    found = open_model(model.source, model.component)
+    if isinstance(found, Checkpoint):
+        recipe = EncoderRecipe(found, **model.recipe_options)
+        with contextlib.suppress(ModelFileError):  # without a tokenizer it still takes ids
+            _ = recipe.tokenizer
+    folder = found.folder
+    return f"{split_revision(model.source)[0]}@{folder.commit}" if isinstance(folder, HubFolder) else model.source

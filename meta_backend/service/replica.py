@@ -1,0 +1,180 @@
+"""One replica: a mesh with a model on it, inside a Serve actor."""
+
+import asyncio
+import contextlib
+import ipaddress
+import logging
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import ray
+from ray import serve
+from ray.serve._private import replica as serve_replica
+
+from meta_backend.cluster.mesh import Mesh
+from meta_backend.cluster.reservation import CPU_SHARE, bundles_for
+from meta_backend.errors import DeviceError, MetaBackendError, ModelFileError
+from meta_backend.formats import audio_file
+from meta_backend.formats.model_card import Card, CodecCard, VoiceCard
+from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.tasks.codec import Codec
+from meta_backend.tasks.encoder_card import encoder_card
+from meta_backend.tasks.joint import Arrays, Order, encode_jointly
+from meta_backend.tasks.loading import load
+from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.voice import Voice
+
+T = TypeVar("T")
+_MOST_FAILED_WARMUPS = 3
+_log = logging.getLogger("ray.serve")
+
+
+class Introduction(NamedTuple):
+    card: Card
+    plan: str
+    recipe: EncoderRecipe | None = None
+    """With it the gateway tokenizes and checks requests, and needs no files."""
+    no_tokenizer: bool = False
+
+
+class Health(NamedTuple):
+    replica: str
+    ready: bool
+    devices: list[dict[str, Any]]
+
+
+class Replica:
+    """Its methods return our errors rather than raise them, or Serve would log a traceback with the caller's text."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        bind_grpc_like_ray()
+        self._mesh = Mesh(
+            config.devices, grid=config.grid, threads=config.threads, ratios=config.ratios, memory=config.memory
+        )
+        try:
+            self._model = load(config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options)
+            self._introduction = _introduce(self._model)
+            self._warm_up()
+        except BaseException:
+            self._mesh.close()
+            raise
+        self._thread = ThreadPoolExecutor(1, "meta-backend-replica")
+        self._is_warm, self._failed_warmups = True, 0
+        self._warming: asyncio.Task[None] | None = None
+
+    def __del__(self) -> None:
+        if hasattr(self, "_mesh"):
+            self._mesh.close()
+
+    async def introduce(self) -> Introduction:
+        return self._introduction
+
+    async def health(self) -> Health:
+        self._heal()
+        fields = ("rank", "name", "memory_bytes", "compute_seconds", "waiting_seconds")
+        devices = [{field: getattr(usage, field) for field in fields} for usage in self._mesh._usage()]
+        return Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica that raises."""
+        self._heal()
+        if self._failed_warmups >= _MOST_FAILED_WARMUPS:
+            raise DeviceError("the devices keep failing to start")
+
+    async def encode(self, orders: Sequence[Order], wanted: Sequence[int] | None) -> list[Arrays | MetaBackendError]:
+        left = threading.Event()
+        try:
+            return list(await self._run(encode_jointly, self._model, orders, wanted, left.is_set))
+        except MetaBackendError as error:
+            if len(orders) == 1:
+                return [error]
+            # It may be the fault of one, such as by its need for memory.
+            return [(await self.encode([order], wanted))[0] for order in orders]
+        finally:
+            left.set()
+
+    async def encode_audio(self, data: bytes) -> np.ndarray | MetaBackendError:
+        try:
+            return await self._run(lambda: self._model.encode(audio_file.mono_from_bytes(data, Codec.sample_rate)))
+        except MetaBackendError as error:
+            return error
+
+    async def stream(self, what: Any, **options: Any) -> AsyncIterator[np.ndarray | MetaBackendError]:
+        """Several streams take turns, a piece at a time."""
+        try:
+            pieces: Iterator[np.ndarray] = await self._run(lambda: self._model.stream(what, **options))
+            while (piece := await self._run(next, pieces, None)) is not None:
+                yield piece
+        except MetaBackendError as error:
+            yield error
+
+    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+    def _heal(self) -> None:
+        """No request comes to a server that is not ready, so nothing else would make its mesh start again."""
+        self._is_warm = self._is_warm and self._mesh._is_up()
+        if not self._is_warm and (self._warming is None or self._warming.done()):
+            self._warming = asyncio.create_task(self._warm_again())
+
+    async def _warm_again(self) -> None:
+        try:
+            await self._run(self._warm_up)
+            self._is_warm, self._failed_warmups = True, 0
+        except MetaBackendError as error:
+            self._failed_warmups += 1
+            _log.warning("the devices did not start again: %s", error)
+
+    def _warm_up(self) -> None:
+        if isinstance(self._model, Voice):
+            self._model.speak("1.", seed=0)  # a digit has a sound in every language
+        elif isinstance(self._model, Codec):
+            self._model.decode(np.zeros((1, self._model._recipe.decoder.books), np.int32))
+        else:
+            self._model.encode(input_ids=[0])
+
+
+def _introduce(model: Any) -> Introduction:
+    plan = model.explain().svg()
+    if isinstance(model, Voice):
+        return Introduction(VoiceCard(sample_rate=model.sample_rate, speakers=model.speakers), plan)
+    if isinstance(model, Codec):
+        return Introduction(CodecCard(sample_rate=model.sample_rate, samples_per_frame=model._recipe.decoder.hop), plan)
+    no_tokenizer = True
+    with contextlib.suppress(ModelFileError):
+        no_tokenizer = model._recipe.tokenizer is None
+    return Introduction(encoder_card(model._recipe), plan, model._recipe, no_tokenizer)
+
+
+def bind_grpc_like_ray() -> None:
+    """Serve opens a replica's gRPC port on every interface after its constructor, even if Ray is on loopback."""
+    if ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
+        bind, host = serve_replica.add_port_to_grpc_server, f"[{address}]" if ":" in address else address
+        serve_replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{host}:0")
+
+
+def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:
+    scaling: dict[str, Any] = {"num_replicas": config.min_replicas}
+    if config.max_replicas > config.min_replicas:
+        # The gateway gives each replica a second batch only while requests wait, so more than one means a backlog.
+        policy = {"target_ongoing_requests": 1.25, "look_back_period_s": 5, "metrics_interval_s": 1}
+        bounds = {"min_replicas": config.min_replicas, "max_replicas": config.max_replicas}
+        scaling = {"autoscaling_config": bounds | policy | {"upscale_delay_s": 5, "downscale_delay_s": 300}}
+    deployment: Any = serve.deployment(
+        Replica,
+        name=name,
+        ray_actor_options={"num_cpus": CPU_SHARE},
+        placement_group_bundles=[{"CPU": CPU_SHARE}, *bundles_for(config.devices, config.gpu_share)],
+        placement_group_strategy="PACK",
+        max_ongoing_requests=1000,  # the gateway is what holds work back
+        max_constructor_retry_count=2,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=limits.drain_seconds,
+        logging_config={"enable_access_log": False},
+        **scaling,
+    )
+    return deployment.bind(config)  # type: ignore[no-any-return]

@@ -1,0 +1,138 @@
+"""A model as the gateway sees it: a queue in front of a Serve deployment."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from ray.exceptions import RayActorError, RayError, RayTaskError
+from ray.serve.exceptions import RayServeException
+from ray.serve.handle import DeploymentHandle
+
+from meta_backend.errors import DeviceError
+from meta_backend.service.batcher import Batcher
+from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.service.metrics import Metrics
+from meta_backend.service.replica import Health, Introduction
+from meta_backend.tasks.joint import Order
+
+_POLL_SECONDS, _ANSWER_SECONDS = 1.0, 10.0
+_STREAMS_PER_REPLICA = 4
+_SERVE_ERRORS = (RayError, RayServeException)
+_log = logging.getLogger(__name__)
+
+
+class ServedModel:
+    def __init__(self, config: ModelConfig, limits: Limits, handle: DeploymentHandle, metrics: Metrics) -> None:
+        self.config, self.name, self._handle, self._metrics = config, config.name, handle, metrics
+        self.introduction: Introduction | None = None
+        """None until a replica has loaded."""
+        self.replicas: list[Health] = []
+        self.answered = 0
+        observe = metrics.queue_seconds.labels(self.name).observe
+        self.queue = Batcher(limits.queue, config.batch_tokens, self._may_start, observe)
+        self._asking: asyncio.Task[None] | None = None
+        self._streams: Any = None
+
+    @property
+    def ready(self) -> bool:
+        return self.introduction is not None and any(replica.ready for replica in self.replicas)
+
+    async def watch(self) -> None:
+        while True:
+            await self.refresh()
+            await asyncio.sleep(_POLL_SECONDS if self.ready else _POLL_SECONDS / 5)
+
+    async def refresh(self) -> None:
+        """Callers share one round of questions to the replicas."""
+        if self._asking is None or self._asking.done():
+            self._asking = asyncio.create_task(self._ask())
+        await asyncio.shield(self._asking)
+
+    def encode(self, order: Order, wanted: Sequence[int] | None) -> asyncio.Future[Any]:
+        batch, states = order.batch, tuple(wanted or ())
+        tokens = int(batch.mask.sum()) if order.mask_padding and order.zero_padding else batch.ids.size
+        return self.queue.submit(functools.partial(self._encode, states), order, tokens, states)
+
+    def encode_audio(self, data: bytes) -> asyncio.Future[Any]:
+        async def run(jobs: list[bytes]) -> list[Any]:
+            return [await self._call("encode_audio", *jobs)]
+
+        return self.queue.submit(run, data)
+
+    async def stream(self, what: Any, **options: Any) -> AsyncGenerator[np.ndarray, None]:
+        """Pieces are kept until they are read, so that a slow listener does not hold up the devices."""
+        pieces: asyncio.Queue[np.ndarray | None] = asyncio.Queue()
+
+        async def run(_: list[None]) -> list[None]:
+            self._streams = self._streams or self._handle.options(stream=True)
+            with _answering(self._streams.stream.remote(what, **options)) as response:
+                async for piece in response:
+                    if isinstance(piece, Exception):
+                        raise piece
+                    pieces.put_nowait(piece)
+            return [None]
+
+        with self.queue.place():
+            done = self.queue.submit(run, None)
+        done.add_done_callback(lambda _: pieces.put_nowait(None))
+        try:
+            while (piece := await pieces.get()) is not None:
+                yield piece
+            await done
+        finally:
+            done.cancel()
+
+    def _may_start(self, running: int, is_full: bool) -> bool:
+        """An encoder's requests wait here, where they can still join a batch, rather than at a busy replica."""
+        replicas = max(1, len(self.replicas))
+        if self.introduction and self.introduction.recipe is None:
+            return running < _STREAMS_PER_REPLICA * replicas
+        # A second batch hides the trip to the replica, and is how Serve's autoscaler learns of a backlog.
+        can_scale = self.config.min_replicas < self.config.max_replicas
+        return running < (2 if is_full or can_scale else 1) * replicas
+
+    async def _encode(self, wanted: tuple[int, ...], orders: list[Order]) -> Any:
+        self._metrics.batch_size.labels(self.name).observe(sum(len(order.batch.ids) for order in orders))
+        return await self._call("encode", orders, wanted)
+
+    async def _call(self, method: str, *arguments: Any) -> Any:
+        """If its replica dies, the work goes once to another. More tries would let one request kill them all."""
+        with contextlib.suppress(_ReplicaDied), _answering(getattr(self._handle, method).remote(*arguments)) as answer:
+            return await answer
+        with _answering(getattr(self._handle, method).remote(*arguments)) as answer:
+            return await answer
+
+    async def _ask(self) -> None:
+        try:
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answers = await self._handle.broadcast("health").results_async(return_exceptions=True)
+            self.replicas = [answer for answer in answers if isinstance(answer, Health)]
+            if self.replicas and self.introduction is None:
+                async with asyncio.timeout(6 * _ANSWER_SECONDS):
+                    self.introduction = await self._call("introduce")
+        except (TimeoutError, DeviceError, *_SERVE_ERRORS):
+            self.replicas = []
+        self.queue.dispatch()
+
+
+class _ReplicaDied(DeviceError):
+    pass
+
+
+@contextlib.contextmanager
+def _answering(response: Any) -> Iterator[Any]:
+    try:
+        yield response
+    except asyncio.CancelledError:
+        response.cancel()
+        raise
+    except RayActorError:
+        raise _ReplicaDied("the replica died, and is being replaced; try again") from None
+    except _SERVE_ERRORS as error:
+        _log.error("a replica failed: %s", error)
+        kind = type(error.cause if isinstance(error, RayTaskError) else error).__name__
+        raise DeviceError(f"the replica failed with {kind}; the server's log has the details") from None

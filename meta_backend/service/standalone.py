@@ -1,0 +1,125 @@
+"""The service in the command's own process. Serve runs the replicas, but HTTP skips its proxy, which costs 8 ms."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import re
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+
+import ray
+import uvicorn
+from ray import serve
+from ray.serve.handle import DeploymentHandle
+
+from meta_backend.cluster.local_ray import ray_session, uses_users_ray
+from meta_backend.cluster.reservation import bundles_for
+from meta_backend.errors import DeviceError
+from meta_backend.service.app import create_app
+from meta_backend.service.config import ServiceConfig
+from meta_backend.service.gateway import Gateway
+from meta_backend.service.ingress import deployment_name
+from meta_backend.service.replica import model_application
+
+_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs
+
+
+def run_server(config: ServiceConfig, listener: socket.socket, ready: Callable[[], None]) -> None:
+    """Returns after SIGTERM or SIGINT, once the requests that it had accepted are answered."""
+    # A command that was killed leaves its applications behind. By these names, the next on that port takes them over.
+    port = listener.getsockname()[1]
+    names = [f"meta-backend-{port}-{deployment_name(index, model.name)}" for index, model in enumerate(config.models)]
+    with ray_session(1), _deployed(config, names) as handles:
+        app = create_app(config, handles)
+        server = _Server(
+            uvicorn.Config(
+                app,
+                log_level="warning",
+                access_log=False,
+                server_header=False,
+                ws="none",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=round(config.limits.drain_seconds),
+            )
+        )
+
+        async def main() -> None:
+            starting = asyncio.create_task(_await_models(app.state.gateway, names, config.limits.start_seconds, ready))
+            starting.add_done_callback(lambda _: starting.cancelled() or (starting.exception() and server.stop()))
+            await server.serve([listener])
+            if not starting.cancel():
+                starting.result()
+
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, server.handle_exit)
+        with asyncio.Runner(loop_factory=server.config.get_loop_factory()) as runner:
+            runner.run(main())
+
+
+class _Server(uvicorn.Server):
+    def stop(self) -> None:
+        self.should_exit = True
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Uvicorn's own would raise the signal again afterwards, before Ray has been stopped."""
+        yield
+
+
+@contextlib.contextmanager
+def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[DeploymentHandle]]:
+    is_shared = uses_users_ray()
+    if not is_shared:
+        _check_gpus(config)
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+    serve.start(proxy_location="Disabled", logging_config=None if is_shared else _LOGGING)
+    targets = [
+        serve.RunTarget(model_application(model, config.limits, "model"), name, route_prefix=None)
+        for model, name in zip(config.models, names, strict=True)
+    ]
+    try:
+        yield serve.run_many(targets, wait_for_applications_running=False)
+    finally:
+        for name in names if is_shared else ():
+            serve.delete(name, _blocking=False)
+        deadline = time.monotonic() + config.limits.drain_seconds
+        while is_shared and serve.status().applications.keys() & set(names) and time.monotonic() < deadline:
+            time.sleep(0.1)
+
+
+def _check_gpus(config: ServiceConfig) -> None:
+    """Our own Ray never grows, so a replica that does not fit now never will."""
+    needed = sum(
+        model.min_replicas * bundle.get("GPU", 0)
+        for model in config.models
+        for bundle in bundles_for(model.devices, model.gpu_share)
+    )
+    if needed > (present := ray.cluster_resources().get("GPU", 0)) + 1e-6:
+        raise DeviceError(f"the models need {needed:g} GPUs, and there are {present:g}; lower their gpu_share")
+
+
+async def _await_models(gateway: Gateway, names: list[str], seconds: float, ready: Callable[[], None]) -> None:
+    deadline, models = time.monotonic() + seconds, dict(zip(names, gateway.models.values(), strict=True))
+    while waiting := [name for name, model in models.items() if not model.ready]:
+        applications = (await asyncio.to_thread(serve.status)).applications
+        for name in waiting:
+            if (found := applications.get(name)) is None:
+                raise DeviceError(f"{models[name].name} did not start: its Serve application was deleted")
+            said = next((each.message for each in found.deployments.values() if each.message), found.message)
+            if found.status == "DEPLOY_FAILED":
+                raise DeviceError(f"{models[name].name} did not start: {_last_error(said)}")
+            if time.monotonic() > deadline:
+                raise DeviceError(f"{models[name].name} did not start in limits.start_seconds, {seconds:g} s. {said}")
+        await asyncio.sleep(0.25)
+    gc.collect()
+    gc.freeze()  # or each full collection would walk all that Ray and Serve imported
+    ready()
+
+
+def _last_error(traceback: str) -> str:
+    ours = re.findall(r"^meta_backend\.errors\.\w+: (.*)", traceback, re.MULTILINE)
+    return str(ours[-1]) if ours else traceback
