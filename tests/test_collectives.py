@@ -16,7 +16,7 @@ from meta_backend.sharding.program import Collective
 
 
 def group(ranks, timeout=20):
-    with new_segment(ranks) as path:
+    with new_segment() as path:
         return [
             SharedMemoryCommunicator(Segment(path, ranks), r, timeout, CpuBackend(1).combiner) for r in range(ranks)
         ]

@@ -38,7 +38,7 @@ def test_threads_and_models_share_a_mesh(meshes):
 @pytest.fixture
 def own():
     """A mesh that a test may break, and a function on it that needs a collective."""
-    with mb.Mesh("2xcpu", threads=1) as mesh:
+    with mb.Mesh("2xcpu", threads=1, retries=0) as mesh:
         run = mesh.compile(matmul, {"w": W}, {"w": mb.split(1)})
         run(W)
         yield mesh, run

@@ -6,10 +6,5 @@ from meta_backend.cluster.mesh import Mesh
 
 
 def start_mesh(arguments: argparse.Namespace) -> Mesh:
-    return Mesh(
-        arguments.devices,
-        grid=arguments.grid,
-        threads=arguments.threads,
-        ratios=arguments.ratios,
-        memory=arguments.memory,
-    )
+    options = ("address", "wait", "grid", "threads", "ratios", "memory")
+    return Mesh(arguments.devices, **{name: getattr(arguments, name) for name in options})

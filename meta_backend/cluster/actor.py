@@ -5,16 +5,22 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+import psutil
 import ray
 
 from meta_backend.cluster.messages import received, unwrap, wrap
+from meta_backend.cluster.rendezvous import RayStore
+from meta_backend.cluster.watcher import Process
 from meta_backend.collectives import nccl
-from meta_backend.collectives.grid import GridCommunicator, groups_of
-from meta_backend.collectives.interface import Communicator
+from meta_backend.collectives.across_hosts import AcrossHosts
+from meta_backend.collectives.gloo import GlooGroup
+from meta_backend.collectives.interface import Communicator, HostCommunicator
+from meta_backend.collectives.router import Router
 from meta_backend.collectives.segment import Segment, new_segment
 from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
 from meta_backend.collectives.staged import StagedCommunicator
-from meta_backend.device import cores
+from meta_backend.device import cores, stopwatch
 from meta_backend.device.cpu_backend import CpuBackend
 from meta_backend.device.cuda_backend import CudaBackend
 from meta_backend.device.executable import Reply
@@ -22,10 +28,12 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.open_backend import open_backend
 from meta_backend.device.probe import Case, Probe
 from meta_backend.device.runtime import Borrowed, Request, Runtime
+from meta_backend.formats.file_copies import Copy, Original, find_copy
 from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.native.ggml import gg
+from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
-from meta_backend.sharding.program import WeightKey
+from meta_backend.sharding.program import Lane, WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
@@ -33,10 +41,17 @@ HEALTH = "health"
 
 class Seat(NamedTuple):
     rank: int
-    names: Sequence[str]
+    name: str
     threads: int
     cores: list[int]
     segment: str
+    shares_a_card: bool
+
+
+class Joint(NamedTuple):
+    lane: Lane
+    number: int
+    nccl_id: bytes | None
 
 
 class DeviceActor:
@@ -44,65 +59,87 @@ class DeviceActor:
     def ping(self) -> None:
         pass
 
-    def locate(self) -> tuple[str, int]:
-        return ray.get_runtime_context().get_node_id(), os.getpid()
+    def locate(self) -> Process:
+        return os.getpid(), psutil.Process().create_time()
 
-    def prepare_host(self, names: Sequence[str], threads: int | None, allowed: list[int] | None) -> list[Seat]:
-        """Called on rank 0 alone."""
-        allowed, cpus = allowed or cores.allowed_cores(), names.count("cpu")
+    def prepare_host(
+        self, names: Mapping[int, str], threads: int | None, allowed: list[int] | None, ray_cpus: float | None
+    ) -> list[Seat]:
+        """Called on each host's first actor, with the devices there by rank."""
+        allowed, cpus = allowed or cores.allowed_cores(), list(names.values()).count("cpu")
+        if cpus and ray_cpus and not threads:
+            threads = max(1, int(min(ray_cpus, cores.usable_cores(allowed)) // cpus))
         self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
         self._invitation, own_cores = contextlib.ExitStack(), iter(self._shares.cores)
-        path = self._invitation.enter_context(new_segment(len(names)))
+        path, is_shared = self._invitation.enter_context(new_segment()), len(set(names.values())) < len(names)
         return [
             Seat(
                 rank,
-                names,
+                name,
                 *((self._shares.threads, next(own_cores)) if name == "cpu" else (1, allowed)),
                 path,
+                is_shared,
             )
-            for rank, name in enumerate(names)
+            for rank, name in names.items()
         ]
 
-    def start(self, seat: Seat, grid: tuple[int, ...], timeout: float, card: str | None) -> str:
+    def start(self, seat: Seat, hosts: Sequence[int], address: str, timeout: float, card: str | None) -> str:
         """Returns the hardware's name. `card` is the CUDA GPU to see, if Ray did not assign one."""
         cores.run_on(seat.cores)
         if card is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = card
-        self._seat, host = seat, CpuBackend(seat.threads)
-        self._backend = backend = open_backend(seat.names[seat.rank], host)
-        self._segment = Segment(seat.segment, len(seat.names))
-        self._host_peers = {
-            group: SharedMemoryCommunicator(self._segment, seat.rank, timeout, host.combiner, group, lane)
-            for lane, group in enumerate(groups_of(seat.rank, grid))
-        }
-        self._peers: dict[Group, Communicator] = {
-            group: peers if backend is host else StagedCommunicator(peers, backend)
-            for group, peers in self._host_peers.items()
-        }
-        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, GridCommunicator(self._peers))
-        nccl.configure(seat.rank, shares_a_card=len(set(seat.names)) < len(seat.names))
+        self._seat, self._hosts, self._address, self._timeout = seat, hosts, address, timeout
+        self._cpu, self._segment, self._router = CpuBackend(seat.threads), Segment(seat.segment, len(hosts)), Router()
+        self._backend = backend = open_backend(seat.name, self._cpu)
+        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, self._router)
+        nccl.configure(seat.rank, seat.shares_a_card, address if any(hosts) else None)
         return gg.backend_dev_description(backend.device).decode()
-
-    def new_nccl_group(self) -> bytes | None:
-        return nccl.new_group_id()
-
-    def join_nccl_groups(self, ids: Mapping[Group, bytes]) -> None:
-        assert isinstance(self._backend, CudaBackend)
-        for group, host in self._host_peers.items():
-            place = (group.index(self._seat.rank), len(group), self._backend.stream)
-            self._peers[group] = nccl.NcclCommunicator(ids[group], *place, host, self._peers[group])
-
-    def free_bytes(self) -> int:
-        return self._backend.free_bytes()
-
-    def speed(self, work: Mapping[Case, float], options: KernelOptions) -> float:
-        return self._probe.speed(work, options)
 
     def finish_host(self) -> None:
         self._invitation.close()
 
+    def new_nccl_group(self) -> bytes | None:
+        return nccl.new_group_id()
+
+    def connect(self, joints: Sequence[Joint], store: str) -> None:
+        rank, backend = self._seat.rank, self._backend
+        for joint in (joint for joint in joints if rank in joint.lane[0]):
+            (group, only_sends), host = joint.lane, self._between_hosts(joint, RayStore(f"{store}/{joint.number}"))
+            peers: Communicator = host if backend is self._cpu else StagedCommunicator(host, backend)
+            if joint.nccl_id and isinstance(backend, CudaBackend):
+                place = (group.index(rank), len(group), backend.stream)
+                peers = nccl.NcclCommunicator(joint.nccl_id, *place, host, peers, only_sends)
+            self._router.by_lane[joint.lane] = peers
+
+    def _between_hosts(self, joint: Joint, store: RayStore) -> HostCommunicator:
+        (group, only_sends), rank, by_host = joint.lane, self._seat.rank, dict[int, Group]()
+        for member in group:
+            by_host[self._hosts[member]] = (*by_host.get(self._hosts[member], ()), member)
+        here, combiner = by_host[self._hosts[rank]], self._cpu.combiner
+        local = SharedMemoryCommunicator(self._segment, rank, self._timeout, combiner, here, joint.number, only_sends)
+        if len(by_host) == 1:
+            return local
+        place = list(by_host).index(self._hosts[rank]), len(by_host)
+        gloo = GlooGroup(*place, self._address, store, self._timeout) if rank == here[0] else None
+        return AcrossHosts(rank, list(by_host.values()), local, gloo)
+
+    def free_bytes(self) -> int:
+        return self._backend.free_bytes()
+
+    def time_work(self, work: Mapping[Case, float], options: KernelOptions) -> Speed:
+        return stopwatch.time_work(self._backend, self._probe, work, options)
+
+    def time_exchange(self, pair: Group, nbytes: int, epoch: int) -> float:
+        return stopwatch.time_exchange(self._backend, self._router, pair, nbytes, epoch)
+
+    def blank(self, nbytes: int) -> np.ndarray:
+        return np.zeros(nbytes, np.uint8)
+
     def rank_kernels(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
         return self._probe.rankings(cases, options)
+
+    def find_files(self, originals: Sequence[Original]) -> list[Copy | None]:
+        return list(map(find_copy, originals))
 
     def load(
         self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]

@@ -3,45 +3,106 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 
-from meta_backend.cluster.group import ActorGroup
+from meta_backend.cluster.calls import Usage
+from meta_backend.cluster.devices import parse_wishes
+from meta_backend.cluster.group import TIMEOUT_NOTE, ActorGroup
 from meta_backend.cluster.local_ray import ray_session, uses_users_ray
+from meta_backend.cluster.site import Site
+from meta_backend.device.executable import Reply
 from meta_backend.errors import DeviceError
 from meta_backend.native.gpus import require_gpu
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
+# A job that is running gets this long past its deadline to say which device was late.
+_GRACE_SECONDS = 0.5
+REGROW_SECONDS = 10.0
+
+
+class Settings(NamedTuple):
+    devices: str
+    address: str | None
+    threads: int | None
+    timeout: float
+    wait: float
+    retries: int
 
 
 class Dispatcher:
-    def __init__(self, names: Sequence[str], grid: tuple[int, ...], threads: int | None, timeout: float) -> None:
-        self._names, self._grid, self._threads, self._timeout = names, grid, threads, timeout
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
+        self._site: Site | None = None
         self._group: ActorGroup | None = None
         self._current: Future[Any] | None = None
         self._abandoned: Future[Any] | None = None
         self._closed = False
+        self._next_look, self._usage = 0.0, dict[int, Usage]()
         self._thread = threading.Thread(target=self._serve, name="meta-backend-dispatcher", daemon=True)
         self._thread.start()
 
-    def group(self) -> ActorGroup:
-        """For jobs. The live actors: new ones if the last failed."""
-        if self._group is None:
-            for name in self._names:
-                if name != "cpu" and not uses_users_ray():  # whose GPUs may be on other hosts
-                    require_gpu(name)
-            self._resources.enter_context(ray_session(len(self._names)))
+    def site(self) -> Site:
+        """For jobs."""
+        if self._site is None:
+            s, wishes = self.settings, parse_wishes(self.settings.devices)
+            for wish in wishes:
+                if wish.name != "cpu" and not (s.address or uses_users_ray()):  # whose GPUs may be on other hosts
+                    require_gpu(wish.name)
+            self._resources.enter_context(ray_session(len(wishes), s.address))
+            self._site = Site(s.devices, s.threads, s.wait, self._borrowed, self._is_abandoned)
+            self._resources.callback(self._site.watchers.close)
+            self._usage = {rank: Usage(rank, wish.name) for rank, wish in enumerate(self._site.wishes)}
         elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
             raise DeviceError("Ray was shut down under this mesh; make a new mesh")
-        if self._group is None or not self._group.alive:
-            self._group = ActorGroup(self._names, self._grid, self._threads, self._timeout, self._is_abandoned)
-        return self._group
+        return self._site
+
+    def group(self) -> ActorGroup:
+        """For jobs. The live actors: new ones if the last failed, or if there is room again for those it lacked."""
+        site, group = self.site(), self._group
+        if group and group.alive and len(group.members) < len(site.wishes) and time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + REGROW_SECONDS
+            if site.could_grow(group.members):
+                group.on_all("locate")  # after any requests that are under way
+                group.kill("more devices are available again")
+        if group is None or not group.alive:
+            if group:
+                group.kill()  # waits for another thread that is doing so
+            self._group = group = ActorGroup(site, self.settings.threads, self.settings.timeout, self._is_abandoned)
+        return group
+
+    @property
+    def is_up(self) -> bool:
+        return bool(self._group and self._group.alive)
+
+    def account(self, replies: Mapping[int, Reply]) -> None:
+        if group := self._group:
+            for rank, reply in replies.items() if len(group.members) > max(replies, default=0) else ():
+                usage = self._usage[group.members[rank]]
+                usage.compute_seconds += reply.feed_seconds + reply.compute_seconds - reply.waiting_seconds
+                usage.waiting_seconds += reply.waiting_seconds
+                usage.memory_bytes = reply.arena_bytes
+
+    def usage(self) -> list[Usage]:
+        group = self._group if self.is_up else None
+        held = (
+            {m: sum(each[r] for each in list(group.held.values())) for r, m in enumerate(group.members)}
+            if group
+            else {}
+        )
+        return [replace(u, memory_bytes=held[m] + u.memory_bytes if m in held else 0) for m, u in self._usage.items()]
+
+    def deadline(self) -> float:
+        return time.monotonic() + self.settings.timeout
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Takes no lock, so a finalizer may call it."""
@@ -51,16 +112,21 @@ class Dispatcher:
             future.cancel()
         return future
 
-    def call(self, job: Callable[[], T]) -> T:
+    def call(self, job: Callable[[], T], deadline: float | None = None) -> T:
+        """The job's own waits have deadlines too."""
         future = self.submit(job)
         try:
-            return future.result()  # the job's own waits have deadlines
+            return future.result(deadline and min(deadline + _GRACE_SECONDS - time.monotonic(), threading.TIMEOUT_MAX))
         except CancelledError:
             raise DeviceError("the mesh is closed; make a new one") from None
-        except BaseException:
-            # Ctrl-C: stop the devices rather than make the next call wait for an answer that nobody wants.
-            if not future.cancel() and not future.done():
+        except BaseException as error:
+            if future.done() and not isinstance(error, TimeoutError):
+                raise
+            # Ctrl-C or the deadline: stop the devices rather than make the next call wait for an unwanted answer.
+            if not future.cancel():
                 self._abandoned = future
+            if isinstance(error, TimeoutError):
+                raise DeviceError(f"the call took over {self.settings.timeout:g} s {TIMEOUT_NOTE}") from None
             raise
 
     def close(self, wait: bool = True) -> None:
@@ -70,7 +136,7 @@ class Dispatcher:
             self._thread.join(_CLOSE_SECONDS)
 
     def _is_abandoned(self) -> bool:
-        return self._closed or self._abandoned is self._current
+        return self._closed or (threading.current_thread() is self._thread and self._abandoned is self._current)
 
     def _serve(self) -> None:
         with self._resources:

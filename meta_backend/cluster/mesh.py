@@ -1,6 +1,7 @@
 """The devices that models are loaded on."""
 
 import functools
+import math
 import numbers
 import os
 import weakref
@@ -10,18 +11,23 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from meta_backend.cluster.allowance import Allowance, Memory
-from meta_backend.cluster.devices import check_threads, parse_devices
-from meta_backend.cluster.dispatcher import Dispatcher
+from meta_backend.cluster.calls import Usage
+from meta_backend.cluster.devices import EACH, check_threads, is_auto, parse_wishes
+from meta_backend.cluster.dispatcher import Dispatcher, Settings
 from meta_backend.cluster.function import CompiledFunction, input_signature
 from meta_backend.cluster.ggml_function import GgmlFunction
 from meta_backend.cluster.model import ShardedModel
 from meta_backend.cluster.placed_tensor import PlacedTensor
-from meta_backend.cluster.residence import Loan
+from meta_backend.cluster.residence import Loan, Residence
+from meta_backend.cluster.survey import survey
 from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.device.probe import Case
 from meta_backend.errors import InputError
 from meta_backend.formats.ggml_program import GgmlProgram
 from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.formats.quant_tensor import QuantTensor
+from meta_backend.sharding.capacity import Limit
+from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.placement import MIRRORED
 from meta_backend.sharding.policy import Policy
 
@@ -29,32 +35,45 @@ from meta_backend.sharding.policy import Policy
 class Mesh:
     """One Ray actor for each of `devices`, such as "2xcpu" or "cuda:0,cuda:1". Any thread may use it.
 
-    `grid`, such as (2, 6), arranges the devices row by row, for policies that place a tensor along each axis.
-    `threads` is per CPU device; by default they share out the allowed cores. `ratios` are the devices'
-    shares of a model; by default they follow speed and memory. `memory` is a budget such as "6GB", for
-    every device or as a list. `timeout` is the most seconds that one step of work may take. A dead or
-    stopped device is noticed much sooner.
+    `address` joins a Ray cluster, where "cpu@each" or "2xcuda@HOST" also say on which hosts. There, `wait` is the
+    most seconds that room for the devices may take to appear. `grid`, such as (2, 6), arranges the devices row by
+    row, for policies that place a tensor along each axis. `threads` is per CPU device; by default they share out
+    their host's cores. `ratios` are the devices' shares of a model; by default they follow speed and memory.
+    `memory` is a budget such as "6GB", for every device or as a list. A call whose device is lost runs again on new
+    ones, up to `retries` times. `timeout` is the most seconds that a call may take, with all of that.
     """
 
     def __init__(
         self,
         devices: str = "auto",
         *,
+        address: str | None = None,
         grid: Sequence[int] | None = None,
         threads: int | None = None,
         ratios: Sequence[float] | None = None,
         memory: Memory | Sequence[Memory] = None,
         timeout: float = 3600.0,
+        wait: float = 60.0,
+        retries: int = 2,
     ) -> None:
-        self._names = tuple(parse_devices(devices))
-        self._allowance = Allowance.of(self._names, ratios, memory, grid)
+        wishes = parse_wishes(devices)
+        if not (address or is_auto(devices) or any(wish.host == EACH for wish in wishes)):
+            Allowance.of([wish.name for wish in wishes], ratios, memory, grid)  # refused before Ray starts
         check_threads(threads)
         if not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above zero")
-        dispatcher = Dispatcher(self._names, self._allowance.grid, threads, timeout)
+        if not (isinstance(wait, numbers.Real) and 0 <= wait < math.inf):
+            raise InputError(f"wait is {wait!r}; give a number of seconds, zero or more")
+        if not (isinstance(retries, numbers.Integral) and retries >= 0):
+            raise InputError(f"retries is {retries!r}; give a whole number, zero or more")
+        if not isinstance(address, str | None):
+            raise InputError(f"address is {address!r}; give the Ray head's HOST:PORT")
+        dispatcher = Dispatcher(Settings(devices, address, threads, timeout, wait, retries))
         self._dispatcher: Dispatcher = dispatcher
         try:
-            self._threads: int = dispatcher.call(dispatcher.group).threads
+            self._names: tuple[str, ...] = tuple(wish.name for wish in dispatcher.call(dispatcher.site).wishes)
+            self._allowance: Allowance = Allowance.of(self._names, ratios, memory, grid)
+            self._threads: int = max(dispatcher.call(dispatcher.group).threads)
         except BaseException:
             dispatcher.close()
             raise
@@ -136,5 +155,19 @@ class Mesh:
             lambda weights, policy: self._shard(weights, ["x"], policy, KernelOptions("default", None)),
         )
 
+    def _survey(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
+        def job() -> tuple[Hardware, list[Limit]]:
+            group = self._dispatcher.group()
+            return survey(group, work, options), Residence(-1, self._allowance, {}, options, {}).limits(group)
+
+        return self._dispatcher.call(job)
+
     def _pids(self) -> list[int]:
-        return self._dispatcher.call(self._dispatcher.group).pids
+        return [pid for pid, _ in self._dispatcher.call(self._dispatcher.group).processes]
+
+    def _usage(self) -> list[Usage]:
+        """So far. Neither this nor `_is_up` waits for the devices."""
+        return self._dispatcher.usage()
+
+    def _is_up(self) -> bool:
+        return self._dispatcher.is_up

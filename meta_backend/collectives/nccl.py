@@ -1,4 +1,4 @@
-"""Collectives between the GPUs of one host, on device memory.
+"""Collectives between GPUs, on device memory.
 
 They are queued on the device's stream and have no deadline of their own. If a peer dies or stops,
 the driver ends every process of the group, and the communicator with them.
@@ -9,8 +9,9 @@ import math
 import os
 from collections.abc import Callable
 
-from meta_backend.collectives.interface import Communicator
-from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
+import psutil
+
+from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.errors import DeviceError
 from meta_backend.native.cuda import NcclId, driver, make, nccl
 from meta_backend.native.ggml import Pointer, gg
@@ -20,10 +21,12 @@ _FLOAT32, _SUM = 7, 0
 _ELEMENT_BYTES = 4
 
 
-def configure(rank: int, shares_a_card: bool) -> None:
-    """Call before anything else of NCCL."""
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_IB_DISABLE", "1")
+def configure(rank: int, shares_a_card: bool, address: str | None) -> None:
+    """Call before anything else of NCCL. `address` is this host's, if the mesh has others."""
+    interfaces = (name for name, each in psutil.net_if_addrs().items() if any(a.address == address for a in each))
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={next(interfaces, 'lo')}")
+    if address is None:
+        os.environ.setdefault("NCCL_IB_DISABLE", "1")
     if shares_a_card:
         # NCCL refuses two ranks on one card, unless it believes them to be on different hosts.
         os.environ["NCCL_HOSTID"] = f"meta-backend-{rank}"
@@ -40,15 +43,24 @@ def new_group_id() -> bytes | None:
 
 class NcclCommunicator:
     def __init__(
-        self, group_id: bytes, rank: int, ranks: int, stream: int, host: SharedMemoryCommunicator, staged: Communicator
+        self,
+        group_id: bytes,
+        rank: int,
+        ranks: int,
+        stream: int,
+        host: HostCommunicator,
+        staged: Communicator,
+        only_sends: bool,
     ) -> None:
         self._rank, self._ranks, self._stream, self._host, self._staged = rank, ranks, stream, host, staged
+        self._only_sends = only_sends
         self._handle = make(nccl.CommInitRank, ranks, NcclId.from_buffer_copy(group_id), rank)
         self._prove()
 
     def begin(self, epoch: int) -> None:
         self._host.begin(epoch)
-        self._host.meet()
+        if not self._only_sends:
+            self._host.meet()
 
     def homes(self, step: Collective, index: int) -> tuple[None, None]:
         return None, None
@@ -60,6 +72,14 @@ class NcclCommunicator:
 
     def _prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         tail, split, shape = (self._handle, self._stream), step.split, step.whole.shape
+        if step.kind == "send":
+
+            def hand_over() -> None:
+                self._host.meet(step.whole.nbytes)
+                move, address = (nccl.Recv, result) if self._rank else (nccl.Send, source)
+                move(address, math.prod(shape), _FLOAT32, 1 - self._rank, *tail)
+
+            return hand_over
         if split is None:
             return lambda: nccl.AllReduce(source, result, math.prod(shape), _FLOAT32, _SUM, *tail)
         unit = math.prod(shape[split.dim + 1 :])

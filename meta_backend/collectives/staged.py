@@ -5,7 +5,7 @@ from typing import Protocol
 
 import numpy as np
 
-from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
+from meta_backend.collectives.interface import HostCommunicator
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.sharding.program import Collective
 
@@ -16,7 +16,7 @@ class Stage(Protocol):
 
 
 class StagedCommunicator:
-    def __init__(self, host: SharedMemoryCommunicator, device: Stage) -> None:
+    def __init__(self, host: HostCommunicator, device: Stage) -> None:
         self._host, self._device = host, device
 
     def begin(self, epoch: int) -> None:

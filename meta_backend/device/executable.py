@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meta_backend.collectives.interface import Communicator
+from meta_backend.collectives.router import Router
 from meta_backend.device.backend import Backend, Context, Work
 from meta_backend.device.builder import Builder
 from meta_backend.device.cpu_backend import CpuBackend
@@ -22,6 +21,7 @@ from meta_backend.device.lower_cuda import CudaLowering
 from meta_backend.device.lower_ggml_gpu import GgmlGpuLowering
 from meta_backend.device.lower_ops import tensors_needed
 from meta_backend.device.weights import Stored
+from meta_backend.graph.flops import flops_of
 from meta_backend.graph.ir import Node
 from meta_backend.native import ggml
 from meta_backend.native.ggml import Pointer, gg
@@ -43,6 +43,9 @@ class Reply(NamedTuple):
     compute_seconds: float
     timings: list[Timing]
     """For each op, if the run was profiled."""
+    waiting_seconds: float = 0.0
+    """The part of `compute_seconds` that went on collectives."""
+    arena_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -62,10 +65,11 @@ class Executable:
     """Lowers its program on first use, and again whenever the activations' memory has moved."""
 
     def __init__(
-        self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Communicator | None
+        self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Router | None
     ) -> None:
         self._backend, self._lower = backend, functools.partial(_Lowered, backend, program, weights, peers)
         self._lowered: _Lowered | None = None
+        self.lanes = program.lanes
 
     def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
         """Given an `outbox`, the results go there and not into the reply."""
@@ -76,7 +80,7 @@ class Executable:
 
 class _Lowered:
     def __init__(
-        self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Communicator | None
+        self, backend: Backend, program: Program, weights: Mapping[WeightKey, Stored], peers: Router | None
     ) -> None:
         self._program, self._peers = program, peers
         nodes = [node for step in program.steps if isinstance(step, Compute) for node in step.nodes]
@@ -100,8 +104,8 @@ class _Lowered:
         b.place()
         self.arena_version = backend.arena_version
         # A GPU records its work for replay, which cannot take in the host's.
-        runs = (run for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host))
-        self._steps = [self._runner(list(run)) for run in runs]
+        runs = [list(run) for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host)]
+        self._steps = [(self._runner(run), bool(run[0].collective)) for run in runs]
 
     def run(self, inputs: Mapping[str, np.ndarray], profile: bool, outbox: np.ndarray | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
@@ -109,7 +113,7 @@ class _Lowered:
         for tensor, data in fed + b.constants:
             data = np.ascontiguousarray(data)
             gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
-        fed_at = time.perf_counter()
+        fed_at, waited = time.perf_counter(), 0.0
         if profile:
             for span, step in self._timed_steps:
                 start = time.perf_counter()
@@ -117,8 +121,10 @@ class _Lowered:
                 b.backend.synchronize()
                 timings.append(Timing(span.op, span.detail, start, time.perf_counter() - start, span.flops))
         else:
-            for step in self._steps:
+            for step, is_collective in self._steps:
+                start = time.perf_counter()
                 step()
+                waited += (time.perf_counter() - start) * is_collective
         b.backend.synchronize()
         ended = time.perf_counter()
 
@@ -128,7 +134,9 @@ class _Lowered:
         results = self._program.view_outputs(memory)
         for index, value in self._program.outputs.items():
             b.backend.read(b.tensors[value], results[index])
-        return Reply(results if outbox is None else {}, fed_at - began, ended - fed_at, timings)
+        return Reply(
+            results if outbox is None else {}, fed_at - began, ended - fed_at, timings, waited, b.backend.arena_bytes()
+        )
 
     def _lower(self, ops: Iterator[tuple[Node, ...]]) -> Iterator[_Span]:
         b, first = self._builder, self._builder.node_count()
@@ -138,7 +146,7 @@ class _Lowered:
                 op = f"linear {nodes[0].inputs[1].dtype} ({weight.kernel.name})"
             names = " + ".join(value.name for node in nodes for value in node.inputs if value in b.weights)
             added = [] if b.launches else [gg.graph_node(b.graph, index) for index in range(first, b.node_count())]
-            flops = sum(map(_flops, nodes))
+            flops = sum(map(flops_of, nodes))
             if self._gpu_lacks(nodes[0], added):
                 yield _Span(f"{op} on the CPU", names, flops=flops, on_host=on_host(b, nodes[0], Executable))
             else:
@@ -185,15 +193,3 @@ def _lowering(builder: Builder, program: Program) -> CpuLowering | CudaLowering 
     if isinstance(builder.backend, CpuBackend):
         return CpuLowering(builder, builder.backend, program)
     return GgmlGpuLowering(builder)
-
-
-def _flops(node: Node) -> int:
-    if node.op == "conv2d":
-        return 2 * math.prod(node.output.shape) * math.prod(node.inputs[1].shape[1:])
-    if node.op in ("linear", "matmul"):
-        return 2 * math.prod(node.output.shape) * node.inputs[0].shape[-1]
-    if node.op == "conv1d":
-        return 2 * node.output.shape[0] * math.prod(node.inputs[1].shape)
-    if node.op == "attention":
-        return 4 * node.output.shape[1] * sum(length**2 for length in node.attrs["lengths"])
-    return 0

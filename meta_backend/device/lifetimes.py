@@ -4,13 +4,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 
-from meta_backend.collectives.interface import Communicator
+from meta_backend.collectives.router import Router
 from meta_backend.graph.ir import Value
-from meta_backend.sharding.placement import Group
-from meta_backend.sharding.program import Collective, Program
+from meta_backend.sharding.program import Collective, Lane, Program
 
 
-def shared_homes(program: Program, peers: Communicator) -> Iterator[tuple[Value, int]]:
+def shared_homes(program: Program, peers: Router) -> Iterator[tuple[Value, int]]:
     """Values with the addresses at which they spare their collective a copy."""
     owner: dict[Value, Value] = {}  # a reshape is a view, and rows may be
     born: dict[Value, int] = {}
@@ -31,11 +30,11 @@ def shared_homes(program: Program, peers: Communicator) -> Iterator[tuple[Value,
                 born[node.output] = now
     last_read.update((owner.get(value, value), len(collectives)) for value in program.outputs.values())
 
-    counts: dict[Group, Iterator[int]] = defaultdict(itertools.count)
+    counts: dict[Lane, Iterator[int]] = defaultdict(itertools.count)
     for index, step in enumerate(collectives):
         source, (source_home, result_home) = (
             owner.get(step.source, step.source),
-            peers.homes(step, next(counts[step.group])),
+            peers.homes(step, next(counts[step.lane])),
         )
         if source_home and born.get(source) == index and last_read[source] <= index + 1:
             yield step.source, source_home

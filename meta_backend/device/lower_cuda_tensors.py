@@ -28,7 +28,7 @@ def lower_tensor_op(b: Builder, backend: CudaBackend, node: Node) -> None:
         )
 
     if node.op == "matmul":
-        _matmul(b, backend, node, *operands, out)
+        _matmul(b, backend, node, operands[0], operands[1], out)
     elif node.op == "take":
         dim = node.attrs["dim"]
         sizes = node.inputs[0].shape[dim], node.inputs[-1].shape[dim]

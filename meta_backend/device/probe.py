@@ -5,13 +5,15 @@ import math
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from meta_backend.device.matmul_kernels import KERNELS, ON_CPU, KernelOptions
 from meta_backend.device.probe_cache import Outcomes, ProbeCache, is_usable
 from meta_backend.errors import DeviceError, InputError
-from meta_backend.graph.dtypes import WEIGHT_TYPES, TensorType
+from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, TensorType
+from meta_backend.graph.ir import Graph, Role
 
 # For each size class: the most elements that a weight in it has, and the (rows, depth) that stand for it.
 _SIZE_CLASSES = {"small": (1 << 17, (256, 256)), "medium": (1 << 22, (1024, 768)), "large": (math.inf, (1024, 4096))}
@@ -30,6 +32,16 @@ class Case(NamedTuple):
 def case_of(weight: TensorType) -> Case:
     elements = math.prod(weight.shape)
     return Case(weight.dtype.name, next(size for size, (most, _) in _SIZE_CLASSES.items() if elements <= most))
+
+
+def work_of(graph: Graph, types: Mapping[str, TensorType]) -> Counter[Case]:
+    """The elements of the weights that are multiplied by. Filters count as F32 matrices."""
+    work = Counter[Case]()
+    for (name, role), value in graph.weights.items():
+        if role is Role.MATMUL or role is Role.FILTER:
+            found = types[name] if role is Role.MATMUL else TensorType((1 << 20,), F32)
+            work[case_of(found)] += math.prod(value.shape)
+    return +work
 
 
 class Probe:
@@ -52,6 +64,9 @@ class Probe:
         outcomes = self.outcomes(work)
         best = {case: float(outcomes[case][rank(case, outcomes[case], options)[0]]) for case in work}
         return sum(work.values()) / sum(amount / best[case] for case, amount in work.items())
+
+    def shape_of(self, case: Case) -> tuple[int, int]:
+        return _shape_of(case, self._threads, self._device)
 
     def rankings(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
         """For each case, the usable kernels in order of preference."""
@@ -103,10 +118,15 @@ def _measure(cases: list[Case], threads: int, device: str) -> dict[str, Outcomes
     return measured
 
 
-def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict[str, object]:
+def _shape_of(case: Case, threads: int, device: str) -> tuple[int, int]:
     rows, depth = _SIZE_CLASSES[case.size][1]
     if case.size == "large":
         rows *= min(math.ceil(threads / 2), 4) if device == "cpu" else 8  # enough for every core to have work
+    return rows, depth
+
+
+def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict[str, object]:
+    rows, depth = _shape_of(case, threads, device)
     return {"type": case.type, "rows": rows, "depth": depth, "crashed": crashed}
 
 

@@ -31,7 +31,7 @@ _TIMING_ROUNDS = 5
 _CONTENDER_RATIO = 1.5
 
 
-def _weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarray:
+def weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarray:
     if has_decoder(dtype):
         return ggml.quantize(rng.standard_normal((_DISTINCT_ROWS, depth), np.float32) / 32, dtype.ggml_type)
     # The IQ quantizers take many seconds to start. Any bytes will do, with a modest F16 scale.
@@ -72,7 +72,7 @@ def _say(**message: object) -> None:
 
 def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: list[str]) -> dict[str, object]:
     rng = np.random.default_rng(0)
-    distinct = _weight_rows(rng, dtype, depth)
+    distinct = weight_rows(rng, dtype, depth)
     order = rng.integers(_DISTINCT_ROWS, size=rows)
     weight, x = ArrayTensor.from_bytes(distinct[order], (rows, depth), dtype), _activations(rng, depth)
     expected = (x.astype(np.float64) @ gguf.dequantize(distinct, dtype.ggml_type).T)[:, order]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from meta_backend.collectives.interface import Communicator
+from meta_backend.collectives.router import Router
 from meta_backend.device.backend import Backend
 from meta_backend.device.executable import Executable, Reply
 from meta_backend.device.host_memory import map_large_blocks, return_freed_memory
@@ -47,7 +47,7 @@ class _Model:
 
 
 class Runtime:
-    def __init__(self, backend: Backend, peers: Communicator | None) -> None:
+    def __init__(self, backend: Backend, peers: Router) -> None:
         map_large_blocks()
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
@@ -77,6 +77,5 @@ class Runtime:
             model.executables.pop(old, None)
         if request.program:
             model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
-        if self._peers:
-            self._peers.begin(request.epoch)
+        self._peers.begin(request.epoch, model.executables[number].lanes)
         return model.executables[number].run(request.inputs, request.profile, outbox)

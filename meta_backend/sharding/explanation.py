@@ -40,7 +40,7 @@ def _colour(rank: int) -> str:
 class Explanation:
     """Which device holds which block, and where tensors move and why. Print it, or show it in a notebook."""
 
-    def __init__(self, plan: Plan, names: Sequence[str], policy: str | None = None) -> None:
+    def __init__(self, plan: Plan, names: Sequence[str], policy: str | None = None, reason: str = "") -> None:
         self._split, whole = blocks_of(plan)
         self._moves = moves_of(plan)
         grid = f" in a {' x '.join(map(str, plan.grid))} grid" if plan.inner else ""
@@ -49,7 +49,8 @@ class Explanation:
             f"{rank} ({name}): {filesize.decimal(held)}"
             for rank, (name, held) in enumerate(zip(names, plan.weight_bytes(), strict=True))
         ]
-        self._notes = [f"Mirrored: {', '.join(whole)}."] if whole else []
+        self._notes = [f"Chosen by auto: {reason}."] if reason else []
+        self._notes += [f"Mirrored: {', '.join(whole)}."] if whole else []
         if unruled := unruled_ops(plan):
             self._notes.append(f"With no rule, and so run mirrored: {', '.join(unruled)}.")
         self._notes += [f"Warning: {warning}." for warning in disagreements(plan)]

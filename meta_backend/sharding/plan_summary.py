@@ -9,7 +9,7 @@ from rich import filesize
 
 from meta_backend.graph.dtypes import Shape
 from meta_backend.sharding.names import folded, pattern
-from meta_backend.sharding.placement import Split
+from meta_backend.sharding.placement import Overlapping, Split
 from meta_backend.sharding.program import Collective, Compute, Plan
 
 _LARGE_RESHARD_BYTES = 256 << 10
@@ -50,7 +50,8 @@ def blocks_of(plan: Plan) -> tuple[list[Blocks], list[str]]:
     alike: dict[Hashable, list[tuple[str | int, str, Shape]]] = defaultdict(list)
     for key, name, shape in _tensors(plan):
         dims = tuple(sorted(plan.block(0, key)))
-        alike[pattern(name), dims and shape, dims].append((key, name, shape))
+        owners = placed if isinstance(placed := plan.placements.get(name), Overlapping) else None
+        alike[pattern(name), dims and shape, dims, owners].append((key, name, shape))
     split, whole = [], []
     for same in alike.values():
         (key, _, shape), label = same[0], folded([name for _, name, _ in same])
@@ -91,6 +92,8 @@ def _is_disagreement(step: Collective) -> bool:
 def _why(plan: Plan, steps: list[Collective]) -> str:
     step, reason = steps[0], steps[0].reason
     origin, rival = (folded([getattr(each.reason, field) for each in steps]) for field in ("origin", "rival"))
+    if step.kind == "send":
+        return f"device {step.group[1]} has the layers that follow"
     if step.kind != "all_gather":
         return f"each device has one term of a sum, and {reason.op} needs the total"
     assert isinstance(step.split, Split)
@@ -106,7 +109,9 @@ def moves_of(plan: Plan) -> list[Move]:
     for step in plan.collectives:
         reason, axis = step.reason, _axis_of(plan, step)
         names = tuple(map(pattern, (step.label, reason.origin, reason.rival)))
-        alike[step.kind + axis, names, reason.op, reason.edges_only, step.whole.nbytes].append(step)
+        alike[
+            step.kind + axis, names, reason.op, reason.edges_only, step.whole.nbytes, step.kind == "send" and step.group
+        ].append(step)
     return [
         Move(key[0], folded([step.label for step in same]), len(same), same[0].whole.nbytes, _why(plan, same))  # type: ignore[index]
         for key, same in alike.items()

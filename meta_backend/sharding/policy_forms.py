@@ -37,8 +37,8 @@ class Answers:
         self.by_axis = isinstance(policy, tuple | list)
         policies = self._one_for_each_axis("the policy", policy, grid) if self.by_axis else [policy]
         self.presets = [each if isinstance(each, str) and each in PRESETS else None for each in policies]
-        if "time" in self.presets[1:]:
-            raise PolicyError("`time` works on the first axis of a grid only; put it first")
+        if late := {"time", "layers"}.intersection(self.presets[1:]):
+            raise PolicyError(f"`{late.pop()}` works on the first axis of a grid only; put it first")
         self._grid, self._pinned = grid, pinned
         self._functions = [
             _split_function(MIRRORED if preset else each, weights, input_names)

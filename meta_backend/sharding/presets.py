@@ -6,14 +6,15 @@ from meta_backend.graph.ir import Graph, Role
 from meta_backend.sharding.grain import Dimension, Family
 from meta_backend.sharding.split_state import SplitRequest
 
-PRESETS = ("auto", "tensor", "batch", "time", "rows", "mirrored")
+GOALS = {"auto": "latency", "auto:latency": "latency", "auto:throughput": "throughput"}
+PRESETS = (*GOALS, "tensor", "batch", "time", "rows", "layers", "mirrored")
 
 # With less matmul work than this, an exchange costs more than the arithmetic that it shares.
 _TENSOR_MIN_BYTES = 1 << 20
 
 
 def choose_preset(graph: Graph, devices: int, can_use_time: bool = True) -> tuple[str, str]:
-    """What `auto` stands for, and why."""
+    """The usual choice for such a graph, and why. `auto` takes it for work too small to be worth measuring."""
     if can_use_time and any(role is Role.FILTER for _, role in graph.weights):
         return "time", "convolutions need only a halo, so the devices exchange nothing"
     if devices == 1:

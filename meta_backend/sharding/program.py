@@ -14,7 +14,9 @@ from meta_backend.graph.ir import Node, Role, Value
 from meta_backend.graph.numpy_executor import Ranges, take_ranges
 from meta_backend.sharding.placement import Group, Overlapping, Placement, Split, within
 
-CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather"]
+CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "send"]
+Lane = tuple[Group, bool]
+"""A group, and whether its first member only sends to its second."""
 WeightKey = tuple[str, Role]
 Block = dict[int, Ranges]
 """What one device has of a tensor: the pieces of each dimension that is not whole."""
@@ -52,7 +54,12 @@ class Collective:
 
     @property
     def whole(self) -> Value:
-        return self.result if self.kind == "all_gather" else self.source
+        """A send's source is empty on the device that receives, and its result on the one that sends."""
+        return self.result if self.kind == "all_gather" or not self.source.nbytes else self.source
+
+    @property
+    def lane(self) -> Lane:
+        return self.group, self.kind == "send"
 
 
 Step = Compute | Collective
@@ -65,6 +72,10 @@ class Program:
     steps: list[Step] = field(default_factory=list)
     outputs: dict[int, Value] = field(default_factory=dict)
     """The results that this device sends back, by their position among the graph's outputs."""
+
+    @property
+    def lanes(self) -> set[Lane]:
+        return {step.lane for step in self.steps if isinstance(step, Collective)}
 
     @property
     def output_bytes(self) -> int:
@@ -113,9 +124,21 @@ class Plan:
 
     @property
     def collectives(self) -> list[Collective]:
-        """Those of the device that has the most. Only on a grid can some have fewer."""
+        """Each one once, or on a grid those of the first group along each axis."""
+        if self.is_pipeline:
+            leaders = self.programs[:: len(self.programs) // len(self.group)]
+            steps = (step for program in leaders for step in program.steps if isinstance(step, Collective))
+            return [step for step in steps if step.kind != "send" or step.source.nbytes]
         programs = self.programs if self.inner else self.programs[:1]
         return max(([step for step in program.steps if isinstance(step, Collective)] for program in programs), key=len)
+
+    @functools.cached_property
+    def lanes(self) -> list[set[Lane]]:
+        return [program.lanes for program in self.programs]
+
+    @functools.cached_property
+    def is_pipeline(self) -> bool:
+        return any(is_send for lanes in self.lanes for _, is_send in lanes)
 
     def weight_bytes(self) -> list[int]:
         return [sum(value.nbytes for value in program.weights.values()) for program in self.programs]

@@ -100,6 +100,11 @@ class EncoderRecipe:
             token_batch.warn_of_truncation(len(cut), len(rows), cut[0], limit, self.architecture.max_tokens)
         return token_batch.from_tokens(rows, pad_to, self.text_pad_id)
 
+    @property
+    def typical_batch(self) -> int:
+        """The prompts in a call when there is no end of them."""
+        return token_batch.ROWS_PER_CALL // self.typical_tokens
+
     def wanted(self, layers: Sequence[int] | None) -> list[int] | None:
         """The hidden states to return: those asked for now, or else at load."""
         return self.layers if layers is None else self.architecture.resolve(layers)

@@ -10,6 +10,13 @@ from meta_backend.sharding.placement import Placement
 from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.program import Plan, Program
 
+_CUDA_WINDOWS = 4
+
+
+def sound_window(frames: int, devices: Sequence[str]) -> int:
+    """From the `frames` that suit one CPU's cache. It takes more to keep a GPU busy."""
+    return frames * sum(_CUDA_WINDOWS if name.startswith("cuda") else 1 for name in devices)
+
 
 class Stage(NamedTuple):
     function: Callable[..., Any]
@@ -17,13 +24,16 @@ class Stage(NamedTuple):
     """Of a typical call."""
     repeatable: bool = False
 
+    def graph(self, weights: Mapping[str, TensorType]) -> Graph:
+        return trace(self.function, weights, self.inputs)[0]
+
 
 class Stages:
     """`graph` has the weights and inputs of all of them, each input under its stage's name."""
 
     def __init__(self, stages: Mapping[str, Stage], weights: Mapping[str, TensorType]) -> None:
         self._stages, self.graph = stages, Graph()
-        self._graphs = {name: trace(s.function, weights, s.inputs)[0] for name, s in stages.items()}
+        self._graphs = {name: stage.graph(weights) for name, stage in stages.items()}
         for name, graph in self._graphs.items():
             self.graph.inputs |= {f"{name}: {key}": value for key, value in graph.inputs.items()}
             self.graph.weights |= graph.weights

@@ -1,6 +1,7 @@
 """Encoding text on a mesh."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ from meta_backend.tasks import token_batch
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
 
+_CALLS_PER_STAGE, _FEWEST_ROWS = 8, 128
+
 
 class TextEncoder(ModelHandle):
     """What `load` returns."""
@@ -33,6 +36,8 @@ class TextEncoder(ModelHandle):
     ) -> None:
         self._recipe = recipe
         self._model = mesh._shard(recipe.weights, recipe.input_names, policy, options)
+        if self._model.sharding.goal == "throughput":
+            self._model.typical = recipe.trace([recipe.typical_tokens] * recipe.typical_batch)[0]
         self._typical = self._compiled((recipe.typical_tokens,), recipe.layers)
         self._model.load(self._typical, progress)
 
@@ -71,9 +76,12 @@ class TextEncoder(ModelHandle):
     ) -> Encoding:
         (ids, mask, _), (lengths, pooled) = batch, self._rows(batch, mask_padding, zero_padding)
         found: dict[str, np.ndarray] = {}
-        for call in token_batch.pack(ids, mask if mask_padding else np.ones_like(mask), lengths, pooled):
-            compiled = self._compiled(call.lengths, wanted)
-            for name, packed in zip(compiled.returned, self._model.run(compiled, call.inputs, timings), strict=True):
+        keys = mask if mask_padding else np.ones_like(mask)
+        calls = list(token_batch.pack(ids, keys, lengths, pooled, self._rows_per_call(sum(lengths))))
+        planned, named = itertools.tee((self._compiled(call.lengths, wanted), call.inputs) for call in calls)
+        results = (self._model.run(*each, timings) for each in planned) if timings else self._model.run_each(planned)
+        for call, (compiled, _), arrays in zip(calls, named, results, strict=True):
+            for name, packed in zip(compiled.returned, arrays, strict=True):
                 _unpack(found, name, packed, call, ids.shape)
         return self._encoding(found, batch, zero_padding, wanted)
 
@@ -102,6 +110,12 @@ class TextEncoder(ModelHandle):
             found["hidden_states"] = np.stack(chosen) if chosen[1:] else chosen[0][None]
         fields = {name: array for name, array in found.items() if not name.isdigit()}
         return Encoding(**fields, input_ids=ids, attention_mask=mask, truncated=truncated)
+
+    def _rows_per_call(self, rows: int) -> int:
+        """A pipeline needs many calls to keep its stages busy."""
+        stages = len(self._typical.plan.group) if self._typical.plan.is_pipeline else 0
+        most = token_batch.ROWS_PER_CALL
+        return min(max(rows // (_CALLS_PER_STAGE * stages), _FEWEST_ROWS), most) if stages else most
 
     def _compiled(self, lengths: tuple[int, ...], wanted: Sequence[int] | None) -> Compiled:
         states = tuple(sorted(set(wanted or ())))

@@ -1,0 +1,98 @@
+"""Measures a group's devices and links for the cost model."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from meta_backend.cluster.group import ActorGroup
+from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.device.probe import Case
+from meta_backend.sharding.hardware import Hardware, Link, Speed
+
+T = TypeVar("T")
+_FRESH_SECONDS = 30.0
+# Like devices that differ by less are taken as equal: a noisy measurement would only unbalance them.
+_NOISE = 1.15
+_SMALLEST_BYTES, _LARGEST_BYTES, _LOCAL_BYTES, _ENOUGH_SECONDS = 1 << 18, 1 << 24, 1 << 20, 0.02
+# With more hosts, only the links to the first are timed.
+_MOST_HOSTS_IN_PAIRS = 5
+_SHARED_MEMORY_BYTES_PER_SECOND = 4e9
+
+
+def _remembered(group: ActorGroup, key: object, measure: Callable[[], T]) -> T:
+    if key not in group.known or time.monotonic() > group.known[key][0] + _FRESH_SECONDS:
+        found = measure()
+        group.known[key] = time.monotonic(), found
+    return group.known[key][1]
+
+
+def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
+    """All at once, as they will run."""
+
+    def measure() -> list[Speed]:
+        for rank in set(group.kinds):  # the probe first, so that it disturbs nothing
+            group.ask(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
+        found: list[Speed] = group.on_all("time_work", dict(work), options)
+        builds = list(zip(group.hardware, group.threads, strict=True))
+        for build in set(builds):
+            ranks = [rank for rank, each in enumerate(builds) if each == build]
+            typical = Speed(*map(statistics.median, zip(*(found[rank] for rank in ranks), strict=True)))
+            for rank in ranks:
+                if typical.flops / _NOISE**0.5 < found[rank].flops < typical.flops * _NOISE**0.5:
+                    found[rank] = typical
+        return found
+
+    return _remembered(group, (frozenset(work), options), measure)
+
+
+def _link(seconds_for: Callable[[int], float], largest: int) -> Link:
+    latency, nbytes = seconds_for(4), _SMALLEST_BYTES
+    while (seconds := seconds_for(nbytes)) < _ENOUGH_SECONDS and nbytes < largest:
+        nbytes *= 4
+    return Link(latency, nbytes / max(seconds - latency, seconds / 4))
+
+
+def _between(group: ActorGroup, pair: tuple[int, int]) -> Link:
+    def seconds_for(nbytes: int) -> float:
+        epoch = group.next_epoch()
+        calls = {rank: group.actors[rank].time_exchange.remote(pair, nbytes, epoch) for rank in pair}
+        return statistics.mean(group.wait(calls, collective=True))
+
+    group.connect([(pair, False)])
+    is_local = group.hosts[pair[0]] == group.hosts[pair[1]] and group.names[pair[0]] == "cpu"
+    return _link(seconds_for, _LOCAL_BYTES if is_local else _LARGEST_BYTES)
+
+
+def _to_driver(group: ActorGroup, rank: int) -> Link:
+    def once(nbytes: int) -> float:
+        start = time.perf_counter()
+        group.ask(rank, "blank", nbytes)
+        return time.perf_counter() - start
+
+    def seconds_for(nbytes: int) -> float:
+        return statistics.median(once(nbytes) for _ in range(3))
+
+    if group.nodes[rank] == group.here:
+        return Link(seconds_for(4), _SHARED_MEMORY_BYTES_PER_SECOND)
+    return _link(seconds_for, _LARGEST_BYTES)
+
+
+def _links(group: ActorGroup) -> tuple[dict[tuple[int, int], Link], dict[int, Link]]:
+    ranks = {host: [rank for rank, each in enumerate(group.hosts) if each == host] for host in group.hosts}
+    links = {(host, host): _between(group, (on[0], on[1])) for host, on in ranks.items() if on[1:]}
+    for a, b in itertools.combinations(ranks, 2):
+        if a == 0 or len(ranks) <= _MOST_HOSTS_IN_PAIRS:
+            links[a, b] = _between(group, (ranks[a][0], ranks[b][0]))
+        else:
+            links[a, b] = min(links[0, a], links[0, b], key=lambda link: link.bytes_per_second)
+    return links, {host: _to_driver(group, on[0]) for host, on in ranks.items()}
+
+
+def survey(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
+    found = speeds(group, work, options)
+    return Hardware(
+        "measured", group.names, group.hosts, found, *_remembered(group, "links", functools.partial(_links, group))
+    )
