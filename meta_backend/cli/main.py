@@ -142,7 +142,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="beyond loopback, set META_BACKEND_API_KEY")
     serve.add_argument("--port", type=int, default=8000, metavar="P", help="0 for any free one (default: 8000)")
     serve.add_argument("--allow-no-key", action="store_true", help="answer anyone who can reach the port")
-    serve.add_argument("--address", metavar="A", help="join this Ray cluster (default: start one on loopback)")
+    serve.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: start one on loopback)")
     parsers = (encode, speak, to_codes, to_audio, serve, fetch, plan, devices)
     return {parser.prog.split()[1]: parser for parser in parsers}
 

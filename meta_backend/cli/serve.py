@@ -16,8 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before Ray starts.
     config = service_config(arguments)
     config.allow_no_key |= arguments.allow_no_key
-    if arguments.address:
-        os.environ["RAY_ADDRESS"] = arguments.address
     signal.signal(signal.SIGTERM, _leave)
     try:
         from meta_backend.service.guard import KEY_VARIABLE, api_key, is_loopback
@@ -27,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
             raise InputError(f"others can reach --host {arguments.host}; set {KEY_VARIABLE}, or give --allow-no-key")
         listener = _listen(family, address)
         # A cluster's nodes have files of their own.
-        if os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+        if not arguments.address and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
             for model in config.models:
                 model.source = fetch_model(model)  # pinned, so that later replicas load the same weights
         from meta_backend.service.standalone import run_server
@@ -40,7 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     print(f"loading {', '.join(model.name for model in config.models)} for {url}", file=sys.stderr, flush=True)
     with listener:
-        run_server(config, listener, lambda: print(f"ready at {url}", flush=True))
+        run_server(config, listener, arguments.address, lambda: print(f"ready at {url}", flush=True))
 
 
 def _leave(*_: object) -> NoReturn:

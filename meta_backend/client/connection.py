@@ -33,7 +33,8 @@ class Connection:
         key = os.environ.get(_KEY_VARIABLE, "").strip() if api_key is None else api_key
         if not (isinstance(key, str) and key.isascii() and key.isprintable()):
             raise InputError("the API key must be a str of printable ASCII characters")
-        self.url, self._timeout = url.rstrip("/").removesuffix("/v1"), timeout
+        self.url: str = url.rstrip("/").removesuffix("/v1")
+        self._timeout: float = timeout
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._pool = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
 

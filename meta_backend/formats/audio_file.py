@@ -17,6 +17,7 @@ _UNKNOWN_SIZE = 0xFFFFFFFF
 _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
 _MOST_CHANNELS, _RATES = 32, (1000, 768000)
 _BLOCK_FRAMES = 1 << 16
+_OPUS_LEVEL = 0.77  # about 64 kbit/s; the default is half that
 _CONTAINERS = {"mp3": ("MP3", "MPEG_LAYER_III"), "flac": ("FLAC", "PCM_16"), "opus": ("OGG", "OPUS")}
 
 
@@ -89,7 +90,8 @@ def compressed(samples: np.ndarray, rate: int, kind: str) -> bytes:
     import soundfile
 
     container, subtype = _CONTAINERS[kind]
-    with soundfile.SoundFile(buffer := io.BytesIO(), "w", rate, 1, subtype, format=container) as file:
+    level, buffer = _OPUS_LEVEL if kind == "opus" else None, io.BytesIO()
+    with soundfile.SoundFile(buffer, "w", rate, 1, subtype, format=container, compression_level=level) as file:
         for start in range(0, len(samples), _BLOCK_FRAMES):
             file.write(np.clip(samples[start : start + _BLOCK_FRAMES], -1, 1))
     return buffer.getvalue()

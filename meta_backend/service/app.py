@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.metadata
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
@@ -40,7 +39,7 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
 
     app = FastAPIOffline(
         title="meta-backend",
-        version=importlib.metadata.version("meta-backend"),
+        version="1",
         lifespan=lifespan,
         redoc_url=None,
         static_url=ASSETS,

@@ -10,7 +10,7 @@ import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import parse_devices
+from meta_backend.cluster.devices import is_auto, parse_devices
 from meta_backend.errors import InputError
 from meta_backend.formats.model_source import split_revision
 
@@ -50,6 +50,7 @@ class ModelConfig(_Section):
     policy: str | list[str] = "auto"
 
     devices: str = "auto"
+    spread: bool = False
     threads: int | None = Field(None, ge=1, le=512)
     grid: list[int] | None = None
     ratios: list[float] | None = None
@@ -63,14 +64,17 @@ class ModelConfig(_Section):
     @pydantic.field_validator("devices")
     @classmethod
     def _readable(cls, devices: str) -> str:
-        parse_devices(devices)
+        if "@" in devices:
+            raise ValueError("Serve chooses a replica's hosts; leave the @ out, and set `spread` for one on each")
+        if not is_auto(devices):
+            parse_devices(devices)
         return devices
 
     @pydantic.model_validator(mode="after")
     def _complete(self) -> Self:
         if self.max_replicas < self.min_replicas:
             raise ValueError(f"max_replicas is {self.max_replicas}, less than min_replicas")
-        if self.devices != "auto":
+        if not is_auto(self.devices):
             Allowance.of(parse_devices(self.devices), self.ratios, self.memory, self.grid)
         self.name = self.name or _default_name(self.source)
         return self

@@ -40,4 +40,4 @@ def application(config: ServiceConfig) -> serve.Application:
         graceful_shutdown_timeout_s=config.limits.drain_seconds,
         logging_config={"enable_access_log": False},
     )
-    return ingress.bind(config, *models)  # type: ignore[no-any-return]
+    return ingress.bind(config, *models)

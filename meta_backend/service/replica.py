@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import ipaddress
 import logging
 import threading
@@ -14,6 +15,8 @@ import ray
 from ray import serve
 from ray.serve._private import replica as serve_replica
 
+from meta_backend.cluster.devices import parse_devices
+from meta_backend.cluster.local_ray import uses_users_ray
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.cluster.reservation import CPU_SHARE, bundles_for
 from meta_backend.errors import DeviceError, MetaBackendError, ModelFileError
@@ -74,8 +77,7 @@ class Replica:
 
     async def health(self) -> Health:
         self._heal()
-        fields = ("rank", "name", "memory_bytes", "compute_seconds", "waiting_seconds")
-        devices = [{field: getattr(usage, field) for field in fields} for usage in self._mesh._usage()]
+        devices = [dataclasses.asdict(usage) for usage in self._mesh._usage()]
         return Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices)
 
     async def check_health(self) -> None:
@@ -157,6 +159,9 @@ def bind_grpc_like_ray() -> None:
 
 
 def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:
+    # So that "auto" means to the replica what it meant to its bundles.
+    config = config.model_copy(update={"devices": ",".join(parse_devices(config.devices))})
+    cpus = config.threads if config.threads and uses_users_ray() else CPU_SHARE
     scaling: dict[str, Any] = {"num_replicas": config.min_replicas}
     if config.max_replicas > config.min_replicas:
         # The gateway gives each replica a second batch only while requests wait, so more than one means a backlog.
@@ -166,9 +171,9 @@ def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.A
     deployment: Any = serve.deployment(
         Replica,
         name=name,
-        ray_actor_options={"num_cpus": CPU_SHARE},
-        placement_group_bundles=[{"CPU": CPU_SHARE}, *bundles_for(config.devices, config.gpu_share)],
-        placement_group_strategy="PACK",
+        ray_actor_options={"num_cpus": 0},  # it shares the first device's bundle
+        placement_group_bundles=bundles_for(config.devices, config.gpu_share, cpus),
+        placement_group_strategy="STRICT_SPREAD" if config.spread else "PACK",
         max_ongoing_requests=1000,  # the gateway is what holds work back
         max_constructor_retry_count=2,
         health_check_period_s=2,
@@ -177,4 +182,4 @@ def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.A
         logging_config={"enable_access_log": False},
         **scaling,
     )
-    return deployment.bind(config)  # type: ignore[no-any-return]
+    return deployment.bind(config)

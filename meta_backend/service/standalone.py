@@ -15,9 +15,11 @@ import uvicorn
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from meta_backend.cluster.devices import parse_devices
 from meta_backend.cluster.local_ray import ray_session, uses_users_ray
 from meta_backend.cluster.reservation import bundles_for
 from meta_backend.errors import DeviceError
+from meta_backend.native.gpus import require_gpu
 from meta_backend.service.app import create_app
 from meta_backend.service.config import ServiceConfig
 from meta_backend.service.gateway import Gateway
@@ -28,12 +30,12 @@ _LOGGING = {"log_level": "WARNING", "enable_access_log": False}
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs
 
 
-def run_server(config: ServiceConfig, listener: socket.socket, ready: Callable[[], None]) -> None:
+def run_server(config: ServiceConfig, listener: socket.socket, address: str | None, ready: Callable[[], None]) -> None:
     """Returns after SIGTERM or SIGINT, once the requests that it had accepted are answered."""
     # A command that was killed leaves its applications behind. By these names, the next on that port takes them over.
     port = listener.getsockname()[1]
     names = [f"meta-backend-{port}-{deployment_name(index, model.name)}" for index, model in enumerate(config.models)]
-    with ray_session(1), _deployed(config, names) as handles:
+    with ray_session(1, address), _deployed(config, names) as handles:
         app = create_app(config, handles)
         server = _Server(
             uvicorn.Config(
@@ -49,7 +51,7 @@ def run_server(config: ServiceConfig, listener: socket.socket, ready: Callable[[
 
         async def main() -> None:
             starting = asyncio.create_task(_await_models(app.state.gateway, names, config.limits.start_seconds, ready))
-            starting.add_done_callback(lambda _: starting.cancelled() or (starting.exception() and server.stop()))
+            starting.add_done_callback(server.stop_if_failed)
             await server.serve([listener])
             if not starting.cancel():
                 starting.result()
@@ -61,8 +63,9 @@ def run_server(config: ServiceConfig, listener: socket.socket, ready: Callable[[
 
 
 class _Server(uvicorn.Server):
-    def stop(self) -> None:
-        self.should_exit = True
+    def stop_if_failed(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            self.should_exit = True
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -74,7 +77,7 @@ class _Server(uvicorn.Server):
 def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[DeploymentHandle]]:
     is_shared = uses_users_ray()
     if not is_shared:
-        _check_gpus(config)
+        _check_room(config)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", logging_config=None if is_shared else _LOGGING)
     targets = [
@@ -91,13 +94,17 @@ def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[Deployme
             time.sleep(0.1)
 
 
-def _check_gpus(config: ServiceConfig) -> None:
+def _check_room(config: ServiceConfig) -> None:
     """Our own Ray never grows, so a replica that does not fit now never will."""
+    for name in {name for model in config.models for name in parse_devices(model.devices)} - {"cpu"}:
+        require_gpu(name)
     needed = sum(
         model.min_replicas * bundle.get("GPU", 0)
         for model in config.models
         for bundle in bundles_for(model.devices, model.gpu_share)
     )
+    if spread := next((m for m in config.models if m.spread and bundles_for(m.devices)[1:]), None):
+        raise DeviceError(f"{spread.name} is to be spread over several hosts; give --address, or leave `spread` out")
     if needed > (present := ray.cluster_resources().get("GPU", 0)) + 1e-6:
         raise DeviceError(f"the models need {needed:g} GPUs, and there are {present:g}; lower their gpu_share")
 

@@ -54,13 +54,16 @@ def _sequences(
         place, start = np.s_[start : start + len(own), : own.shape[1]], start + len(own)
         ids[place], keys[place] = own, order.batch.mask[:, : ids.shape[1]] if order.mask_padding else 1
 
-    for call in token_batch.pack(ids, keys, lengths, np.concatenate(positions) if positions else None):
-        if abandoned():
-            raise DeviceError("the callers have left")
-        compiled = encoder._compiled(call.lengths, wanted)
-        found = dict(zip(compiled.returned, encoder._model.run(compiled, call.inputs), strict=True))
+    pooled = np.concatenate(positions) if positions else None
+    calls = token_batch.pack(ids, keys, lengths, pooled, encoder._rows_per_call(sum(lengths)))
+    planned, named = itertools.tee((encoder._compiled(c.lengths, wanted), c) for c in calls if not abandoned())
+    results = encoder._model.run_each((compiled, call.inputs) for compiled, call in planned)
+    for arrays, (compiled, call) in zip(results, named, strict=True):
+        found = dict(zip(compiled.returned, arrays, strict=True))
         for index, span in enumerate(itertools.pairwise(itertools.accumulate(call.lengths, initial=0))):
             yield {name: packed[index if name in _POOLED else slice(*span)] for name, packed in found.items()}
+    if abandoned():
+        raise DeviceError("the callers have left")
 
 
 def _embedding(found: Arrays, state: str, mask: np.ndarray) -> np.ndarray:
