@@ -66,7 +66,8 @@ def _options(usual: str, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[
     for axes in _two_axes(hardware, grid):
         size = f"{axes[0]} x {axes[1]}"
         if len(set(hardware.hosts)) == axes[0]:
-            for presets in [("layers", inner) for inner in within] or [("time",)]:
+            on_one_host: list[tuple[str, ...]] = [("layers", inner) for inner in within]
+            for presets in on_one_host or [("time",)]:
                 yield _Option(
                     f"{presets[-1]} on the first host alone", presets, axes if within else row, range(axes[1])
                 )
@@ -131,6 +132,7 @@ def choose(
     is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
     winner, sharding = tried[0] if is_usual_close else fitting[0]
     rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
+    sharding.predicted = seconds(winner)
     sharding.reason = f"{winner.name} is the only one that fits"
     if rival:
         standing = "the fastest" if winner is fitting[0][0] else "the usual choice, and within 5% of the fastest"
