@@ -7,5 +7,5 @@ from meta_backend.service.files import fetch_model
 
 
 def run(arguments: argparse.Namespace) -> None:
-    for model in service_config(arguments).models:
+    for model in service_config(arguments, named=False).models:
         print(fetch_model(model), flush=True)

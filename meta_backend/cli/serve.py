@@ -16,7 +16,6 @@ def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before Ray starts.
     config = service_config(arguments)
     config.allow_no_key |= arguments.allow_no_key
-    signal.signal(signal.SIGTERM, _leave)
     try:
         from meta_backend.service.guard import KEY_VARIABLE, api_key, is_loopback
 
@@ -34,6 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
             f'serving needs more packages ({error}); run `pip install "meta-backend[serve]"`'
         ) from None
 
+    signal.signal(signal.SIGTERM, _leave)
     host, port = listener.getsockname()[:2]
     url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     print(f"loading {', '.join(model.name for model in config.models)} for {url}", file=sys.stderr, flush=True)
