@@ -1,6 +1,8 @@
+import functools
 import math
 import os
 
+import codec_reference
 import pytest
 from support import download, write_gguf
 
@@ -39,3 +41,16 @@ def small():
 @pytest.fixture(scope="session")
 def small_gguf(small, tmp_path_factory):
     return write_gguf(small, tmp_path_factory.mktemp("gguf") / "small.gguf", "Q8_0")
+
+
+@pytest.fixture(scope="session")
+def seeded_codec(tmp_path_factory):
+    """`seeded_codec(size)` is its folder, and what qwen-tts computes with it."""
+    site = codec_reference.install(tmp_path_factory.mktemp("qwen-tts") / "site")
+
+    @functools.cache
+    def make(size):
+        folder = tmp_path_factory.mktemp(size)
+        return folder, codec_reference.run(site, folder, size, *{"real": (7, 25_000), "small": (650, 200_001)}[size])
+
+    return make

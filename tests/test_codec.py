@@ -4,7 +4,6 @@ import functools
 import json
 import re
 
-import codec_reference
 import numpy as np
 import pytest
 import soundfile
@@ -22,15 +21,8 @@ from meta_backend.tasks import codec as codec_module
 
 
 @pytest.fixture(scope="module")
-def made(tmp_path_factory):
-    site = codec_reference.install(tmp_path_factory.mktemp("qwen-tts") / "site")
-
-    @functools.cache
-    def make(size):
-        folder = tmp_path_factory.mktemp(size)
-        return folder, codec_reference.run(site, folder, size, *{"real": (7, 25_000), "small": (650, 200_001)}[size])
-
-    return make
+def made(seeded_codec):
+    return seeded_codec
 
 
 @pytest.mark.parametrize("devices", [1, 2, 3])

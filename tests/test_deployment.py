@@ -1,0 +1,109 @@
+"""The ready Serve configs under `serve run`, and the command on a cluster that it did not start."""
+
+import contextlib
+import io
+import secrets
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import soundfile
+import urllib3
+import yaml
+from seeded_models import reference
+from servers import QUIET_RAY, Program, loopback_only, serve, status_of
+from support import ROOT, eventually, relative_error, run_python
+from test_diffusers import assert_same, embeddings, flux
+from test_piper import voice_path
+
+import meta_backend as mb
+
+URL = "http://127.0.0.1:8000"
+
+
+def serve_config(name):
+    return yaml.safe_load((ROOT / "services" / name).read_text())
+
+
+@pytest.fixture(scope="module")
+def cluster(small, tmp_path_factory):
+    """Both configs at once. The encoders are tiny seeded ones, on CPUs."""
+    folder, config, tts = (
+        tmp_path_factory.mktemp("flux"),
+        serve_config("diffusion-encoders.yaml"),
+        serve_config("tts.yaml"),
+    )
+    flux(small).save_pretrained(folder)
+    for model in config["applications"][0]["args"]["models"]:
+        model |= {"source": str(folder), "devices": "cpu", "max_replicas": 1}
+    voice = tts["applications"][0]["args"]["models"][0]
+    voice |= {"threads": None}
+    voice_path(voice["source"])
+    config["applications"].append(tts["applications"][0] | {"route_prefix": "/tts"})
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+
+    # A driver needs these to join a Ray that is on loopback.
+    settings = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_AUTH_MODE": "token"}
+    settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "META_BACKEND_API_KEY": ""}
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(loopback_only())
+        except PermissionError as error:
+            pytest.skip(f"needs root: {error}")
+        address = stack.enter_context(Program("-c", QUIET_RAY, **settings)).says(r"Ray is at (\S+)")
+        command = (Path(sys.executable).with_name("serve"), "run", folder / "serve.yaml", "--address", address)
+        running = stack.enter_context(Program(*command, **settings))
+        assert eventually(lambda: status_of(f"{URL}/readyz") == status_of(f"{URL}/tts/readyz") == 200, 180), (
+            running.output
+        )
+        yield address, settings
+
+
+def test_diffusers_uses_served_encoders(cluster, small):
+    expected, (clip, t5) = embeddings(flux(small)), (mb.connect(URL, name) for name in ("clip-l", "t5-xxl"))
+    assert_same(embeddings(mb.shard_pipeline(flux(small), t5)), expected)
+    both = mb.shard_pipeline(flux(small), encoders={"text_encoder": clip, "text_encoder_2": t5})
+    assert_same(embeddings(both), expected)
+    assert sum(parameter.numel() for parameter in both.text_encoder_2.parameters()) == 1
+    with pytest.raises(mb.InputError, match="one served encoder replaces one"):
+        mb.shard_pipeline(flux(small), t5, "all")
+
+
+def test_embeddings_of_clip_are_its_pooled_output(cluster, small):
+    pipeline = flux(small)
+    ids = pipeline.tokenizer(["a red fox", "dusk"]).input_ids
+    answer = urllib3.request("POST", f"{URL}/v1/embeddings", json={"model": "clip-l", "input": ["a red fox", "dusk"]})
+    for row, found in zip(ids, answer.json()["data"], strict=True):
+        expected = reference(pipeline.text_encoder, np.array([row]))["pooler_output"][0]
+        assert relative_error(np.array(found["embedding"]), expected) < 1e-4
+    for body, cause in (({"input": "a"}, "give model, one of"), ({"model": "clip-l", "input": "a " * 99}, "77 tokens")):
+        assert cause in urllib3.request("POST", f"{URL}/v1/embeddings", json=body).json()["error"]["message"]
+
+
+def test_speech_under_a_prefix(cluster):
+    request = {"model": "tts-1", "voice": "alloy", "input": "A red fox.", "response_format": "wav", "seed": 1}
+    samples, rate = soundfile.read(io.BytesIO(urllib3.request("POST", f"{URL}/tts/v1/audio/speech", json=request).data))
+    assert rate == 22050
+    assert samples.std() > 0.01
+    assert relative_error(samples, mb.connect(f"{URL}/tts").speak("A red fox.", seed=1)) < 1e-3
+
+
+def test_without_a_key_only_programs_on_this_host_get_in(cluster):
+    models = f"{URL}/v1/models"
+    assert status_of(models) == status_of(models, headers={"Origin": URL}) == 200
+    for headers in ({"Host": "rebound.example:8000"}, {"Origin": "http://page.example"}, {"Origin": "null"}):
+        assert status_of(models, headers=headers) == 403
+    assert status_of(models, headers={"X-Forwarded-For": "192.0.2.1"}) == 403  # as a reverse proxy on this host says
+
+
+def test_the_images_health_check(cluster):
+    assert [run_python(ROOT / "docker/healthcheck.py", *port).returncode for port in ([], [8001])] == [0, 1]
+
+
+def test_joining_reports_a_model_that_cannot_load_and_leaves_the_rest(cluster):
+    address, settings = cluster
+    with serve("/nowhere/model.gguf", "--devices", "cpu", "--address", address, **settings) as program:
+        assert program.process.wait(120) == 1
+        assert program.output.endswith("error: model did not start: there is no file or folder /nowhere/model.gguf\n")
+    assert status_of(f"{URL}/readyz") == 200
