@@ -52,7 +52,7 @@ services:
     <<: *node
     deploy: {replicas: 2}
     command:
-      - exec ray start --block --address=ray-head:6379 --object-store-memory=1000000000
+      - exec ray start --block --address=ray-head:6379 --node-ip-address=$$(hostname -i) --object-store-memory=1000000000
     healthcheck:
       test: [CMD, ray, health-check, --address, "ray-head:6379"]
       interval: 30s

@@ -8,11 +8,14 @@ import re
 import signal
 import socket
 import time
+import warnings
 from collections.abc import Callable, Iterator
+from unittest import mock
 
 import ray
 import uvicorn
 from ray import serve
+from ray._private import ray_constants
 from ray.serve.handle import DeploymentHandle
 
 from meta_backend.cluster.devices import parse_devices
@@ -35,7 +38,11 @@ def run_server(config: ServiceConfig, listener: socket.socket, address: str | No
     # A command that was killed leaves its applications behind. By these names, the next on that port takes them over.
     port = listener.getsockname()[1]
     names = [f"meta-backend-{port}-{deployment_name(index, model.name)}" for index, model in enumerate(config.models)]
-    with ray_session(1, address), _deployed(config, names) as handles:
+    with contextlib.ExitStack() as stack:
+        # Ray would take SIGTERM for a crash, and print a trace.
+        with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+            stack.enter_context(ray_session(1, address))
+        handles = stack.enter_context(_deployed(config, names))
         app = create_app(config, handles)
         server = _Server(
             uvicorn.Config(
@@ -121,6 +128,8 @@ async def _await_models(gateway: Gateway, names: list[str], seconds: float, read
                 raise DeviceError(f"{models[name].name} did not start: {_last_error(said)}")
             if time.monotonic() > deadline:
                 raise DeviceError(f"{models[name].name} did not start in limits.start_seconds, {seconds:g} s. {said}")
+            if "to be scheduled" in said:  # shown once for each text
+                warnings.warn(f"{models[name].name} is waiting for room on the cluster. {said}", stacklevel=1)
         await asyncio.sleep(0.25)
     gc.collect()
     gc.freeze()  # or each full collection would walk all that Ray and Serve imported
