@@ -19,10 +19,12 @@ _WORDS = (
 
 def _answers(prompts):
     import torch
-    from transformers import AutoTokenizer
+    from transformers import AutoTokenizer, logging
 
     from benchmarks.contenders.pytorch import load_model
 
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
     model, batch = load_model(MODEL), AutoTokenizer.from_pretrained(MODEL)(prompts, padding=True, return_tensors="pt")
     with torch.inference_mode():
         states = model(**batch).last_hidden_state.numpy()

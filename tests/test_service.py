@@ -402,6 +402,14 @@ def test_a_killed_replica_costs_a_delay(ready, t5):
     assert relative_error(found, np.tile(t5(PROMPTS, 400)["hidden_states"][[1]], (1, 2, 1, 1))) < 1e-4
 
 
+def test_a_stream_whose_replica_dies_does_not_look_whole(ready):
+    pieces = ready.connect("john").stream(f"{SENTENCE} " * 200)
+    next(pieces)
+    ready.program.family("1-john")[0].kill()
+    with pytest.raises(mb.DeviceError, match="broke off its answer"):
+        list(pieces)
+
+
 def test_sigterm_drains(ready, t5):
     family = ready.program.family()
     with ThreadPoolExecutor(1) as pool:

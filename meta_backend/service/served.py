@@ -19,7 +19,7 @@ from meta_backend.service.metrics import Metrics
 from meta_backend.service.replica import Health, Introduction
 from meta_backend.tasks.joint import Order
 
-_POLL_SECONDS, _ANSWER_SECONDS = 1.0, 10.0
+_POLL_SECONDS, _ANSWER_SECONDS = 2.0, 10.0
 _STREAMS_PER_REPLICA = 4
 _SERVE_ERRORS = (RayError, RayServeException)
 _log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class ServedModel:
     async def watch(self) -> None:
         while True:
             await self.refresh()
-            await asyncio.sleep(_POLL_SECONDS if self.ready else _POLL_SECONDS / 5)
+            await asyncio.sleep(_POLL_SECONDS if self.ready else _POLL_SECONDS / 10)
 
     async def refresh(self) -> None:
         """Callers share one round of questions to the replicas."""

@@ -10,6 +10,7 @@ import socket
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from typing import Any
 from unittest import mock
 
 import ray
@@ -29,7 +30,11 @@ from meta_backend.service.gateway import Gateway
 from meta_backend.service.ingress import deployment_name
 from meta_backend.service.replica import model_application
 
-_LOGGING = {"log_level": "WARNING", "enable_access_log": False}
+_OWN_SERVE: dict[str, Any] = {
+    "logging_config": {"log_level": "WARNING", "enable_access_log": False},
+    # Each turn of the controller's loop takes a core from a device, whose other threads then wait for it.
+    "controller_options": {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4"}}},
+}
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs
 
 
@@ -86,7 +91,7 @@ def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[Deployme
     if not is_shared:
         _check_room(config)
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
-    serve.start(proxy_location="Disabled", logging_config=None if is_shared else _LOGGING)
+    serve.start(proxy_location="Disabled", **({} if is_shared else _OWN_SERVE))
     targets = [
         serve.RunTarget(model_application(model, config.limits, "model"), name, route_prefix=None)
         for model, name in zip(config.models, names, strict=True)

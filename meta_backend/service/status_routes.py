@@ -62,6 +62,7 @@ async def metrics(gateway: TheGateway) -> Response:
 @router.get("/status.json", include_in_schema=False)
 async def status(gateway: TheGateway, plans: bool = False) -> list[dict[str, Any]]:
     """For the status page only."""
+    await asyncio.gather(*(model.refresh() for model in gateway.models.values() if model.ready))
     return [
         {
             "name": model.name,
