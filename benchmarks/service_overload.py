@@ -11,10 +11,12 @@ from collections import Counter
 import aiohttp
 import psutil
 
+import meta_backend as mb
 from benchmarks.service_load import MODEL, ask, cases, session, throughput
+from meta_backend.cluster.model import CACHED_PROGRAMS
 from tests.servers import loopback_only, serve
 
-_SAMPLE_SECONDS, _KILL_SECONDS, _MOST_GROWTH = 5, 20, 0.05
+_SAMPLE_SECONDS, _KILL_SECONDS, _MOST_GROWTH = 5, 20, 0.01
 _VICTIMS = ("ray::DeviceActor", "ray::ServeReplica")
 
 
@@ -66,7 +68,7 @@ async def overload(server, url, work, rate, seconds, kill):
         for chore in chores:
             assert chore.cancel(), chore.exception()
 
-    # The first quarter is warm-up: the cache of programs fills.
+    # The first quarter is warm-up: buffers grow to the size of a full batch.
     half, settled = len(memory) * 3 // 8, memory[len(memory) // 4 :]
     growth, answered = max(settled[half:]) / max(settled[:half]) - 1, sorted(filter(None, probes))
     print(f"sent {sent} in {seconds:g} s: {dict(outcomes)}; killed: {dict(Counter(kills))}")
@@ -85,6 +87,10 @@ def main():
     arguments, work = parser.parse_args(), cases(4, 20)
     with loopback_only(), serve(MODEL, "--devices", arguments.devices, "--policy", "tensor") as server:
         url = server.says(r"ready at (\S+)")
+        # Each batch has a shape of its own, and adds a program to a bounded cache. Filled now, it cannot hide a leak.
+        encoder = mb.connect(url)
+        for length in range(1, 1 + CACHED_PROGRAMS):
+            encoder.encode(input_ids=[[5] * length, [5]], zero_padding=True)
         capacity = asyncio.run(throughput(url, work, 6, clients=128))
         print(f"capacity: {capacity:.1f} requests/s", flush=True)
         held = asyncio.run(overload(server, url, work, 10 * capacity, arguments.seconds, arguments.kill))

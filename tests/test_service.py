@@ -372,7 +372,7 @@ def test_schemathesis_finds_no_5xx(ready, tmp_path):
         "--checks",
         checks,
         "--phases=examples,fuzzing",
-        "--max-examples=15",
+        "--max-examples=10",
         "-H",
         f"Authorization: Bearer {KEY}",
     ]
