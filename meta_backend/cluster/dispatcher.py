@@ -82,7 +82,7 @@ class Dispatcher:
 
     @property
     def is_up(self) -> bool:
-        return bool(self._group and self._group.alive)
+        return bool(self._group and self._group.is_whole)
 
     def account(self, replies: Mapping[int, Reply]) -> None:
         if group := self._group:

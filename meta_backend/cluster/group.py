@@ -10,6 +10,7 @@ from typing import Any
 
 import psutil
 import ray
+from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -139,6 +140,11 @@ class ActorGroup:
     @property
     def alive(self) -> bool:
         return self._ended is None and ray.is_initialized()
+
+    @property
+    def is_whole(self) -> bool:
+        """A call is what ends a group that has lost an actor, but Ray tells this process at once."""
+        return self.alive and all(actor._get_local_state() != ActorTableData.DEAD for actor in self.actors)
 
     @property
     def spans_hosts(self) -> bool:

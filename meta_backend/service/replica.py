@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import ray
 from ray import serve
-from ray.core.generated.gcs_pb2 import ActorTableData
 from ray.serve._private import replica as serve_replica
 
 from meta_backend.cluster.devices import parse_devices
@@ -119,7 +118,7 @@ class Replica:
 
     def _heal(self) -> None:
         """No request comes to a server that is not ready, so nothing else would make its mesh start again."""
-        self._is_warm = self._is_warm and _is_whole(self._mesh)
+        self._is_warm = self._is_warm and self._mesh._is_up()
         if not self._is_warm and (self._warming is None or self._warming.done()):
             self._warming = asyncio.create_task(self._warm_again())
 
@@ -138,12 +137,6 @@ class Replica:
             self._model.decode(np.zeros((1, self._model._recipe.decoder.books), np.int32))
         else:
             self._model.encode(input_ids=[0])
-
-
-def _is_whole(mesh: Mesh) -> bool:
-    """A mesh learns of a dead actor only in its next call, but Ray tells this process at once."""
-    actors = group.actors if (group := mesh._dispatcher._group) else ()
-    return mesh._is_up() and all(actor._get_local_state() != ActorTableData.DEAD for actor in actors)
 
 
 def _introduce(model: Any) -> Introduction:
