@@ -1,5 +1,6 @@
 """Sharing a mesh, and what happens when its devices fail."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -12,6 +13,7 @@ import pytest
 from support import eventually, relative_error
 
 import meta_backend as mb
+from meta_backend.cluster import vigil
 
 W = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 
@@ -70,10 +72,32 @@ def test_a_call_runs_again_when_an_actor_is_lost_and_ends_at_its_deadline():
         assert [usage.memory_bytes >= W.nbytes / 2 and usage.compute_seconds > 0 for usage in mesh._usage()] == [
             True
         ] * 2
-        mesh._dispatcher.settings = mesh._dispatcher.settings._replace(timeout=1)
+        mesh._dispatcher.settings = mesh._dispatcher.settings._replace(timeout=1.2)
         os.kill(mesh._pids()[1], signal.SIGSTOP)
         with pytest.raises(mb.DeviceError, match=r"device 1 .* missed the call's deadline"):
             run(W)
+
+
+def test_an_actor_that_stops_while_it_starts_is_replaced_too(monkeypatch):
+    def starting():
+        for process in set(psutil.Process().children(recursive=True)) - known:
+            with contextlib.suppress(psutil.Error):
+                if "DeviceActor" in "".join(process.cmdline()):
+                    process.suspend()
+                    return True
+        return False
+
+    monkeypatch.setattr(vigil, "SILENCE_SECONDS", 4)
+    with mb.Mesh("cpu", retries=5) as mesh, ThreadPoolExecutor(1) as pool:
+        run = mesh.compile(matmul, {"w": W})
+        run(W)
+        known = {p for p in psutil.Process().children(recursive=True) if "DeviceActor" in p.name()}
+        os.kill(mesh._pids()[0], signal.SIGKILL)
+        stopping = pool.submit(eventually, starting)
+        with pytest.warns(UserWarning, match="starting the devices again") as told:
+            assert relative_error(run(W), W @ W.T) < 1e-5
+        assert stopping.result()
+        assert len(told) >= 2
 
 
 def test_a_stopped_actor_is_named_and_its_peers_are_released(own):

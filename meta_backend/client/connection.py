@@ -35,8 +35,8 @@ class Connection:
             raise InputError("the API key must be a str of printable ASCII characters")
         self.url: str = url.rstrip("/").removesuffix("/v1")
         self._timeout: float = timeout
-        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
-        self._pool = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
+        self._headers: dict[str, str] = {"Authorization": f"Bearer {key}"} if key else {}
+        self._pool: urllib3.PoolManager = urllib3.PoolManager(maxsize=_KEPT_CONNECTIONS)
 
     def read(self, path: str, body: dict[str, Any] | bytes | None = None) -> bytes:
         response = self._open(path, body)

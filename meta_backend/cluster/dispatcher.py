@@ -22,7 +22,7 @@ from meta_backend.native.gpus import require_gpu
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
-# A job that is running gets this long past its deadline to say which device was late.
+# Jobs give up this long before their callers, so that they can say which device was late.
 _GRACE_SECONDS = 0.5
 REGROW_SECONDS = 10.0
 
@@ -102,7 +102,11 @@ class Dispatcher:
         return [replace(u, memory_bytes=held[m] + u.memory_bytes if m in held else 0) for m, u in self._usage.items()]
 
     def deadline(self) -> float:
-        return time.monotonic() + self.settings.timeout
+        return time.monotonic() + self.settings.timeout - self._grace
+
+    @property
+    def _grace(self) -> float:
+        return min(_GRACE_SECONDS, self.settings.timeout / 2)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Takes no lock, so a finalizer may call it."""
@@ -116,7 +120,7 @@ class Dispatcher:
         """The job's own waits have deadlines too."""
         future = self.submit(job)
         try:
-            return future.result(deadline and min(deadline + _GRACE_SECONDS - time.monotonic(), threading.TIMEOUT_MAX))
+            return future.result(deadline and min(deadline + self._grace - time.monotonic(), threading.TIMEOUT_MAX))
         except CancelledError:
             raise DeviceError("the mesh is closed; make a new one") from None
         except BaseException as error:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import secrets
 import threading
 import time
@@ -10,7 +11,7 @@ from typing import Any
 
 import psutil
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -27,6 +28,7 @@ from meta_backend.sharding.program import Lane
 
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
+_SLOWER_START = 5
 TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
 
 _ACTOR_OPTIONS: dict[str, Any] = {
@@ -98,7 +100,7 @@ class ActorGroup:
             raise self._fail("a host of the placement group does not answer")
         self.hosts = [list(dict.fromkeys(self.nodes)).index(node) for node in self.nodes]
         self._addresses = [hosts[node].address for node in self.nodes]
-        self.processes = self.on_all("locate", starting=True)
+        self._locate()
 
         firsts = {self.nodes.index(node): node for node in self.nodes}
         calls = {
@@ -122,6 +124,14 @@ class ActorGroup:
                 self.segment = Segment(seats[rank].segment, len(seats))
         self.wait({rank: self.actors[rank].finish_host.remote() for rank in firsts})
         self.connect([(tuple(range(len(seats))), False)] * (len(seats) > 1))
+
+    def _locate(self) -> None:
+        """Nothing can watch a process whose id is not known yet, so a far slower start than the first is lost."""
+        began, before = time.monotonic(), self._site.start_seconds
+        calls = {rank: actor.locate.remote() for rank, actor in enumerate(self.actors)}
+        patience = before and max(vigil.SILENCE_SECONDS, _SLOWER_START * before)
+        self.processes = self.wait(calls, starting=True, patience=patience)
+        self._site.start_seconds = before or time.monotonic() - began
 
     def connect(self, lanes: Iterable[Lane]) -> None:
         """Give each lane that has none its communicators: NCCL if all its devices are CUDA's and it is installed."""
@@ -172,12 +182,19 @@ class ActorGroup:
         return self.wait(calls, **how)
 
     def wait(
-        self, calls: Calls, collective: bool = False, starting: bool = False, deadline: float | None = None
+        self,
+        calls: Calls,
+        collective: bool = False,
+        starting: bool = False,
+        deadline: float | None = None,
+        patience: float | None = None,
     ) -> list[Any]:
         """Their results, in order. Any thread may wait.
 
         If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
+        Past the `deadline` the call has failed. After `patience` seconds, it is worth trying on new actors.
         """
+        lost_at = time.monotonic() + (patience or math.inf)
         limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
         lateness = f"took over {limit:g} s to start" if starting else f"missed the call's deadline {TIMEOUT_NOTE}"
         deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
@@ -194,9 +211,11 @@ class ActorGroup:
                 raise self._fail("the call was interrupted, or the mesh was closed", is_final=True)
             if self._ended:
                 raise GroupLost(self._ended)
-            if time.monotonic() > deadline:
+            if time.monotonic() > min(deadline, lost_at):
                 _, pending = ray.wait(references, num_returns=len(references), timeout=0)
                 late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
+                if lost_at < deadline:
+                    raise self._fail(f"{late} did not start within {patience:.0f} s")
                 raise self._fail(f"{late} {lateness}", is_final=True)
             # A process that is still starting cannot answer a ping.
             watch = watch or vigil.Vigil(self, self._site.watchers, pings=not starting)

@@ -58,6 +58,8 @@ class Site:
             raise DeviceError(f"no host of the cluster has the {' and '.join(needed)} that {devices!r} asks for")
         self._short_since: float | None = None
         self._has_started = False
+        self.start_seconds: float | None = None
+        """How long the first actors took to start."""
 
     def acquire(self) -> Lease:
         """Once the mesh has run, it makes do with fewer devices when the wait is over."""
