@@ -10,6 +10,12 @@ import meta_backend as mb
 from meta_backend.native import ggml
 
 ggml.quieten()
+LONGEST = ("test_t5.py", "test_cluster.py", "test_install.py", "test_lifecycle.py", "test_piper.py")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest files first, so that parallel workers end together."""
+    items.sort(key=lambda item: item.path.name not in LONGEST)
 
 
 @pytest.fixture(scope="session", autouse=True)

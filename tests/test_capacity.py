@@ -54,7 +54,7 @@ def test_a_model_too_big_for_either_device_runs_on_both(small):
 
 
 def test_plan_takes_ratios_and_budgets(small, capsys):
-    command = ["plan", str(small), "--devices", "cuda:0,cpu", "--json"]
+    command = ["plan", str(small), "--devices", "cuda:0,cpu", "--policy", "tensor", "--json"]
     assert main([*command, "--ratios", "5,1"]) == 0
     assert json.loads(capsys.readouterr().out)["devices"][1]["weight_bytes"] == pytest.approx(WHOLE / 6, rel=0.01)
     assert main([*command, "--memory", "40MB,"]) == 0

@@ -112,7 +112,10 @@ def choose(
             elif not given_ratios and goal == "latency":
                 ratios = _balanced(plan_for, ratios, hardware)
             sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
-            tried.append((Candidate(option.name, predict(plan_for(sharding.ratios), hardware)), sharding))
+            plan = plan_for(sharding.ratios)
+            if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
+                raise PolicyError("it leaves a device without its share")
+            tried.append((Candidate(option.name, predict(plan, hardware)), sharding))
         except (DeviceError, PolicyError) as error:
             tried.append((Candidate(option.name, None, str(error)), sharding))
 

@@ -109,7 +109,7 @@ class PackedCall:
 
 
 def pack(
-    ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None, most_rows: int
+    ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None, most_rows: int = ROWS_PER_CALL
 ) -> Iterator[PackedCall]:
     """Join the first `lengths` rows of each sequence end to end, in calls of one sequence or `most_rows`.
 
