@@ -38,11 +38,11 @@ def test_an_actor_reads_and_holds_what_the_plan_says(tmp_path, capsys, type_name
     np.testing.assert_allclose(planned, report["weight_bytes"] / devices, rtol=0.01)
 
     with mb.Mesh(f"{devices}xcpu", threads=1) as mesh:
-        mb.load(source, mesh).unload()  # so that the probe and first imports are not counted
+        mb.load(source, mesh, "tensor").unload()  # so that the probe and first imports are not counted
         pids = mesh._pids()
         idle, read = (np.array([measure(pid) for pid in pids]) for measure in (restart_peak, bytes_read))
         driver = restart_peak("self")
-        encoder = mb.load(source, mesh)
+        encoder = mb.load(source, mesh, "tensor")
         np.testing.assert_allclose([memory(pid) for pid in pids] - idle, planned, rtol=0.1)
         np.testing.assert_allclose([bytes_read(pid) for pid in pids] - read, planned, rtol=0.05)
         assert all([memory(pid, "VmHWM") for pid in pids] - idle < planned + 200e6)

@@ -50,7 +50,7 @@ def test_other_policies_and_more_devices_than_heads(meshes, small, devices, poli
 
 
 def test_t5_1_0_with_relu(meshes):
-    assert_matches(mb.load("google-t5/t5-small", meshes(3)).encode(PROMPTS), reference("google-t5/t5-small"))
+    assert_matches(mb.load("google-t5/t5-small", meshes(3), "tensor").encode(PROMPTS), reference("google-t5/t5-small"))
 
 
 @pytest.mark.parametrize(
@@ -74,18 +74,18 @@ def test_seeded_checkpoints(meshes, tmp_path, options):
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)
 def test_gguf_equals_transformers_on_the_dequantized_weights(meshes, small, tmp_path, type_name):
     path = write_gguf(small, tmp_path / "model.gguf", type_name, "t5" if type_name == "F16" else "t5encoder")
-    exact = mb.load(path, meshes(3), precision="exact").encode(PROMPTS)
+    exact = mb.load(path, meshes(3), "tensor", precision="exact").encode(PROMPTS)
     assert_matches(exact, transformers_with_gguf_weights(small, path))
     bound = {"F32": 1e-5, "F16": 1e-3, "BF16": 1e-2}.get(type_name, 3e-2)
     for devices in (1, 2):
-        default = mb.load(path, meshes(devices)).encode(PROMPTS)
+        default = mb.load(path, meshes(devices), "tensor").encode(PROMPTS)
         assert relative_error(default.last_hidden_state, exact.last_hidden_state) < bound
     path.unlink()
 
 
 @pytest.fixture(scope="module")
 def encoder(meshes, small):
-    return mb.load(small, meshes(2))
+    return mb.load(small, meshes(2), "tensor")
 
 
 @pytest.mark.parametrize("prompt", ["fox", ""])

@@ -130,7 +130,7 @@ class DeviceActor:
     def time_work(self, work: Mapping[Case, float], options: KernelOptions) -> Speed:
         return stopwatch.time_work(self._backend, self._probe, work, options)
 
-    def time_exchange(self, pair: Group, nbytes: int, epoch: int) -> float:
+    def time_exchange(self, pair: Group, nbytes: int, epoch: int) -> list[float]:
         return stopwatch.time_exchange(self._backend, self._router, pair, nbytes, epoch)
 
     def blank(self, nbytes: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -29,13 +30,13 @@ def _remembered(group: ActorGroup, key: object, measure: Callable[[], T]) -> T:
     return group.known[key][1]
 
 
-def _evened(found: Sequence[Speed], builds: Sequence[object]) -> list[Speed]:
+def _evened(found: Sequence[Speed], builds: Sequence[object], noise: float = _NOISE) -> list[Speed]:
     def typical(build: object) -> Speed:
         alike = (speed for speed, each in zip(found, builds, strict=True) if each == build)
         return Speed(*map(statistics.median, zip(*alike, strict=True)))
 
     pairs = zip(found, map(typical, builds), strict=True)
-    return [usual if _NOISE**-0.5 < own.flops / usual.flops < _NOISE**0.5 else own for own, usual in pairs]
+    return [usual if noise**-0.5 < own.flops / usual.flops < noise**0.5 else own for own, usual in pairs]
 
 
 def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
@@ -44,11 +45,17 @@ def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions
     def measure() -> list[Speed]:
         for rank in set(group.kinds):  # the probe first, so that it disturbs nothing
             group.ask(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
-        found: list[Speed] = group.on_all("time_work", dict(work), options)
         builds = list(zip(group.hardware, group.threads, strict=True))
+
+        def timed() -> list[Speed]:
+            """Like devices on one host differ only by the scheduler's luck."""
+            places = list(zip(builds, group.hosts, strict=True))
+            return _evened(group.on_all("time_work", dict(work), options), places, math.inf)
+
+        found = timed()
         if len(set(_evened(found, builds))) > len(set(builds)):  # one is slower than its like, or was only disturbed
             time.sleep(_PAUSE_SECONDS)
-            found = list(map(max, found, group.on_all("time_work", dict(work), options)))
+            found = list(map(max, found, timed()))
         return _evened(found, builds)
 
     return _remembered(group, (frozenset(work), options), measure)
@@ -65,7 +72,9 @@ def _between(group: ActorGroup, pair: tuple[int, int]) -> Link:
     def seconds_for(nbytes: int) -> float:
         epoch = group.next_epoch()
         calls = {rank: group.actors[rank].time_exchange.remote(pair, nbytes, epoch) for rank in pair}
-        return statistics.mean(group.wait(calls, collective=True))
+        samples = [each for both in group.wait(calls, collective=True) for each in both]
+        # A network lets a first burst through too fast; on one host, only a busy core makes a sample differ.
+        return float(min(samples) if is_local or nbytes < _SMALLEST_BYTES else statistics.median(samples))
 
     group.connect([(pair, False)])
     is_local = group.hosts[pair[0]] == group.hosts[pair[1]] and group.names[pair[0]] == "cpu"

@@ -63,12 +63,12 @@ def time_work(backend: Backend, probe: Probe, work: Mapping[Case, float], option
     return Speed(flops, f32 if is_cpu else max(f32, flops / 4), bandwidth)
 
 
-def time_exchange(backend: Backend, peers: Router, pair: Group, nbytes: int, epoch: int) -> float:
-    """The seconds that an all-reduce takes, once both ends are under way."""
+def time_exchange(backend: Backend, peers: Router, pair: Group, nbytes: int, epoch: int) -> list[float]:
+    """The seconds that some all-reduces take, once both ends are under way."""
     x, total = (Value((nbytes // 4,), F32) for _ in range(2))
     program = Program({"x": x}, {}, [Collective("all_reduce", pair, x, total, None, "")])
     executable, inputs, samples = Executable(backend, program, {}, peers), {"x": np.zeros(x.shape, np.float32)}, []
     for _ in range(4):
         peers.begin(epoch, executable.lanes)
         samples.append(executable.run(inputs).compute_seconds)
-    return statistics.median(samples[1:])
+    return samples[1:]
