@@ -45,7 +45,7 @@ class _Work(NamedTuple):
     batch: int = 1
 
 
-def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
+def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace) -> _Work:
     choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
     recipe = EncoderRecipe(checkpoint, **choices)
     tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
@@ -116,11 +116,7 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     found = open_model(arguments.model, arguments.component, headers_only=True)
 
     def work_for(names: Sequence[str]) -> _Work:
-        return (
-            _encoding(found, arguments, names)
-            if isinstance(found, Checkpoint)
-            else _making_audio(found, arguments, names)
-        )
+        return _encoding(found, arguments) if isinstance(found, Checkpoint) else _making_audio(found, arguments, names)
 
     work, allowance, hardware, limits = _setting(arguments, work_for)
     sharding, candidates, winner = _settled(arguments.policy, work, allowance, hardware, limits)

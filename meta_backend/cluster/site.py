@@ -88,7 +88,6 @@ class Site:
                     self._short_since = None if lease.members == everyone else self._short_since
                     return lease
                 if is_over:
-                    self._short_since = self._short_since if self._has_started else None
                     raise self._no_room(reservation.bundles)
                 if not asked and waited > _PATIENCE_SECONDS and not self.watchers.silent():
                     asked = self._ask_for_nodes(reservation)
@@ -129,7 +128,8 @@ class Site:
         selectors = [{_NODE_ID: placed[at]} for at in kept]
         placement = ray.util.placement_group([reservation.bundles[at] for at in kept], bundle_label_selector=selectors)
         if not placement.wait(_CONFIRM_SECONDS):
-            return _remove(placement)  # type: ignore[func-returns-value]
+            _remove(placement)
+            return None
         members = tuple(at for at, claim in enumerate(reservation.claims) if claim.bundle in placed)
         claims = [
             claim._replace(bundle=kept.index(claim.bundle)) for claim in reservation.claims if claim.bundle in placed
@@ -148,7 +148,8 @@ class Site:
         if self.is_shared:
             hosts, node_of = live_hosts(), ray.util.placement_group_table(placement)["bundles_to_node_id"]
             if not self.watchers.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
-                return _remove(placement)  # type: ignore[func-returns-value]
+                _remove(placement)
+                return None
             cpus = [at for at, wish in enumerate(self.wishes) if wish.name == "cpu"]
             by_host = sorted((claims[at] for at in cpus), key=lambda claim: list(hosts).index(node_of[claim.bundle]))
             for at, claim in zip(cpus, by_host, strict=True):

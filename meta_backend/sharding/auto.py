@@ -104,7 +104,12 @@ def choose(
     def attempt(option: _Option) -> None:
         sharding = sharding_for(option.presets if option.presets[1:] else option.presets[0], option.grid)
         sharding.hosts = hardware.hosts
-        plan_for = functools.partial(sharding.try_plan, graph)
+        # The last plan that `fit` tries is the one to predict.
+        planned = functools.lru_cache(1)(functools.partial(sharding.try_plan, graph))
+
+        def plan_for(ratios: Sequence[float]) -> Plan:
+            return planned(tuple(ratios))
+
         ratios = list(given_ratios or (speed.flops for speed in hardware.speeds))
         try:
             if option.only is not None:
