@@ -68,7 +68,7 @@ def one_device():
 
 def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, one_device, private, capsys):
     worker = network.nodes[1]
-    with mesh_of("cpu@each") as mesh:
+    with mesh_of("cpu@each", ratios=[1, 1]) as mesh:
         before = sent_to(worker)
         assert relative_error(answers(mesh, "tensor"), one_device[0]) < 1e-5
         assert 70e6 < sent_to(worker) - before < 90e6, "half of the 141 MB, and the activations"
