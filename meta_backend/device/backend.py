@@ -1,6 +1,7 @@
 """What every kind of device has: a ggml backend, and the memory that all of its programs share."""
 
 import ctypes
+import mmap
 import weakref
 from collections.abc import Callable, Sequence
 
@@ -14,6 +15,7 @@ from meta_backend.native import ggml, kernels
 from meta_backend.native.ggml import Pointer, gg
 
 _ALL_THREADS = -1
+_OWN_PAGES_BYTES = 64 << 10
 
 
 def ne(shape: Shape) -> Shape:
@@ -25,7 +27,12 @@ class Context:
 
     def __init__(self, tensors: int, graphs: Sequence[int] = ()) -> None:
         size = tensors * gg.tensor_overhead() + sum(gg.graph_overhead_custom(nodes, False) for nodes in graphs)
-        self.handle: Pointer = gg.init(ggml.InitParams(size + gg.tensor_overhead(), None, True))
+        size, address = size + gg.tensor_overhead(), None
+        if size >= _OWN_PAGES_BYTES:
+            # Most of the room stays unused. In malloc's heap, programs that come and go would touch all of it in time.
+            self._pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+            address = self._pages.ctypes.data
+        self.handle: Pointer = gg.init(ggml.InitParams(size, address, True))
         weakref.finalize(self, gg.free, self.handle)
 
     def tensor(self, shape: Shape, dtype: DType = F32) -> Pointer:
