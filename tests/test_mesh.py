@@ -145,3 +145,10 @@ def test_a_mesh_that_nothing_refers_to_stops():
 def test_bad_arguments(arguments, message):
     with pytest.raises(mb.InputError, match=message):
         mb.Mesh(**arguments)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_large_result_is_put_together_whole(meshes, axis):
+    x = np.random.default_rng(0).standard_normal((3, 1501, 701), np.float32)
+    run = meshes(2).compile(lambda w: w["x"] * 2, {"x": x}, mb.split(axis))
+    assert (run() == x * 2).all()

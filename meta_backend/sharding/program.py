@@ -9,6 +9,7 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
+from meta_backend.graph.copying import copy_into
 from meta_backend.graph.dtypes import I32, TensorType
 from meta_backend.graph.ir import Node, Role, Value
 from meta_backend.graph.numpy_executor import Ranges, take_ranges
@@ -205,7 +206,8 @@ def put_block(whole: np.ndarray, block: Block, part: np.ndarray) -> None:
         return [(slice(a, b), slice(end - (b - a), end)) for (a, b), end in zip(ranges, ends, strict=True)]
 
     for piece in itertools.product(*map(pieces, range(max(block, default=-1) + 1))):
-        whole[tuple(there for there, _ in piece)] = part[tuple(here for _, here in piece)]
+        there, here = ([pair[side] for pair in piece] for side in (0, 1))
+        copy_into(whole[tuple(there)] if there else whole, part[tuple(here)] if here else part)
 
 
 Offer = TypeVar("Offer")
