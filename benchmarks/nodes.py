@@ -70,6 +70,10 @@ class Node:
     def repair(self):
         sh(f"ip link set to{self.number} master switch")
 
+    def keep_apart(self, apart=True):
+        """Nodes that are both kept apart cannot reach each other, but still reach the head."""
+        sh(f"bridge link set dev to{self.number} isolated {'on' if apart else 'off'}")
+
     def kill(self):
         self.process.kill()
         self.process.wait(30)

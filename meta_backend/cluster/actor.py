@@ -102,17 +102,18 @@ class DeviceActor:
     def new_nccl_group(self) -> bytes | None:
         return nccl.new_group_id()
 
-    def connect(self, joints: Sequence[Joint], store: str) -> None:
+    def connect(self, joints: Sequence[Joint], store: str, silence: float) -> None:
         rank, backend = self._seat.rank, self._backend
         for joint in (joint for joint in joints if rank in joint.lane[0]):
-            (group, only_sends), host = joint.lane, self._between_hosts(joint, RayStore(f"{store}/{joint.number}"))
+            group, only_sends = joint.lane
+            host = self._between_hosts(joint, RayStore(f"{store}/{joint.number}"), silence)
             peers: Communicator = host if backend is self._cpu else StagedCommunicator(host, backend)
             if joint.nccl_id and isinstance(backend, CudaBackend):
                 place = (group.index(rank), len(group), backend.stream)
                 peers = nccl.NcclCommunicator(joint.nccl_id, *place, host, peers, only_sends)
             self._router.by_lane[joint.lane] = peers
 
-    def _between_hosts(self, joint: Joint, store: RayStore) -> HostCommunicator:
+    def _between_hosts(self, joint: Joint, store: RayStore, silence: float) -> HostCommunicator:
         (group, only_sends), rank, by_host = joint.lane, self._seat.rank, dict[int, Group]()
         for member in group:
             by_host[self._hosts[member]] = (*by_host.get(self._hosts[member], ()), member)
@@ -121,7 +122,7 @@ class DeviceActor:
         if len(by_host) == 1:
             return local
         place = list(by_host).index(self._hosts[rank]), len(by_host)
-        gloo = GlooGroup(*place, self._address, store, self._timeout) if rank == here[0] else None
+        gloo = GlooGroup(*place, self._address, store, self._timeout, silence) if rank == here[0] else None
         return AcrossHosts(rank, list(by_host.values()), local, gloo)
 
     def free_bytes(self) -> int:

@@ -143,7 +143,9 @@ class ActorGroup:
             is_wide = len({self.nodes[rank] for rank in lane[0]}) > 1
             self.transports[lane] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
         if joints:
-            self.on_all("connect", joints, self._store, collective=True, starting=True)
+            # Later than the vigil, which can name the host, if it is the host that went silent.
+            silence = 1.5 * vigil.SILENCE_SECONDS
+            self.on_all("connect", joints, self._store, silence, collective=True, starting=True)
             if self.spans_hosts and self.here:
                 RayStore(self._store).clear()
 

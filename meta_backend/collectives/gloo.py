@@ -4,11 +4,15 @@ import contextlib
 import functools
 import importlib.machinery
 import importlib.util
+import math
 import os
+import socket
 from collections.abc import Iterator
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
+
+import psutil
 
 from meta_backend.errors import DeviceError
 
@@ -45,6 +49,19 @@ def _device(address: str) -> Any:
         return _binding().transport.tcp.CreateDevice(_binding().transport.tcp.attr(address))
 
 
+def _connections() -> set[Any]:
+    return {each for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_ESTABLISHED}
+
+
+def _fail_after_silence(descriptor: int, seconds: float) -> None:
+    """Gloo would wait out its timeout on a dead link. The peer's kernel answers these probes however busy it is."""
+    with contextlib.suppress(AttributeError, OSError), socket.socket(fileno=os.dup(descriptor)) as connection:
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, math.ceil(seconds / 5))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(seconds * 1e3))
+
+
 class _StoreAdapter:
     def __init__(self, store: Store) -> None:
         self.set_tcp, self.get_tcp = store.put, store.wait_for
@@ -67,14 +84,17 @@ class PeerLost(DeviceError):
 
 
 class GlooGroup:
-    """Operations with different tags never meet."""
+    """Operations with different tags never meet. A link that carries nothing for `silence` seconds is lost."""
 
-    def __init__(self, member: int, members: int, address: str, store: Store, timeout: float) -> None:
+    def __init__(self, member: int, members: int, address: str, store: Store, timeout: float, silence: float) -> None:
         self._gloo = gloo = _binding()
         self._context = gloo.rendezvous.Context(member, members)
         self._context.setTimeout(timedelta(seconds=CONNECT_SECONDS))
+        before = _connections()
         with _reaching_peers():
             self._context.connectFullMesh(gloo.rendezvous.CustomStore(_StoreAdapter(store)), _device(address))
+        for connection in _connections() - before:  # the binding does not reveal its sockets
+            _fail_after_silence(connection.fd, silence)
         self._context.setTimeout(timedelta(seconds=min(timeout, 1e6)))
 
     def all_reduce(self, source: int, result: int, floats: int, tag: int) -> None:

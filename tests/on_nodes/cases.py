@@ -147,7 +147,7 @@ def test_faults_under_load(network, monkeypatch):
     assert not left
 
 
-def test_a_mesh_waits_for_a_third_node_and_goes_on_when_it_is_lost(network, one_device):
+def test_a_mesh_waits_for_a_third_node(network):
     def asks_for_nodes():
         return any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values())
 
@@ -158,9 +158,27 @@ def test_a_mesh_waits_for_a_third_node_and_goes_on_when_it_is_lost(network, one_
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(mb.Mesh, "3xcpu", address=nodes.ADDRESS, threads=2, wait=60)
         assert eventually(asks_for_nodes)
-        third = network.add(cpus=2)
+        network.add(cpus=2)
         coming.result(90).close()
 
+
+def test_a_link_that_breaks_between_two_workers_is_noticed(network, monkeypatch):
+    monkeypatch.setattr(vigil, "SILENCE_SECONDS", 3)
+    with mesh_of("cpu@10.77.0.2,cpu@10.77.0.3", retries=0, timeout=60) as mesh:
+        run = mesh.compile(lambda w, x: x.sum(), {}, "batch")
+        assert run(np.ones(6)) == 6
+        for node in network.nodes[1:]:
+            node.keep_apart()
+        try:
+            with pytest.raises(mb.DeviceError, match="another host stopped or cannot be reached"):
+                run(np.ones(6))
+        finally:
+            for node in network.nodes[1:]:
+                node.keep_apart(False)
+
+
+def test_three_nodes_equal_one_device_and_go_on_when_one_is_lost(network, one_device):
+    third = network.nodes[2]
     with mesh_of("cpu@each", wait=0) as mesh:
         assert hosts_of(mesh) == [0, 1, 2]
         before, encoder = sent_to(third), mb.load(SMALL, mesh, {"*.wo.weight": mb.split(1, [24, 500, 500])})
