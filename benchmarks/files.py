@@ -56,6 +56,8 @@ class ModelFiles:
         def convert(path):
             if self.family == "qwen3":
                 return seeded.qwen3_to_gguf(self.folder, path)
+            if self.family == "xxl":  # the converter insists on a vocabulary
+                shutil.copy(hf_hub_download("google/flan-t5-small", "spiece.model"), self.folder)
             script = self._made("llama.cpp", _fetch_llama_source) / "convert_hf_to_gguf.py"
             run(sys.executable, script, self.folder, "--outtype", stored.lower(), "--outfile", path)
 
@@ -82,11 +84,6 @@ class ModelFiles:
 
     def _write_seeded(self, folder):
         seeded.WRITERS[self.family](folder, int(self.name.rpartition("-")[2]))
-        if self.family == "xxl":  # llama.cpp's converter insists on a vocabulary
-            vocabulary = self._made(
-                "spiece.model", lambda path: shutil.copy(hf_hub_download("google/flan-t5-small", "spiece.model"), path)
-            )
-            shutil.copy(vocabulary, folder)
 
 
 def _fetch_llama_source(folder):

@@ -62,11 +62,11 @@ def transformers_rows(files, inputs, compiled_shapes):
     return rows, references
 
 
-def our_rows(mesh, path, type_name, inputs, references):
+def our_rows(mesh, folder, type_name, inputs, references):
     def used():
         return sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
 
-    before, encoder = used(), mb.load(path, mesh, "tensor")
+    before, encoder = used(), mb.load(folder, mesh, "tensor", quantize=None if type_name == "BF16" else type_name)
     memory = {"weights_gb": (used() - before) / 1e9, "kernels": sorted({name for name, _ in encoder._model.kernels})}
     for ids, expected in zip(inputs, references, strict=True):
         on_device = []
@@ -100,7 +100,7 @@ def main():
     for devices in arguments.devices:
         with mb.Mesh(devices) as mesh:
             for name in arguments.types:
-                rows += our_rows(mesh, files.folder if name == "BF16" else files.gguf(name), name, inputs, references)
+                rows += our_rows(mesh, files.folder, name, inputs, references)
 
     print(f"{torch.cuda.get_device_name()}, {files.name}\n")
     print("| input | engine | on the GPU, ms | to numpy, ms | over eager | error | weights GB | kernels |")

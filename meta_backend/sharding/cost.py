@@ -14,6 +14,8 @@ from meta_backend.sharding.program import Collective, Plan, in_lockstep
 # Of the F32 matmul's speed. Toom-Cook spares conv1d nearly half of its products.
 _EFFICIENCY = {"attention": 0.7, "conv1d": 1.25, "conv2d": 0.8, "matmul": 0.95}
 _FREE = ("reshape", "constant", "rows")
+# Fused kernels and 16-bit activations spare a GPU half of the element-wise traffic, but no kernel is shorter than this.
+_GPU_TRAFFIC, _GPU_KERNEL_SECONDS = 0.5, 3e-6
 
 
 class Prediction(NamedTuple):
@@ -28,15 +30,17 @@ class Prediction(NamedTuple):
     finishes: list[float]
 
 
-def _node_seconds(node: Node, speed: Speed) -> float:
+def _node_seconds(node: Node, speed: Speed, is_gpu: bool) -> float:
     if node.op in _FREE:
         return 0
     if node.op == "linear":
-        return max(flops_of(node) / speed.flops, node.inputs[1].nbytes / speed.bytes_per_second)
-    if node.op in _EFFICIENCY:
-        return flops_of(node) / speed.f32_flops / _EFFICIENCY[node.op]
-    read = node.output.nbytes if node.op == "embedding" else sum(value.nbytes for value in node.inputs)
-    return (read + node.output.nbytes) / speed.bytes_per_second
+        seconds = max(flops_of(node) / speed.flops, node.inputs[1].nbytes / speed.weight_bytes_per_second)
+    elif node.op in _EFFICIENCY:
+        seconds = flops_of(node) / speed.f32_flops / _EFFICIENCY[node.op]
+    else:
+        read = node.output.nbytes if node.op == "embedding" else sum(value.nbytes for value in node.inputs)
+        seconds = (read + node.output.nbytes) * (_GPU_TRAFFIC if is_gpu else 1) / speed.bytes_per_second
+    return max(seconds, _GPU_KERNEL_SECONDS * is_gpu)
 
 
 def _collective_seconds(step: Collective, hardware: Hardware) -> float:
@@ -60,6 +64,7 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
 
     def walk(rank: int) -> Generator[tuple[Group, float], float, None]:
         program, host = plan.programs[rank], hardware.hosts[rank]
+        speed, is_gpu = hardware.speeds[rank], hardware.names[rank] != "cpu"
         clocks[rank] = (
             sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
         )
@@ -71,7 +76,7 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
                 clocks[rank] = (yield step.group, clocks[rank]) + seconds
                 moving[rank] += seconds
             else:
-                seconds = sum(_node_seconds(node, hardware.speeds[rank]) for node in step.nodes)
+                seconds = sum(_node_seconds(node, speed, is_gpu) for node in step.nodes)
                 clocks[rank] += seconds
                 compute[rank] += seconds
 

@@ -26,6 +26,8 @@ class Speed(NamedTuple):
     f32_flops: float
     bytes_per_second: float
     """Read and written by element-wise ops."""
+    weight_bytes_per_second: float
+    """Of the model's weights, in matmuls with few tokens."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Hardware:
 
 
 _WITHIN_A_HOST, _LOCAL_CALL, _GIGABIT = Link(20e-6, 4e9), Link(1.5e-3, 4e9), Link(0.5e-3, 118e6)
-_ASSUMED_CORE, _ASSUMED_GPU = Speed(100e9, 80e9, 15e9), Speed(50e12, 15e12, 500e9)
+_ASSUMED_CORE, _ASSUMED_GPU = Speed(100e9, 80e9, 15e9, 15e9), Speed(50e12, 15e12, 500e9, 500e9)
 
 
 def _joined(
@@ -109,9 +111,8 @@ def read_hardware_file(path: str | os.PathLike[str]) -> tuple[Hardware, list[int
     def speed(device: _Device) -> Speed:
         usual = _ASSUMED_CORE if device.kind == "cpu" else _ASSUMED_GPU
         f32 = device.f32_gflops or device.gflops * usual.f32_flops / usual.flops
-        return Speed(
-            device.gflops * 1e9, f32 * 1e9, (device.memory_gb_per_second or usual.bytes_per_second / 1e9) * 1e9
-        )
+        bandwidth = (device.memory_gb_per_second or usual.bytes_per_second / 1e9) * 1e9
+        return Speed(device.gflops * 1e9, f32 * 1e9, bandwidth, bandwidth)
 
     # Headers take about a twentieth of the wire, and an all-reduce crosses it twice.
     between = Link(2e-3 * file.network.latency_ms, file.network.gbit_per_second * _GIGABIT.bytes_per_second)
