@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import fcntl
+import http.server
 import os
 import re
 import socket
@@ -10,6 +11,7 @@ import struct
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -93,6 +95,36 @@ class Program:
 
 def serve(*arguments, **environment):
     return Program("-m", "meta_backend", "serve", "--port", "0", *arguments, **environment)
+
+
+@contextlib.contextmanager
+def hub_of(folder):
+    """A hub whose every repository is `folder`. Yields an environment that uses it, and the files that it has sent."""
+    fetched = []
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.file = folder / self.path.split("/", 5)[-1]
+            exists = self.file.is_file()
+            self.send_response(200 if exists else 404)
+            self.send_header("X-Repo-Commit", "a" * 40)
+            self.send_header(*("ETag", f'"{hash(self.file):x}"') if exists else ("X-Error-Code", "EntryNotFound"))
+            self.send_header("Content-Length", self.file.stat().st_size if exists else 0)
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            if self.file.is_file():
+                fetched.append(self.file.name)
+                self.wfile.write(self.file.read_bytes())
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(folder / "cache")}
+        try:
+            yield os.environ | hub | {"NO_PROXY": "127.0.0.1"}, fetched
+        finally:
+            server.shutdown()
 
 
 def status_of(url, **options):

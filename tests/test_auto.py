@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import relative_error, transformers_encoder, transformers_states
+from servers import hub_of
+from support import relative_error, run_python, transformers_encoder, transformers_states
 
 import meta_backend as mb
 from meta_backend.cli.main import main
@@ -130,6 +131,20 @@ def test_a_host_gets_a_hub_file_by_its_revision(small):
     inside = Path(*Path(small).parts[-3:], "config.json")
     assert find_copy(Original("/another/home" / inside, (0, 0))).path == Path(small) / "config.json"
     assert find_copy(Original(Path("/another/home/config.json"), (0, 0))) is None
+
+
+def test_a_host_downloads_a_hub_file_once(tmp_path):
+    (tmp_path / "model.gguf").write_text("weights")
+    script = f"""
+from pathlib import Path
+from meta_backend.formats.file_copies import Original, find_copy
+for name in ("model.gguf", "model.gguf", "gone.gguf"):
+    copy = find_copy(Original(Path("/another/home/models--us--t5/snapshots/{"a" * 40}", name), (0, 0)))
+    print(copy and copy.path.read_text())
+"""
+    with hub_of(tmp_path) as (environment, fetched):
+        done = run_python("-c", script, env=environment)
+    assert (done.stdout.split(), fetched) == (["weights", "weights", "None"], ["model.gguf"]), done.stderr
 
 
 def test_a_pipeline_takes_an_empty_batch(meshes):

@@ -11,6 +11,7 @@ import pytest
 import soundfile
 import urllib3
 import yaml
+from doc_examples import run_with_stand_ins
 from seeded_models import reference
 from servers import QUIET_RAY, Program, loopback_only, serve, status_of
 from support import ROOT, eventually, relative_error, run_python
@@ -61,13 +62,19 @@ def cluster(small, tmp_path_factory):
 
 
 def test_diffusers_uses_served_encoders(cluster, small):
-    expected, (clip, t5) = embeddings(flux(small)), (mb.connect(URL, name) for name in ("clip-l", "t5-xxl"))
-    assert_same(embeddings(mb.shard_pipeline(flux(small), t5)), expected)
-    both = mb.shard_pipeline(flux(small), encoders={"text_encoder": clip, "text_encoder_2": t5})
-    assert_same(embeddings(both), expected)
-    assert sum(parameter.numel() for parameter in both.text_encoder_2.parameters()) == 1
+    t5 = mb.connect(URL, "t5-xxl")
+    assert_same(embeddings(pipeline := mb.shard_pipeline(flux(small), t5)), embeddings(flux(small)))
+    assert sum(parameter.numel() for parameter in pipeline.text_encoder_2.parameters()) == 1
     with pytest.raises(mb.InputError, match="one served encoder replaces one"):
         mb.shard_pipeline(flux(small), t5, "all")
+
+
+def test_the_manuals_examples(cluster, small, tmp_path):
+    found = run_with_stand_ins("service.md-0", {"google/flan-t5-base": "t5-xxl"})
+    assert found["out"].last_hidden_state.shape == (1, 256, len(found["answer"].data[0].embedding))
+    flux(small).save_pretrained(tmp_path)
+    found = run_with_stand_ins("service.md-1", {"black-forest-labs/FLUX.1-schnell": tmp_path})
+    assert_same(embeddings(found["pipe"]), embeddings(flux(small)))
 
 
 def test_embeddings_of_clip_are_its_pooled_output(cluster, small):

@@ -6,6 +6,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from doc_examples import run_with_stand_ins
 from file_forms import save, tensors_of
 from seeded_models import seeded
 from support import relative_error
@@ -132,6 +133,14 @@ def test_the_same_image_also_when_offloading(meshes, small):
         assert pipeline.text_encoder_2._hf_hook
         for _ in range(2):
             np.testing.assert_allclose(image(pipeline), expected, atol=bound)
+
+
+def test_the_manuals_example(small, tmp_path):
+    flux(small).save_pretrained(tmp_path)
+    smaller = {'snow")': 'snow", height=16, width=16, num_inference_steps=1)', "offload()": 'offload(device="cpu")'}
+    found = run_with_stand_ins("diffusers.md-0", {"black-forest-labs/FLUX.1-dev": tmp_path} | smaller)
+    assert sharded(found["pipe"]) == ["text_encoder_2"]
+    assert np.asarray(found["image"]).std() > 0
 
 
 def test_an_encoder_that_was_never_loaded_or_comes_from_another_file(meshes, small, tmp_path):

@@ -1,16 +1,14 @@
 """One model in every form that people have it in, against transformers on the weights that the file holds."""
 
 import copy
-import http.server
 import json
-import os
-import threading
 
 import gguf
 import pytest
 import torch
 from file_forms import as_fp8, as_open_clip, as_wan, prefixed, save, save_gguf, save_llama_cpp_decoder, tensors_of
 from seeded_models import reference, sample_batch, seeded
+from servers import hub_of
 from support import CODEBOOK_TYPES, gguf_names, relative_error, run_python
 
 import meta_backend as mb
@@ -228,24 +226,6 @@ def test_a_pipeline_and_a_split_file_on_the_hub(umt5, small, tmp_path):
     (tmp_path / "tokenizer_2").mkdir()
     (tmp_path / "tokenizer_2/spiece.model").symlink_to(small / "spiece.model")
     (tmp_path / "vae.safetensors").write_text("never needed")
-    fetched = []
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            self.file = tmp_path / self.path.split("/", 5)[-1]
-            exists = self.file.is_file()
-            self.send_response(200 if exists else 404)
-            self.send_header("X-Repo-Commit", "a" * 40)
-            self.send_header(*("ETag", f'"{hash(self.file):x}"') if exists else ("X-Error-Code", "EntryNotFound"))
-            self.send_header("Content-Length", self.file.stat().st_size if exists else 0)
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            if self.file.is_file():
-                fetched.append(self.file.name)
-                self.wfile.write(self.file.read_bytes())
-
     script = """
 from meta_backend.tasks.recipe import EncoderRecipe
 for recipe in EncoderRecipe("us/pipe", component="text_encoder_2"), EncoderRecipe("us/pipe/text_encoder_2"):
@@ -253,11 +233,8 @@ for recipe in EncoderRecipe("us/pipe", component="text_encoder_2"), EncoderRecip
 recipe = EncoderRecipe("us/pipe/m-00001-of-00003.gguf", tokenizer="us/pipe/tokenizer_2")
 print(len(recipe.weights), recipe.tokenizer.encode("a", "", None)[0])
 """
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_CACHE": str(tmp_path / "cache")}
-        done = run_python("-c", script, env=os.environ | hub | {"NO_PROXY": "127.0.0.1"})
-        server.shutdown()
+    with hub_of(tmp_path) as (environment, fetched):
+        done = run_python("-c", script, env=environment)
     assert done.stdout == "22 [3, 9, 1]\n" * 3, done.stderr
     assert len(fetched) == len(set(fetched))
     assert "vae.safetensors" not in fetched
