@@ -48,14 +48,14 @@ def slowed(core):
 
 def choices(network, arguments):
     path, rng = ModelFiles("flan-t5-base", arguments.work).gguf("Q4_K"), np.random.default_rng(0)
-    print("| Links | Goal | auto chose | Predicted | Measured | tensor | batch | layers | auto / best |")
+    print("| Links | Goal | auto chose | Predicted | Measured | tensor | heads | batch | layers | auto / best |")
     for name in arguments.settings:
         network.nodes[1].shape(SETTINGS[name])
         with (
             slowed(network.cores[1]) if "half" in name else contextlib.nullcontext(),
             mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1) as mesh,
         ):
-            fixed = {policy: mb.load(path, mesh, policy) for policy in ("tensor", "batch", "layers")}
+            fixed = {policy: mb.load(path, mesh, policy) for policy in ("tensor", "heads", "batch", "layers")}
             for goal in ("latency", "throughput"):
                 encoders = {"auto": mb.load(path, mesh, f"auto:{goal}"), **fixed}
                 chosen, ids = encoders["auto"]._model.sharding, rng.integers(32000, size=(48, 256))

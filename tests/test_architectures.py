@@ -35,11 +35,11 @@ def assert_equal_fields(found, expected):
         assert max(relative_error(*pair) for pair in pairs) <= 1e-4, name
 
 
-@pytest.mark.parametrize("devices", [1, 2, 3])
+@pytest.mark.parametrize(("devices", "policy"), [(1, "tensor"), (2, "tensor"), (3, "tensor"), (2, "heads")])
 @pytest.mark.parametrize("name", BUILDERS)
-def test_equals_transformers(meshes, saved, name, devices):
+def test_equals_transformers(meshes, saved, name, devices, policy):
     (model, folder), (ids, mask) = saved(name), sample_batch()
-    encoder = mb.load(folder, meshes(devices), "tensor")
+    encoder = mb.load(folder, meshes(devices), policy)
     assert_equal_fields(
         encoder.encode(input_ids=ids, attention_mask=mask, layers=range(4)), reference(model, ids, mask)
     )

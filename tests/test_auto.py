@@ -35,7 +35,8 @@ def plan(small, tmp_path, capsys):
 
 def test_the_link_and_the_goal_decide(plan):
     throughput = ("--policy", "auto:throughput")
-    assert plan(CORE, CORE, gigabits=25)["winner"] == "tensor"
+    assert plan(CORE, CORE, gigabits=100)["winner"] == "tensor"
+    assert plan(CORE, CORE, gigabits=2.5)["winner"] == "heads"
     assert plan(CORE, CORE, gigabits=0.1)["winner"] == "device 0 alone"
     assert plan(CORE, CORE, options=throughput)["winner"] == "batch"
     assert plan(CORE, CORE.replace("100", "900"))["winner"] == "device 1 alone"
@@ -61,6 +62,16 @@ def test_a_prediction_follows_from_the_description(plan):
     (only,) = plan(CORE, CORE, options=("--policy", "tensor"))["prediction"]["candidates"]
     assert only["transfer"] == pytest.approx(17 * (256 * 512 * 4 / 118e6 + 0.0005), rel=0.01)
     assert only["compute"] == pytest.approx(256 * 8 * 512 * (4 * 384 + 3 * 1024) / 100e9, rel=0.25)
+
+
+def test_heads_sends_half_as_much_and_shares_out_the_tokens_too(plan, small):
+    (only,) = plan(CORE, CORE, options=("--policy", "heads"))["prediction"]["candidates"]
+    assert only["transfer"] == pytest.approx(16 * (128 * 512 * 4 / 118e6 + 0.0005), rel=0.05)
+    recipe = EncoderRecipe(small)
+    made = recipe.sharding("heads", 2).try_plan(recipe.trace([30])[0], [2, 1])
+    assert [step.kind for step in made.collectives] == ["reduce_scatter", "all_gather"] * 7 + ["reduce_scatter"]
+    assert {step.split.sizes() for step in made.collectives} == {(20, 10)}
+    assert made.placements["encoder.block.0.layer.0.SelfAttention.q.weight"].sizes() == (4 * 64, 2 * 64)
 
 
 def test_the_text_says_that_it_is_a_prediction_and_a_bad_file_is_refused(small, tmp_path, capsys):

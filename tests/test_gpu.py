@@ -104,7 +104,7 @@ def test_grids_and_layers_use_nccl(folders):
     ids, mask = batch()
     expected = transformers_states(transformers_encoder(folders["float32"]), ids, mask)
     with mb.Mesh("4xcuda:0", grid=(2, 2)) as mesh:
-        for policy in (("batch", "tensor"), ("layers", "tensor"), "layers", "auto", "auto:throughput"):
+        for policy in (("batch", "tensor"), ("layers", "tensor"), "heads", "layers", "auto", "auto:throughput"):
             found = mb.load(folders["float32"], mesh, policy).encode(input_ids=ids, attention_mask=mask)
             assert relative_error(found.last_hidden_state, expected) < 1e-4, policy
         assert set(mesh._dispatcher.group().transports.values()) == {"NCCL"}

@@ -42,6 +42,15 @@ def test_flan_t5_equals_transformers(meshes, name, devices):
 
 
 @pytest.mark.parametrize(
+    ("grid", "policy"), [(3, "heads"), ((2, 2), ("heads", "tensor")), ((2, 2), ("batch", "heads"))]
+)
+def test_heads_with_fewer_tokens_than_devices_and_on_a_grid(meshes, small, grid, policy):
+    encoder = mb.load(small, meshes(grid), policy)
+    for prompts in ([""], PROMPTS):
+        assert_matches(encoder.encode(prompts), reference("google/flan-t5-small"))
+
+
+@pytest.mark.parametrize(
     ("devices", "policy"),
     [(2, "batch"), (5, "batch"), (2, "mirrored"), (7, "auto"), (3, mb.split(-1)), (2, {"input_ids": mb.split(0)})],
 )

@@ -3,24 +3,35 @@
 import ctypes
 import dataclasses
 import math
+import weakref
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from meta_backend.collectives.gloo import GlooGroup
 from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
+from meta_backend.graph.arguments import resized
 from meta_backend.graph.dtypes import Shape
 from meta_backend.graph.ir import Value
 from meta_backend.graph.numpy_executor import take_ranges
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.sharding.placement import Group, Split
-from meta_backend.sharding.program import Collective, put_block
+from meta_backend.sharding.program import Block, Collective, put_block, take_block
 
 _STEPS_PER_REQUEST, _TAGS = 1 << 12, 1 << 32
 
 
-def _words_at(address: int, shape: Shape) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_uint32 * math.prod(shape)).from_address(address)).reshape(shape)
+def _floats_at(address: int, shape: Shape) -> np.ndarray:
+    return np.ctypeslib.as_array((ctypes.c_float * math.prod(shape)).from_address(address)).reshape(shape)
+
+
+class _Part(NamedTuple):
+    block: Block
+    shape: Shape
+
+    def within(self, piece: np.ndarray) -> np.ndarray:
+        return piece[: math.prod(self.shape)].reshape(self.shape)
 
 
 class AcrossHosts:
@@ -31,8 +42,9 @@ class AcrossHosts:
     ) -> None:
         self._rank, self._by_host, self._local, self._gloo = rank, by_host, local, gloo
         self._here = next(members for members in by_host if rank in members)
-        self._tag = 0
-        self._scratch = np.empty(0, np.uint32)
+        self._host, self._tag = list(by_host).index(self._here), 0
+        self._scratch = np.empty(0, np.float32)
+        self._totals = weakref.WeakValueDictionary[Shape, np.ndarray]()
 
     def begin(self, epoch: int) -> None:
         self._local.begin(epoch)
@@ -57,24 +69,32 @@ class AcrossHosts:
             if step.source.nbytes:
                 return lambda: gloo.send(source, nbytes, 1, self._next_tag())
             return lambda: gloo.receive(result, nbytes, 0, self._next_tag())
-        if step.kind == "reduce_scatter":
-            return self._reduce_then_take(step, source, result)
         if gloo and step.kind == "all_reduce" and len(self._here) == 1:
             return lambda: gloo.all_reduce(source, result, nbytes // 4, self._next_tag())
+        if step.kind != "reduce_scatter":
+            return self._into_whole(step, source, result)
+        if gloo and len(self._here) == 1:
+            mine = _floats_at(result, step.result.shape) if step.result.nbytes else None
+            return lambda: self._sum_parts(gloo, step, _floats_at(source, step.whole.shape), mine)
+        return self._reduce_then_take(step, source, result)
 
-        words = Value((nbytes // 4,), step.whole.dtype)
-        from_first = Split(0, ((*words.shape, *[0] * (len(self._here) - 1)),))
-        within = self._local.prepare_at(step, source, result)
-        share = self._local.prepare_at(
-            Collective("all_gather", self._here, words, words, from_first, ""), result, result
-        )
+    def _into_whole(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """After a reduce-scatter, only this host's rows of `result` are complete."""
+        gloo, whole = self._gloo, _floats_at(result, step.whole.shape)
+        flat = Value((whole.size,), step.whole.dtype)
+        from_first = Split(0, ((whole.size, *[0] * (len(self._here) - 1)),))
+        local = dataclasses.replace(step, kind="all_reduce", split=None) if step.kind == "reduce_scatter" else step
+        within = self._local.prepare_at(local, source, result)
+        share = self._local.prepare_at(Collective("all_gather", self._here, flat, flat, from_first, ""), result, result)
 
         def run() -> None:
             within()
             if gloo and step.kind == "all_reduce":
-                gloo.all_reduce(result, result, nbytes // 4, self._next_tag())
+                gloo.all_reduce(result, result, whole.size, self._next_tag())
+            elif gloo and step.kind == "all_gather":
+                self._swap_parts(gloo, step, whole)
             elif gloo:
-                self._swap_parts(gloo, step, _words_at(result, step.whole.shape))
+                self._sum_parts(gloo, step, whole, None)
             if self._here[1:]:
                 share()
 
@@ -84,37 +104,57 @@ class AcrossHosts:
         self._tag += 1
         return self._tag % _TAGS
 
-    def _room(self, words: int) -> np.ndarray:
-        if words > self._scratch.size:
-            self._scratch = np.zeros(words, np.uint32)
-        return self._scratch[:words]
+    def _room(self, pieces: int, floats: int) -> np.ndarray:
+        if pieces * floats > self._scratch.size:
+            self._scratch = np.zeros(pieces * floats, np.float32)
+        return self._scratch[: pieces * floats].reshape(pieces, floats)
 
     def _reduce_then_take(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        """The planner seldom asks for this across hosts."""
-        split, total = step.split, np.empty(step.whole.shape, np.uint32)
+        split, shape = step.split, step.whole.shape
         assert split
-        reduce = self.prepare_at(dataclasses.replace(step, kind="all_reduce", split=None), source, total.ctypes.data)
+        total = self._totals.setdefault(shape, np.empty(shape, np.float32))
+        reduce = self._into_whole(step, source, total.ctypes.data)
 
         def run() -> None:
             reduce()
             if step.result.nbytes:
                 mine = take_ranges(total, split.dim, split.ranges(step.group.index(self._rank)))
-                _words_at(result, step.result.shape)[...] = mine
+                _floats_at(result, step.result.shape)[...] = mine
 
         return run
 
-    def _swap_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray) -> None:
-        """Gloo gathers equal parts, so each host's is padded to the largest."""
+    def _parts(self, step: Collective) -> list[_Part]:
+        """What each host has of the step's tensor. Gloo moves equal pieces, so all are padded to the largest."""
         split = step.split
         assert split
-        held = [sum((split.ranges(step.group.index(rank)) for rank in members), ()) for members in self._by_host]
-        mine = take_ranges(whole, split.dim, held[self._by_host.index(self._here)])
-        rows = [sum(stop - start for start, stop in ranges) for ranges in held]
-        row_words = whole.size // whole.shape[split.dim]
-        offered, *gathered = self._room((1 + len(held)) * max(rows) * row_words).reshape(1 + len(held), -1)
-        offered[: mine.size].reshape(mine.shape)[...] = mine
+        held = (sum((split.ranges(step.group.index(rank)) for rank in members), ()) for members in self._by_host)
+        return [
+            _Part({split.dim: ranges}, resized(step.whole.shape, split.dim, sum(b - a for a, b in ranges)))
+            for ranges in held
+        ]
+
+    def _swap_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray) -> None:
+        parts = self._parts(step)
+        mine = parts[self._host]
+        offered, *gathered = self._room(1 + len(parts), max(math.prod(part.shape) for part in parts))
+        mine.within(offered)[...] = take_block(whole, mine.block)
         gloo.all_gather(offered.ctypes.data, gathered[0].ctypes.data, offered.nbytes, self._next_tag())
-        for members, ranges, count, part in zip(self._by_host, held, rows, gathered, strict=True):
-            if members != self._here and count:
-                shape = (*whole.shape[: split.dim], count, *whole.shape[split.dim + 1 :])
-                put_block(whole, {split.dim: ranges}, part[: count * row_words].reshape(shape))
+        for part, piece in zip(parts, gathered, strict=True):
+            if part is not mine:
+                put_block(whole, part.block, part.within(piece))
+
+    def _sum_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray, out: np.ndarray | None) -> None:
+        """This host's part of all hosts' sum goes to `out`, or else back to its place in `whole`."""
+        parts = self._parts(step)
+        mine = parts[self._host]
+        offered, arrived = np.split(self._room(2 * len(parts), max(math.prod(part.shape) for part in parts)), 2)
+        for part, piece in zip(parts, offered, strict=True):
+            part.within(piece)[...] = take_block(whole, part.block)
+        gloo.all_to_all(offered.ctypes.data, arrived.ctypes.data, offered.nbytes, self._next_tag())
+        total, *others, last = map(mine.within, arrived)
+        with np.errstate(all="ignore"):
+            for other in others:
+                total += other
+            np.add(total, last, out=total if out is None else out)
+        if out is None:
+            put_block(whole, mine.block, total)

@@ -106,6 +106,11 @@ class GlooGroup:
         with _reaching_peers():
             self._gloo.allgather(self._context, source, result, bytes_each, self._gloo.glooUint8, tag)
 
+    def all_to_all(self, source: int, result: int, nbytes: int, tag: int) -> None:
+        """Both have `nbytes`, in an equal piece for each member."""
+        with _reaching_peers():
+            self._gloo.all_to_all(self._context, source, result, nbytes, self._gloo.glooUint8, tag)
+
     def send(self, source: int, nbytes: int, peer: int, tag: int) -> None:
         with _reaching_peers():
             self._gloo.send(self._context, source, nbytes, self._gloo.glooUint8, peer, tag)

@@ -49,7 +49,7 @@ def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]
     return [grid] if len(grid) == 2 else [(first, devices // first) for first in sorted({*firsts[:1], *firsts[-1:]})]
 
 
-def _options(usual: str, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[_Option]:
+def _options(usual: str, has_attention: bool, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[_Option]:
     ranks = range(len(hardware.hosts))
     row, alone = (len(ranks),), "time" if usual == "time" else "layers"
     yield _Option(usual, (usual,), row)
@@ -63,6 +63,9 @@ def _options(usual: str, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[
     for preset in (*within, *["layers"] * bool(within)):
         if preset != usual:
             yield _Option(preset, (preset,), row)
+    # Within a host, halving the exchanges is not worth every device reading most of the weights.
+    if within and has_attention and len(set(hardware.hosts)) > 1:
+        yield _Option("heads", ("heads",), row)
     for axes in _two_axes(hardware, grid):
         size = f"{axes[0]} x {axes[1]}"
         if len(set(hardware.hosts)) == axes[0]:
@@ -124,7 +127,7 @@ def choose(
         except (DeviceError, PolicyError) as error:
             tried.append((Candidate(option.name, None, str(error)), sharding))
 
-    for option in _options(usual, hardware, grid):
+    for option in _options(usual, any(node.op == "attention" for node in graph.nodes), hardware, grid):
         if not (given_ratios and option.only):
             attempt(option)
     if usual == "time" and not any(candidate.prediction for candidate, _ in tried):

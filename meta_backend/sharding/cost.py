@@ -52,7 +52,12 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
         seconds += link.seconds + nbytes * (copies + 0.6 * (hosts > 1)) / link.bytes_per_second
     if hosts > 1:
         links = [hardware.link(*pair) for pair in itertools.combinations(members, 2)]
-        crossing = 1 if step.kind == "send" else (hosts - 1) / hosts * (1 if step.kind == "all_gather" else 2)
+        crossing = 1 if step.kind == "send" else 2 * (hosts - 1) / hosts
+        if step.split:  # every host's part is padded to the largest
+            held = Counter[int]()
+            for rank, size in zip(step.group, step.split.sizes(), strict=True):
+                held[hardware.hosts[rank]] += size
+            crossing = (hosts - 1) * max(held.values()) / held.total()
         seconds += (hosts - 1) * max(link.seconds for link in links)
         seconds += nbytes * crossing / min(link.bytes_per_second for link in links)
     return seconds

@@ -104,7 +104,3 @@ def within(outer: Ranges, inner: Ranges) -> Ranges:
         for (start, stop), at in zip(outer, starts, strict=False)
         if first < at + stop - start and at < last
     )
-
-
-def even_sizes(total: int, members: int) -> tuple[int, ...]:
-    return tuple(total // members + (member < total % members) for member in range(members))

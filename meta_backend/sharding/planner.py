@@ -4,13 +4,17 @@ It plans one axis of the device grid. The next axis divides each of the resultin
 """
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from meta_backend.errors import PolicyError
 from meta_backend.graph.arguments import resized
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Node, Value
-from meta_backend.sharding.placement import MIRRORED, PARTIAL, Group, Placement, Split, even_sizes
+from meta_backend.sharding.grain import share_out
+from meta_backend.sharding.placement import MIRRORED, PARTIAL, Group, Placement, Split
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, Reason, in_lockstep
 from meta_backend.sharding.resharding import Resharder
 from meta_backend.sharding.rules import Rule, rule_for
@@ -22,27 +26,38 @@ SCATTER_MIN_DEVICES = 3
 SCATTER_MIN_BYTES = 256 * 1024
 
 
-def make_plan(graph: Graph, placements: Mapping[str, Placement], members: int, may_scatter: bool = True) -> Plan:
-    """Partition `graph` along the first axis of the device grid. Scattering a sum pays only within a host."""
+class Scatter(NamedTuple):
+    """A sum of at least `least_bytes` is settled by rows, in these shares."""
+
+    shares: tuple[float, ...]
+    least_bytes: float
+
+    @classmethod
+    def where_it_pays(cls, members: int, is_one_host: bool) -> "Scatter":
+        return cls((1,) * members, SCATTER_MIN_BYTES if is_one_host and members >= SCATTER_MIN_DEVICES else math.inf)
+
+
+def make_plan(graph: Graph, placements: Mapping[str, Placement], members: int, scatter: Scatter) -> Plan:
+    """Partition `graph` along the first axis of the device grid."""
     whole = Program(graph.inputs, graph.weights, [Compute(graph.nodes)], dict(enumerate(graph.outputs)))
-    (plan,) = _divide([whole], [placements], members, may_scatter)
+    (plan,) = _divide([whole], [placements], members, scatter)
     return plan
 
 
 def add_axis(
-    plan: Plan, placements: Callable[[Program], Mapping[str, Placement]], members: int, may_scatter: bool
+    plan: Plan, placements: Callable[[Program], Mapping[str, Placement]], members: int, scatter: Scatter
 ) -> Plan:
     """Turn each device of `plan` into a group of `members`."""
-    inner = _divide(plan.programs, list(map(placements, plan.programs)), members, may_scatter)
+    inner = _divide(plan.programs, list(map(placements, plan.programs)), members, scatter)
     programs = [program for each in inner for program in each.programs]
     return Plan(plan.group, plan.placements, programs, plan.outputs, [*plan.inner, inner])
 
 
 def _divide(
-    programs: Sequence[Program], placements: Sequence[Mapping[str, Placement]], members: int, may_scatter: bool
+    programs: Sequence[Program], placements: Sequence[Mapping[str, Placement]], members: int, scatter: Scatter
 ) -> list[Plan]:
     planners = [
-        _Planner(program, placed, tuple(range(rank * members, (rank + 1) * members)), may_scatter)
+        _Planner(program, placed, tuple(range(rank * members, (rank + 1) * members)), scatter)
         for rank, (program, placed) in enumerate(zip(programs, placements, strict=True))
     ]
 
@@ -54,10 +69,15 @@ def _divide(
     return [planner.finish() for planner in planners]
 
 
+@functools.lru_cache(64)
+def _by_rows(rows: int, shares: tuple[float, ...]) -> Split:
+    return Split(0, (tuple(share_out(rows, shares, [0] * len(shares))),))
+
+
 class _Planner(Resharder):
-    def __init__(self, source: Program, placements: Mapping[str, Placement], group: Group, may_scatter: bool) -> None:
+    def __init__(self, source: Program, placements: Mapping[str, Placement], group: Group, scatter: Scatter) -> None:
         super().__init__(group)
-        self.source, self.placements, self.may_scatter = source, placements, may_scatter
+        self.source, self.placements, self.scatter = source, placements, scatter
         self.origins: dict[Value, str] = {}
         """The weight or input whose placement each value's follows from."""
         for name, value in source.inputs.items():
@@ -163,10 +183,10 @@ class _Planner(Resharder):
         yield repeated(node)
 
     def _scatter(self, value: Value) -> Split | None:
-        members = len(self.group) * self.may_scatter
-        if members < SCATTER_MIN_DEVICES or value.nbytes < SCATTER_MIN_BYTES or value.shape[:1] < (members,):
+        shares, least_bytes = self.scatter
+        if value.nbytes < least_bytes or value.shape[:1] < (len(shares),):
             return None
-        return Split(0, (even_sizes(value.shape[0], members),))
+        return _by_rows(value.shape[0], shares)
 
     def _cost(self, node: Node, way: Way) -> int:
         """Bytes that cross between devices, counting a sum left owing as if it were settled at once."""

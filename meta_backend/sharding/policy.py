@@ -15,7 +15,7 @@ from meta_backend.sharding.grain import Dimension, Family, find_families, share_
 from meta_backend.sharding.layers import make_layers_plan
 from meta_backend.sharding.placement import MIRRORED, Placement, Split
 from meta_backend.sharding.plan_summary import disagreements
-from meta_backend.sharding.planner import add_axis, make_plan
+from meta_backend.sharding.planner import Scatter, add_axis, make_plan
 from meta_backend.sharding.policy_forms import Answer, Answers, spread
 from meta_backend.sharding.policy_forms import Policy as Policy
 from meta_backend.sharding.presets import GOALS, choose_preset, input_splits, tensor_splits
@@ -112,15 +112,18 @@ class Sharding:
                 continue
             hosts = np.reshape(self.hosts, axes)
             is_local = bool((hosts == hosts.take([0], axis)).all())
+            # Under `heads`, scattering is what divides the work between one attention and the next.
+            scatter = Scatter(shares, 0) if preset == "heads" and size > 1 else Scatter.where_it_pays(size, is_local)
             chosen = {name: each[axis] for name, each in choices.items()} | input_splits(preset, graph)
-            if preset == "tensor" and (new := chosen.keys() - graph.inputs.keys() - self._pinned):
-                chosen |= {name: cut for name, cut in tensor_splits(graph, families()).items() if name in new}
+            if preset in ("tensor", "heads") and (new := chosen.keys() - graph.inputs.keys() - self._pinned):
+                cuts = tensor_splits(graph, families(), only_heads=preset == "heads")
+                chosen |= {name: cut for name, cut in cuts.items() if name in new}
             placed = {name: self._fixed[axis, name] for name, _ in graph.weights if name not in chosen}
             by_axis.append(placed := placed | _with_sizes(chosen, types, graph, families, shares))
             if axis == 0:
-                plan = make_plan(graph, placed, size, is_local)
+                plan = make_plan(graph, placed, size, scatter)
             else:
-                plan = add_axis(plan, functools.partial(self._nested, placed, types, graph, families), size, is_local)
+                plan = add_axis(plan, functools.partial(self._nested, placed, types, graph, families), size, scatter)
         return plan, by_axis
 
     def _preset_of(self, axis: int, graph: Graph, members: int) -> str | None:

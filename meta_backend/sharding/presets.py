@@ -7,7 +7,7 @@ from meta_backend.sharding.grain import Dimension, Family
 from meta_backend.sharding.split_state import SplitRequest
 
 GOALS = {"auto": "latency", "auto:latency": "latency", "auto:throughput": "throughput"}
-PRESETS = (*GOALS, "tensor", "batch", "time", "rows", "layers", "mirrored")
+PRESETS = (*GOALS, "tensor", "heads", "batch", "time", "rows", "layers", "mirrored")
 
 # With less matmul work than this, an exchange costs more than the arithmetic that it shares.
 _TENSOR_MIN_BYTES = 1 << 20
@@ -44,17 +44,18 @@ def _first_cuts(graph: Graph) -> list[Dimension]:
     return list(dict.fromkeys(products + tables))
 
 
-def tensor_splits(graph: Graph, families: Mapping[Dimension, Family]) -> dict[str, SplitRequest]:
+def tensor_splits(graph: Graph, families: Mapping[Dimension, Family], only_heads: bool) -> dict[str, SplitRequest]:
     """Cut each matmul's outputs and follow that cut as far as the graph carries it.
 
     A later matmul that meets the cut on its inner dimension ends it with one reduction. Tables that
     no such cut reaches are cut by rows.
     """
     weights = set(graph.weights.values())
+    heads = {families[node.inputs[0], 1] for node in graph.nodes if node.op == "attention"}
     chosen: dict[str, SplitRequest] = {}
     for weight, outputs in _first_cuts(graph):
         family = families[weight, outputs]
-        if weight.name in chosen or family.shared:
+        if weight.name in chosen or family.shared or (only_heads and family not in heads):
             continue
         members = [(value.name, dim) for value, dim in family.members if value in weights]
         names = [member for member, _ in members]

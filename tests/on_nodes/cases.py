@@ -76,6 +76,12 @@ def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, 
             assert relative_error(answers(mesh, policy), one_device[0]) < 1e-5
         assert worst_window_db(speech(mesh), one_device[1]) > 80
 
+        by_heads = mb.load(SMALL, mesh, "heads")
+        by_heads.encode(input_ids=IDS)
+        before = sent_to(worker)
+        assert relative_error(by_heads.encode(input_ids=IDS).last_hidden_state, one_device[0]) < 1e-5
+        assert 7.5 < (sent_to(worker) - before) / one_device[0].nbytes < 8.5, "one tensor a layer; `tensor` sends two"
+
         shutil.copytree(SMALL, private / "model")
         theirs = Path(f"/proc/{worker.processes()[0].pid}/root{private}/model")
         theirs.mkdir()
@@ -102,6 +108,7 @@ def test_devices_on_a_host_reduce_among_themselves_first(network, one_device):
 
     with mesh_of("4xcpu", grid=(2, 2)) as mesh:
         assert hosts_of(mesh) == [0, 0, 1, 1]
+        assert relative_error(answers(mesh, "heads"), one_device[0]) < 1e-5
         for seed in range(40):
             program = RandomProgram(seed, (4, (2, 2))[seed % 2])
             policy = ("layers", "tensor") if seed % 10 == 9 else program.policy
@@ -183,7 +190,7 @@ def test_three_nodes_equal_one_device_and_go_on_when_one_is_lost(network, one_de
         assert hosts_of(mesh) == [0, 1, 2]
         before, encoder = sent_to(third), mb.load(SMALL, mesh, {"*.wo.weight": mb.split(1, [24, 500, 500])})
         assert sent_to(third) - before < 2e6, "this node reads the file itself"
-        for policy in ("tensor", "layers"):
+        for policy in ("tensor", "heads", "layers"):
             assert relative_error(answers(mesh, policy), one_device[0]) < 1e-5
         assert worst_window_db(speech(mesh), one_device[1]) > 80
         third.kill()
