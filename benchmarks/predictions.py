@@ -18,7 +18,7 @@ def predict_last_call(model):
     last, dispatcher = next(reversed(model._compiled.values())), model._dispatcher
     work = work_of(last.graph, model.types)
     hardware = dispatcher.call(lambda: survey(dispatcher.group(), work, model.residence.options))
-    return predict(last.plan, hardware), hardware
+    return predict(last.plan, hardware)
 
 
 def main():
@@ -43,10 +43,9 @@ def main():
                         for _ in range(12)
                     ]
                     call, on_device = map(statistics.median, zip(*samples[3:], strict=True))
-                    predicted, hardware = predict_last_call(encoder._model)
+                    predicted = predict_last_call(encoder._model)
                     cells = (f"{each * 1e3:.1f}" for each in (predicted.seconds, call, predicted.compute, on_device))
                     print(f"| {devices} | {name} {kind} | {shape} | {' | '.join(cells)} |", flush=True)
-                print(hardware.speeds, hardware.to_driver, encoder._model.sharding.reason)
                 encoder.unload()
 
 
