@@ -67,7 +67,10 @@ def our_rows(mesh, folder, type_name, inputs, references):
         return sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
 
     before, encoder = used(), mb.load(folder, mesh, "tensor", quantize=None if type_name == "BF16" else type_name)
-    memory = {"weights_gb": (used() - before) / 1e9, "kernels": sorted({name for name, _ in encoder._model.residence.kernels})}
+    memory = {
+        "weights_gb": (used() - before) / 1e9,
+        "kernels": sorted({name for name, _ in encoder._model.residence.kernels}),
+    }
     for ids, expected in zip(inputs, references, strict=True):
         on_device = []
 

@@ -136,9 +136,9 @@ class AcrossHosts:
     def _swap_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray) -> None:
         parts = self._parts(step)
         mine = parts[self._host]
-        offered, *gathered = self._room(1 + len(parts), max(math.prod(part.shape) for part in parts))
+        (offered,), gathered = np.split(self._room(1 + len(parts), max(math.prod(part.shape) for part in parts)), [1])
         mine.within(offered)[...] = take_block(whole, mine.block)
-        gloo.all_gather(offered.ctypes.data, gathered[0].ctypes.data, offered.nbytes, self._next_tag())
+        gloo.all_gather(offered, gathered, self._next_tag())
         for part, piece in zip(parts, gathered, strict=True):
             if part is not mine:
                 put_block(whole, part.block, part.within(piece))
@@ -150,7 +150,7 @@ class AcrossHosts:
         offered, arrived = np.split(self._room(2 * len(parts), max(math.prod(part.shape) for part in parts)), 2)
         for part, piece in zip(parts, offered, strict=True):
             part.within(piece)[...] = take_block(whole, part.block)
-        gloo.all_to_all(offered.ctypes.data, arrived.ctypes.data, offered.nbytes, self._next_tag())
+        gloo.all_to_all(offered, arrived, self._next_tag())
         total, *others, last = map(mine.within, arrived)
         with np.errstate(all="ignore"):
             for other in others:

@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
 import psutil
 
 from meta_backend.errors import DeviceError
@@ -62,6 +63,10 @@ def _fail_after_silence(descriptor: int, seconds: float) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(seconds * 1e3))
 
 
+def _bytes_of(source: np.ndarray, result: np.ndarray) -> tuple[int, int, int]:
+    return source.ctypes.data, result.ctypes.data, source.nbytes
+
+
 class _StoreAdapter:
     def __init__(self, store: Store) -> None:
         self.set_tcp, self.get_tcp = store.put, store.wait_for
@@ -88,6 +93,7 @@ class GlooGroup:
 
     def __init__(self, member: int, members: int, address: str, store: Store, timeout: float, silence: float) -> None:
         self._gloo = gloo = _binding()
+        self._member = member
         self._context = gloo.rendezvous.Context(member, members)
         self._context.setTimeout(timedelta(seconds=CONNECT_SECONDS))
         before = _connections()
@@ -102,14 +108,33 @@ class GlooGroup:
         with _reaching_peers():
             self._gloo.allreduce(self._context, source, result, floats, self._gloo.glooFloat32, tag=tag)
 
-    def all_gather(self, source: int, result: int, bytes_each: int, tag: int) -> None:
+    def all_gather(self, offered: np.ndarray, arrived: np.ndarray, tag: int) -> None:
+        """`arrived` gets a row from each member."""
+        if len(arrived) == 2:
+            return self._swap(offered, offered, arrived, tag)
         with _reaching_peers():
-            self._gloo.allgather(self._context, source, result, bytes_each, self._gloo.glooUint8, tag)
+            self._gloo.allgather(self._context, *_bytes_of(offered, arrived), self._gloo.glooUint8, tag)
 
-    def all_to_all(self, source: int, result: int, nbytes: int, tag: int) -> None:
-        """Both have `nbytes`, in an equal piece for each member."""
+    def all_to_all(self, offered: np.ndarray, arrived: np.ndarray, tag: int) -> None:
+        """Both have a row for each member."""
+        if len(arrived) == 2:
+            return self._swap(offered[self._member], offered[1 - self._member], arrived, tag)
         with _reaching_peers():
-            self._gloo.all_to_all(self._context, source, result, nbytes, self._gloo.glooUint8, tag)
+            self._gloo.all_to_all(self._context, *_bytes_of(offered, arrived), self._gloo.glooUint8, tag)
+
+    def _swap(self, kept: np.ndarray, sent: np.ndarray, arrived: np.ndarray, tag: int) -> None:
+        """Two members add their bits as integers, and each takes its own off again.
+
+        Gloo's gathers announce that they are ready to receive only after they have queued their data, so the two
+        directions take turns. Its all-reduce fills both at once.
+        """
+        ours, theirs = sent.view(np.uint32), arrived[1 - self._member].view(np.uint32)
+        with _reaching_peers():
+            self._gloo.allreduce(
+                self._context, ours.ctypes.data, theirs.ctypes.data, ours.size, self._gloo.glooUint32, tag=tag
+            )
+        theirs -= ours
+        arrived[self._member] = kept
 
     def send(self, source: int, nbytes: int, peer: int, tag: int) -> None:
         with _reaching_peers():
