@@ -60,12 +60,13 @@ def choices(network, arguments):
                 encoders = {"auto": mb.load(path, mesh, f"auto:{goal}"), **fixed}
                 chosen, ids = encoders["auto"]._model.sharding, rng.integers(32000, size=(48, 256))
                 if goal == "latency":
-                    times = in_turns(encoders, ids[:1], 7)
-                else:  # for 16 prompts; one that is far behind is timed on 4
+                    predicted, times = chosen.predicted.seconds, in_turns(encoders, ids[:1], 3 * arguments.rounds)
+                else:  # for each of three calls with 16 prompts; a policy that is far behind is timed on 4 prompts
+                    predicted = (chosen.predicted.seconds + 2 * chosen.predicted.period) / 3
                     times = {each: 4 * took for each, took in in_turns(encoders, ids[:4], 1, warm=False).items()}
                     close = {each: e for each, e in encoders.items() if times[each] < 2 * times["auto"]}
-                    times |= {each: took / 3 for each, took in in_turns(close, ids, 1, warm=False).items()}
-                row = [chosen.predicted, *(times[each] for each in ("auto", *fixed))]
+                    times |= {each: took / 3 for each, took in in_turns(close, ids, arguments.rounds, False).items()}
+                row = [predicted, *(times[each] for each in ("auto", *fixed))]
                 best = min(times[each] for each in fixed)
                 winner = chosen.reason.split(", ")[1].partition(" is ")[0]
                 cells = [name, goal, winner, *(f"{each * 1e3:,.0f}" for each in row), f"{times['auto'] / best:.2f}"]
@@ -101,12 +102,12 @@ def xxl(network, arguments):
         mb.Mesh(f"cpu@{nodes.HEAD}", address=nodes.ADDRESS, threads=1) as alone,
     ):
         single = mb.load(path, alone)
-        for goal, prompts, rounds in (("latency", 1, arguments.rounds), ("throughput", arguments.prompts, 1)):
+        for goal, prompts in (("latency", 1), ("throughput", arguments.prompts)):
             if not prompts:
                 continue
             auto = mb.load(path, mesh, f"auto:{goal}")
             times = in_turns(
-                {"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), rounds, prompts == 1
+                {"one": single, "two": auto}, rng.integers(32000, size=(prompts, 512)), arguments.rounds, prompts == 1
             )
             one, two = times.values()
             print(f"{prompts} x 512 tokens: one node {one:.2f} s, two {two:.2f} s, {one / two:.2f}x")
@@ -121,7 +122,7 @@ def main():
     parser.add_argument("--work", type=Path, default=DEFAULT_FOLDER)
     parser.add_argument("--settings", nargs="*", default=list(SETTINGS), choices=SETTINGS)
     parser.add_argument("--layers", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5, help="of one prompt")
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompts", type=int, default=12, help="for throughput")
     parser.add_argument("--type", default="Q4_K")
     parser.add_argument("--llama", type=Path, help="the bin folder of a llama.cpp built with -DGGML_RPC=ON")

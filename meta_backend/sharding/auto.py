@@ -143,7 +143,7 @@ def choose(
     is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
     winner, sharding = tried[0] if is_usual_close else fitting[0]
     rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
-    sharding.predicted = seconds(winner)
+    sharding.predicted = winner.prediction
     sharding.reason = f"{winner.name} is the only one that fits"
     if rival:
         standing = "the fastest" if winner is fitting[0][0] else "the usual choice, and within 5% of the fastest"

@@ -11,6 +11,7 @@ import numpy as np
 from meta_backend.errors import PolicyError
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph, Value
+from meta_backend.sharding.cost import Prediction
 from meta_backend.sharding.grain import Dimension, Family, find_families, share_out, snap
 from meta_backend.sharding.layers import make_layers_plan
 from meta_backend.sharding.placement import MIRRORED, Placement, Split
@@ -41,8 +42,8 @@ class Sharding:
             raise PolicyError(f"{min(clash)!r} names both a weight and an input; rename one")
         self._grid = (grid,) if isinstance(grid, int) else grid
         self.reason = ""
-        self.predicted: float | None = None
-        """Seconds for the typical call, if `auto` chose this by cost."""
+        self.predicted: Prediction | None = None
+        """For the typical call, if `auto` chose this by cost."""
         self.ratios: Sequence[float] = (1.0,) * math.prod(self._grid)
         """The shares of each split that gives neither sizes nor ratios."""
         self.hosts: Sequence[int] = (0,) * len(self.ratios)
