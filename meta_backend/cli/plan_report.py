@@ -15,8 +15,8 @@ from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.graph.dtypes import Shape, TensorType, has_decoder
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.native.gpus import usable_gpus
-from meta_backend.sharding.auto import Candidate, choose, is_worth_choosing
-from meta_backend.sharding.capacity import Limit, fit, shares_by_memory
+from meta_backend.sharding.auto import Candidate, choose, is_worth_choosing, settle_shares
+from meta_backend.sharding.capacity import Limit
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
 from meta_backend.sharding.placement import Overlapping, Placement, Split
@@ -96,13 +96,9 @@ def _settled(
     sharding, ratios = remake(policy, allowance.grid), allowance.ratios
     if sharding.goal and is_worth_choosing(work.typical, hardware.hosts):
         return choose(work.typical, remake, hardware, limits, allowance.grid, ratios, sharding.goal)
-    sharding.hosts = hardware.hosts
-    if not ratios:
-        is_by_memory = (sharding.preset or "").startswith("layers")
-        ratios = (
-            shares_by_memory(limits, len(hardware.names)) if is_by_memory else tuple(s.flops for s in hardware.speeds)
-        )
-    sharding.ratios = fit(functools.partial(work.plan, sharding), ratios, limits, adjustable=not allowance.ratios)
+    settle_shares(
+        sharding, functools.partial(work.plan, sharding), hardware.hosts, limits, ratios, lambda: hardware.speeds
+    )
     only = Candidate(
         sharding.preset or "the policy", predict(sharding.try_plan(work.typical, sharding.ratios), hardware)
     )

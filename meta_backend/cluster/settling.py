@@ -10,8 +10,8 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.probe import work_of
 from meta_backend.graph.dtypes import TensorType
 from meta_backend.graph.ir import Graph
-from meta_backend.sharding.auto import choose, is_worth_choosing
-from meta_backend.sharding.capacity import Limit, fit, shares_by_memory
+from meta_backend.sharding.auto import choose, is_worth_choosing, settle_shares
+from meta_backend.sharding.capacity import Limit
 from meta_backend.sharding.policy import Policy, Sharding
 
 
@@ -26,16 +26,12 @@ def settle(
     options: KernelOptions,
 ) -> Sharding:
     """`sharding` with its ratios set, or for `auto` the one that won."""
-    ratios, devices, work = allowance.ratios, len(group.names), work_of(graph, types)
+    ratios, work = allowance.ratios, work_of(graph, types)
     if sharding.goal and is_worth_choosing(graph, group.hosts):
         hardware = survey.survey(group, work, options)
         return choose(graph, remake, hardware, limits, allowance.grid, ratios, sharding.goal)[0]
 
-    sharding.hosts = group.hosts
-    if ratios is None and (sharding.preset or "").startswith("layers"):
-        ratios = shares_by_memory(limits, devices)
-    elif ratios is None and work and (len(set(group.hardware)) > 1 or group.spans_hosts):
-        ratios = tuple(speed.flops for speed in survey.speeds(group, work, options))
-    plan_for = functools.partial(sharding.try_plan, graph)
-    sharding.ratios = fit(plan_for, ratios or (1.0,) * devices, limits, adjustable=allowance.ratios is None)
+    may_differ = bool(work) and (len(set(group.hardware)) > 1 or group.spans_hosts)
+    speeds = functools.partial(survey.speeds, group, work, options) if may_differ else list
+    settle_shares(sharding, functools.partial(sharding.try_plan, graph), group.hosts, limits, ratios, speeds)
     return sharding

@@ -1,6 +1,7 @@
 """Finds room for a mesh's devices: on one machine, in a placement group that the caller is in, or on a cluster."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from meta_backend.cluster.reservation import Bundle, Claim, Reservation, claims_
 from meta_backend.errors import DeviceError
 
 _NODE_ID = "ray.io/node-id"
+_LOOKS_LIKE_AN_ID = re.compile("[0-9a-f]{56}")
 _POLL_SECONDS = 0.2
 # Ray's count of what is free lags, so the autoscaler is not asked at once.
 _PATIENCE_SECONDS, _CONFIRM_SECONDS = 2.0, 5.0
@@ -69,38 +71,50 @@ class Site:
         # The wait goes on across calls that give up sooner.
         began = time.monotonic()
         self._short_since = self._short_since or began
-        if not self.is_shared:
-            self._check_hosts_exist(live_hosts())
-        reservation, asked = reserve(self.wishes, not uses_users_ray(), *[self._cpus] * self.is_shared), None
-        try:
-            while not self._abandoned():
-                waited = time.monotonic() - began
-                is_over = waited > max(self._short_since + self._wait - began, _PATIENCE_SECONDS)
-                if asked and not is_over and asked.wait(_POLL_SECONDS):
-                    lease, asked = self._in_order(asked, reservation), None
-                elif not self.is_shared and not is_over:
-                    asked = asked or ray.util.placement_group(reservation.bundles, "STRICT_PACK")
-                    continue
-                else:
-                    lease = self._packed(reservation, partly=is_over and self._has_started) if self.is_shared else None
-                if lease:
-                    self._has_started = True
-                    self._short_since = None if lease.members == everyone else self._short_since
-                    return lease
-                if is_over:
-                    raise self._no_room(reservation.bundles)
-                if not asked and waited > _PATIENCE_SECONDS and not self.watchers.silent():
-                    asked = self._ask_for_nodes(reservation)
-                time.sleep(_POLL_SECONDS * (not asked))
-            raise DeviceError("the call was interrupted, or the mesh was closed")
-        finally:
-            _remove(asked)
+        reservation = reserve(self.wishes, not uses_users_ray(), *[self._cpus] * self.is_shared)
+        end = max(self._short_since + self._wait, began + _PATIENCE_SECONDS)
+        lease = (self._on_the_cluster if self.is_shared else self._on_one_machine)(reservation, end)
+        if not lease:
+            if self._abandoned():
+                raise DeviceError("the call was interrupted, or the mesh was closed")
+            raise self._no_room(reservation.bundles)
+        self._has_started = True
+        self._short_since = None if lease.members == everyone else self._short_since
+        return lease
 
     def could_grow(self, members: Sequence[int]) -> bool:
         """Whether there is room again for the devices that were left out."""
         wishes = [wish for at, wish in enumerate(self.wishes) if at not in members]
         missing = reserve(wishes, False, self._cpus)
         return len(self._pack(missing, wishes)[0]) == len(missing.bundles)
+
+    def _on_one_machine(self, reservation: Reservation, end: float) -> Lease | None:
+        self._check_hosts_exist(live_hosts())
+        with contextlib.ExitStack() as undo:
+            undo.callback(_remove, asked := ray.util.placement_group(reservation.bundles, "STRICT_PACK"))
+            while not self._abandoned() and time.monotonic() < end:
+                if asked.wait(_POLL_SECONDS):
+                    undo.pop_all()
+                    return Lease(asked, True, tuple(range(len(self.wishes))), reservation.claims)
+        return None
+
+    def _on_the_cluster(self, reservation: Reservation, end: float) -> Lease | None:
+        patient_until, asked = time.monotonic() + _PATIENCE_SECONDS, None
+        try:
+            while not self._abandoned():
+                is_over = (now := time.monotonic()) > end
+                if asked and not is_over and asked.wait(_POLL_SECONDS):
+                    lease, asked = self._in_order(asked, reservation), None
+                else:
+                    lease = self._packed(reservation, partly=is_over and self._has_started)
+                if lease or is_over:
+                    return lease
+                if not asked and now > patient_until and not self.watchers.silent():
+                    asked = self._ask_for_nodes(reservation)
+                time.sleep(_POLL_SECONDS * (not asked))
+            return None
+        finally:
+            _remove(asked)
 
     def _pack(self, reservation: Reservation, wishes: Sequence[Wish]) -> tuple[dict[int, str], dict[str, Host]]:
         silent = self.watchers.silent()
@@ -114,7 +128,7 @@ class Site:
         def allowed(name: str | None) -> list[str]:
             matches = [id for id, host in hosts.items() if name is None or host.is_called(name)]
             # A node's id changes when it is replaced, so one that was picked by `each` may be any new one.
-            return matches or [id for id in hosts if id not in taken and name and len(name) == len(id)]
+            return matches or [id for id in hosts if id not in taken and name and _LOOKS_LIKE_AN_ID.fullmatch(name)]
 
         return [allowed(named[at]) for at in range(len(reservation.bundles))]
 
@@ -144,16 +158,14 @@ class Site:
 
     def _in_order(self, placement: Any, reservation: Reservation) -> Lease | None:
         """Ray chose the hosts. Like devices are renumbered, so that those of a host follow each other."""
-        claims = list(reservation.claims)
-        if self.is_shared:
-            hosts, node_of = live_hosts(), ray.util.placement_group_table(placement)["bundles_to_node_id"]
-            if not self.watchers.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
-                _remove(placement)
-                return None
-            cpus = [at for at, wish in enumerate(self.wishes) if wish.name == "cpu"]
-            by_host = sorted((claims[at] for at in cpus), key=lambda claim: list(hosts).index(node_of[claim.bundle]))
-            for at, claim in zip(cpus, by_host, strict=True):
-                claims[at] = claim
+        hosts, node_of = live_hosts(), ray.util.placement_group_table(placement)["bundles_to_node_id"]
+        if not self.watchers.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
+            _remove(placement)
+            return None
+        claims, cpus = list(reservation.claims), [at for at, wish in enumerate(self.wishes) if wish.name == "cpu"]
+        by_host = sorted((claims[at] for at in cpus), key=lambda claim: list(hosts).index(node_of[claim.bundle]))
+        for at, claim in zip(cpus, by_host, strict=True):
+            claims[at] = claim
         return Lease(placement, True, tuple(range(len(claims))), claims)
 
     def _check_hosts_exist(self, hosts: dict[str, Host]) -> None:

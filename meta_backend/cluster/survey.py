@@ -20,7 +20,7 @@ _NOISE = 1.15
 _SMALLEST_BYTES, _LARGEST_BYTES, _LOCAL_BYTES, _ENOUGH_SECONDS = 1 << 18, 1 << 24, 1 << 20, 0.02
 # With more hosts, only the links to the first are timed.
 _MOST_HOSTS_IN_PAIRS = 5
-_SHARED_MEMORY_BYTES_PER_SECOND = 4e9
+_SHARED_MEMORY_BYTES_PER_SECOND, _STORED_BYTES = 4e9, 1 << 17
 
 
 def _remembered(group: ActorGroup, key: object, measure: Callable[[], T]) -> T:
@@ -90,9 +90,12 @@ def _to_driver(group: ActorGroup, rank: int) -> Link:
     def seconds_for(nbytes: int) -> float:
         return statistics.median(once(nbytes) for _ in range(3))
 
+    # Between hosts a result goes through Ray's object store, which has a toll that a small reply does not pay.
+    stored = _STORED_BYTES if group.spans_hosts or group.nodes[rank] != group.here else 4
     if group.nodes[rank] == group.here:
-        return Link(seconds_for(4), _SHARED_MEMORY_BYTES_PER_SECOND)
-    return _link(seconds_for, _LARGEST_BYTES)
+        return Link(seconds_for(stored), _SHARED_MEMORY_BYTES_PER_SECOND)
+    link = _link(seconds_for, _LARGEST_BYTES)
+    return link._replace(seconds=max(link.seconds, seconds_for(stored) - stored / link.bytes_per_second))
 
 
 def _links(group: ActorGroup) -> tuple[dict[tuple[int, int], Link], dict[int, Link]]:

@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -14,6 +12,7 @@ from meta_backend.device.probe_cache import Outcomes, ProbeCache, is_usable
 from meta_backend.errors import DeviceError, InputError
 from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, TensorType
 from meta_backend.graph.ir import Graph, Role
+from meta_backend.native.child import run_child
 
 # For each size class: the most elements that a weight in it has, and the (rows, depth) that stand for it.
 _SIZE_CLASSES = {"small": (1 << 17, (256, 256)), "medium": (1 << 22, (1024, 768)), "large": (math.inf, (1024, 4096))}
@@ -131,12 +130,5 @@ def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict
 
 
 def _run_child(task: dict[str, object]) -> tuple[list[str], str]:
-    request = json.dumps(task).encode()
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
-    try:
-        done = subprocess.run(
-            _CHILD_COMMAND, input=request, capture_output=True, timeout=_CHILD_SECONDS, env=environment, check=False
-        )
-    except subprocess.TimeoutExpired as late:
-        return (late.stdout or b"").decode().splitlines(), f"it took over {_CHILD_SECONDS:g} s"
-    return done.stdout.decode().splitlines(), done.stderr.decode(errors="replace")[-500:]
+    printed, complaint = run_child(_CHILD_COMMAND, json.dumps(task).encode(), _CHILD_SECONDS)
+    return printed.decode().splitlines(), complaint[-500:]

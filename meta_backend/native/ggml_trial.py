@@ -3,7 +3,6 @@
 import ctypes
 import os
 import pickle
-import subprocess
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from meta_backend.native import ggml
+from meta_backend.native.child import run_child
 from meta_backend.native.ggml import Pointer, gg
 
 _SECONDS = 120
@@ -34,15 +34,9 @@ def first_failure(trials: Sequence[Trial]) -> tuple[Trial, str] | None:
     pending = [trial for trial in dict.fromkeys(trials) if trial not in _passed]
     if not pending:
         return None
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-c", f"import {__name__} as trial; trial.main()"]
-    try:
-        done = subprocess.run(
-            command, input=pickle.dumps(pending), capture_output=True, timeout=_SECONDS, env=environment
-        )
-        marks, complaint = done.stdout, done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    except subprocess.TimeoutExpired as late:
-        marks, complaint = late.stdout or b"", f"it took over {_SECONDS} s"
+    marks, errors = run_child(command, pickle.dumps(pending), _SECONDS)
+    complaint = errors.rpartition("\n")[2]
     count = marks.count(b"\0")
     _passed.update(pending[:count])
     return (pending[count], complaint.rpartition("/")[2] or "it crashed") if count < len(pending) else None

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from meta_backend.errors import DeviceError, PolicyError
 from meta_backend.graph.flops import flops_of
 from meta_backend.graph.ir import Graph
-from meta_backend.sharding.capacity import Limit, fit
+from meta_backend.sharding.capacity import Limit, fit, shares_by_memory
 from meta_backend.sharding.cost import Prediction, predict
-from meta_backend.sharding.hardware import Hardware
+from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.presets import choose_preset
 from meta_backend.sharding.program import Plan
@@ -38,6 +38,22 @@ class _Option(NamedTuple):
 
 def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
     return any(hosts) or (len(hosts) > 1 and sum(map(flops_of, graph.nodes)) >= _LEAST_FLOPS)
+
+
+def settle_shares(
+    sharding: Sharding,
+    plan_for: Callable[[Sequence[float]], Plan],
+    hosts: Sequence[int],
+    limits: Sequence[Limit],
+    given_ratios: Sequence[float] | None,
+    speeds: Callable[[], Sequence[Speed]],
+) -> None:
+    """For a policy that is not chosen. `speeds` is asked only if they matter, and gives none for equal devices."""
+    sharding.hosts, ratios = hosts, given_ratios
+    if not ratios and (sharding.preset or "").startswith("layers"):
+        ratios = shares_by_memory(limits, len(hosts))
+    ratios = ratios or [speed.flops for speed in speeds()] or [1.0] * len(hosts)
+    sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios)
 
 
 def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]]:

@@ -9,11 +9,10 @@ import numpy as np
 from meta_backend.errors import DeviceError
 from meta_backend.models.architecture import LAST
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.text_encoder import TextEncoder
+from meta_backend.tasks.text_encoder import POOLED, TextEncoder
 from meta_backend.tasks.token_batch import TokenBatch
 
 Arrays = dict[str, np.ndarray]
-_POOLED = ("pooler_output", "text_embeds")
 
 
 class Order(NamedTuple):
@@ -61,7 +60,7 @@ def _sequences(
     for arrays, (compiled, call) in zip(results, named, strict=True):
         found = dict(zip(compiled.returned, arrays, strict=True))
         for index, span in enumerate(itertools.pairwise(itertools.accumulate(call.lengths, initial=0))):
-            yield {name: packed[index if name in _POOLED else slice(*span)] for name, packed in found.items()}
+            yield {name: packed[index if name in POOLED else slice(*span)] for name, packed in found.items()}
     if abandoned():
         raise DeviceError("the callers have left")
 

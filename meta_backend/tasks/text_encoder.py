@@ -21,6 +21,8 @@ from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
 
 _CALLS_PER_STAGE, _FEWEST_ROWS = 8, 128
+POOLED = ("pooler_output", "text_embeds")
+"""The results that have one row for each sequence."""
 
 
 class TextEncoder(ModelHandle):
@@ -126,7 +128,7 @@ def _unpack(
     found: dict[str, np.ndarray], name: str, packed: np.ndarray, call: token_batch.PackedCall, shape: tuple[int, ...]
 ) -> None:
     """Put one call's rows in their places. The last row that was computed stands for the rest of its sequence."""
-    if name in ("pooler_output", "text_embeds"):
+    if name in POOLED:
         found[name] = np.concatenate([found[name], packed]) if name in found else packed
     elif len(packed) == shape[0] * shape[1]:
         found[name] = packed.reshape(*shape, -1)
