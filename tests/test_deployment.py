@@ -2,8 +2,11 @@
 
 import contextlib
 import io
+import re
 import secrets
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,7 @@ import yaml
 from doc_examples import run_with_stand_ins
 from seeded_models import reference
 from servers import QUIET_RAY, Program, loopback_only, serve, status_of
-from support import ROOT, eventually, relative_error, run_python
+from support import ROOT, eventually, relative_error, run_python, transformers_encoder, transformers_states
 from test_diffusers import assert_same, embeddings, flux
 from test_piper import voice_path
 
@@ -106,6 +109,30 @@ def test_without_a_key_only_programs_on_this_host_get_in(cluster):
 
 def test_the_images_health_check(cluster):
     assert [run_python(ROOT / "docker/healthcheck.py", *port).returncode for port in ([], [8001])] == [0, 1]
+
+
+def test_a_backlog_adds_a_replica_and_a_late_request_gets_503(cluster, small, tmp_path):
+    (address, settings), ids = cluster, np.arange(3, 63).reshape(2, 30)
+    model = f'source = "{small}", devices = "cpu", max_replicas = 2'
+    (tmp_path / "s.toml").write_text(f"version = 1\nlimits.request_seconds = 4\nmodels = [{{ {model} }}]")
+    expected = transformers_states(transformers_encoder(small), ids)
+    with serve("--config", tmp_path / "s.toml", "--address", address, **settings) as program:
+        url = program.says(r"ready at (\S+)")
+        long_job = {"input": ["fox"] * 1000, "pad_to": 256, "mask_padding": False}
+        late = urllib3.request("POST", f"{url}/v1/encode", json=long_job, retries=False, timeout=60)
+        assert (late.status, "4 s" in late.json()["error"]["message"]) == (503, True)
+
+        def has_two():
+            return re.search(r"ready_replicas\S+ 2", urllib3.request("GET", f"{url}/metrics").data.decode())
+
+        def press(_):
+            encoder, deadline = mb.connect(url), time.monotonic() + 90
+            while not has_two() and time.monotonic() < deadline:
+                assert relative_error(encoder.encode(input_ids=ids).last_hidden_state, expected) < 1e-4
+
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(press, range(6)))
+        assert has_two()
 
 
 def test_joining_reports_a_model_that_cannot_load_and_leaves_the_rest(cluster):
