@@ -26,6 +26,7 @@ SANITIZED = os.environ.get("SANITIZED_KERNELS")
 ENGINES = {
     "f32": (kernels.BUILDS, 1e-6),
     "int8": (("avx512", "avx2"), 1.2e-2),
+    "int8-halves": (("avx512", "avx2"), 1.2e-2),
     "int16": (("avx2",), 6e-5),
     "bf16": (("avx512",), 6e-3),
     "amx": (("avx512",), 6e-3),

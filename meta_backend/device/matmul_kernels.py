@@ -33,6 +33,7 @@ KERNELS = {
     for kernel in (
         Kernel("tile-f32", always_f32=True, engine="f32"),
         Kernel("tile-int8", engine="int8"),
+        Kernel("tile-int8-halves", engine="int8-halves"),
         Kernel("tile-int16", engine="int16"),
         Kernel("tile-bf16", engine="bf16"),
         Kernel("tile-amx", engine="amx"),

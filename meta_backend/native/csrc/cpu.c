@@ -40,6 +40,7 @@ MB_API int64_t mb_runs_build(const char *name) {
 MB_API const engine *mb_engine(const char *name) {
 #ifdef __AVX2__
     if (!strcmp(name, "int8")) return &engine_int8;
+    if (!strcmp(name, "int8-halves")) return &engine_int8_halves;
 #ifndef __AVX512F__
     if (!strcmp(name, "int16")) return &engine_int16;
 #endif

@@ -16,7 +16,7 @@ static void pack(const float *x, int64_t stride, int tokens, int depth, void *pa
     for (int k = 0; k < depth; k += GROUP, out++)
         for (int t = 0; t < tokens; t++) {
             __m256i q[4];
-            out->scale[t] = quantize_group(x + t * stride + k, 32767, q);
+            out->scale[t] = quantize_group(x + t * stride + k, 32767, q, 4);
             UNROLL for (int h = 0; h < 2; h++)
                 _mm256_storeu_si256((__m256i *)out->q[t] + h,
                                     _mm256_permute4x64_epi64(_mm256_packs_epi32(q[2 * h], q[2 * h + 1]), 0xd8));

@@ -2,7 +2,10 @@
  *
  * AVX2 adds products up in 16 bits. For 4-bit weights a whole group fits. Wider ones fit once they
  * are centred on zero, and as the additions wrap, it is enough to start each sum at minus the centre
- * times the activations' sum. */
+ * times the activations' sum.
+ *
+ * Q3_K and Q6_K have a scale for each half of a group. Their activations get one too, which costs the tile
+ * nothing and halves the reach of an outlier. As they are packed differently, they are an engine of their own. */
 #include "formats.h"
 #include "quantize.h"
 
@@ -16,7 +19,7 @@
 
 typedef struct {
     int8_t q[TOKENS][GROUP];
-    float scale[TOKENS], sum[TOKENS];
+    float scale[TOKENS], extra[TOKENS]; /* extra: the sum, or with HALVES the second half's scale */
     int32_t start16[TOKENS], start32[2][TOKENS]; /* for weights centred on 16; on 32, by halves */
 } activation_group;
 
@@ -33,8 +36,10 @@ INLINE enum mode mode_of(int type) {
 }
 
 static bool supports(int type) {
-    return type != F32 && type != F16 && type != BF16 && type != Q2_K && (VNNI || type != Q8_0);
+    return type != F32 && type != F16 && type != BF16 && type != Q2_K && (VNNI || type != Q8_0) && mode_of(type) != HALVES;
 }
+
+static bool supports_halves(int type) { return mode_of(type) == HALVES; }
 
 /* `sums` holds the sums of a step's four byte positions. AVX2 keeps two 16-bit sums in a word. */
 INLINE int32_t start_word(__m128i sums, int centre) {
@@ -43,13 +48,14 @@ INLINE int32_t start_word(__m128i sums, int centre) {
     return VNNI ? low + high : (low & 0xffff) | high << 16;
 }
 
-static void pack(const float *x, int64_t stride, int tokens, int depth, void *packed) {
+INLINE void pack_as(bool by_halves, const float *x, int64_t stride, int tokens, int depth, void *packed) {
     activation_group *out = packed;
     if (tokens < TOKENS) memset(out, 0, depth / GROUP * sizeof *out);
     for (int k = 0; k < depth; k += GROUP, out++)
         for (int t = 0; t < tokens; t++) {
             __m256i q[4];
-            out->scale[t] = quantize_group(x + t * stride + k, 127, q);
+            out->scale[t] = quantize_group(x + t * stride + k, 127, q, by_halves ? 2 : 4);
+            if (by_halves) out->extra[t] = quantize_group(x + t * stride + k + GROUP / 2, 127, q + 2, 2);
             __m256i bytes = _mm256_packs_epi16(_mm256_packs_epi32(q[0], q[1]), _mm256_packs_epi32(q[2], q[3]));
             bytes = _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
             _mm256_storeu_si256((__m256i *)out->q[t], bytes);
@@ -58,14 +64,23 @@ static void pack(const float *x, int64_t stride, int tokens, int depth, void *pa
             UNROLL for (int h = 0; h < 2; h++) {
                 const __m256i both = _mm256_add_epi32(q[2 * h], q[2 * h + 1]);
                 halves[h] = _mm_add_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
-                out->start32[h][t] = start_word(halves[h], 32);
+                if (by_halves) out->start32[h][t] = start_word(halves[h], 32);
             }
+            if (by_halves) continue;
             __m128i whole = _mm_add_epi32(halves[0], halves[1]);
             out->start16[t] = start_word(whole, 16);
             whole = _mm_add_epi32(whole, _mm_shuffle_epi32(whole, 0x4e));
             whole = _mm_add_epi32(whole, _mm_shuffle_epi32(whole, 0xb1));
-            out->sum[t] = out->scale[t] * _mm_cvtsi128_si32(whole);
+            out->extra[t] = out->scale[t] * _mm_cvtsi128_si32(whole);
         }
+}
+
+static void pack(const float *x, int64_t stride, int tokens, int depth, void *packed) {
+    pack_as(false, x, stride, tokens, depth, packed);
+}
+
+static void pack_halves(const float *x, int64_t stride, int tokens, int depth, void *packed) {
+    pack_as(true, x, stride, tokens, depth, packed);
 }
 
 INLINE void unpack_as(int type, const uint8_t *chunk, int groups, weight_group *out) {
@@ -130,8 +145,9 @@ INLINE void tile_as(enum mode mode, const weight_group *w, const activation_grou
             UNROLL for (int t = 0; t < TOKENS; t++)
                 UNROLL for (int side = 0; side < 2; side++) {
                     vf sum = sums[2 * t + side];
-                    if (mode != HALVES) sum += w->extra[side] * a->sum[t];
-                    sums[2 * t + side] = sum + dot_value(dots[t][side]) * ((part ? w->extra : w->scale)[side] * a->scale[t]);
+                    if (mode != HALVES) sum += w->extra[side] * a->extra[t];
+                    const vf scale = part ? w->extra[side] * a->extra[t] : w->scale[side] * a->scale[t];
+                    sums[2 * t + side] = sum + dot_value(dots[t][side]) * scale;
                 }
         }
 #if VNNI
@@ -149,7 +165,9 @@ static void tile(int type, const void *weights, const void *activations, int gro
     }
 }
 
-engine engine_int8 = {
-    .tile_tokens = TOKENS, .block_tokens = VNNI ? 528 : 288, .block_panels = 8, .chunk = 512,
-    .token_bytes = sizeof(activation_group) / TOKENS, .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
-};
+#define SHARED                                                                                \
+    .tile_tokens = TOKENS, .block_tokens = VNNI ? 528 : 288, .block_panels = 8, .chunk = 512, \
+    .token_bytes = sizeof(activation_group) / TOKENS, .unpack = unpack, .tile = tile
+
+engine engine_int8 = {SHARED, .supports = supports, .pack = pack};
+engine engine_int8_halves = {SHARED, .supports = supports_halves, .pack = pack_halves};

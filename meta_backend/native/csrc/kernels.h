@@ -172,4 +172,4 @@ static inline int64_t next_item(_Atomic int64_t *next, int64_t items, int nth) {
     return item < items ? item : -1;
 }
 
-extern engine engine_f32, engine_int8, engine_int16, engine_bf16, engine_amx, engine_amx_split;
+extern engine engine_f32, engine_int8, engine_int8_halves, engine_int16, engine_bf16, engine_amx, engine_amx_split;
