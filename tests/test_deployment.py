@@ -12,11 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import soundfile
-import urllib3
 import yaml
 from doc_examples import run_with_stand_ins
 from seeded_models import reference
-from servers import QUIET_RAY, Program, loopback_only, serve, status_of
+from servers import QUIET_RAY, Program, fetch, loopback_only, serve, status_of
 from support import ROOT, eventually, relative_error, run_python, transformers_encoder, transformers_states
 from test_diffusers import assert_same, embeddings, flux
 from test_piper import voice_path
@@ -83,17 +82,17 @@ def test_the_manuals_examples(cluster, small, tmp_path):
 def test_embeddings_of_clip_are_its_pooled_output(cluster, small):
     pipeline = flux(small)
     ids = pipeline.tokenizer(["a red fox", "dusk"]).input_ids
-    answer = urllib3.request("POST", f"{URL}/v1/embeddings", json={"model": "clip-l", "input": ["a red fox", "dusk"]})
+    answer = fetch(f"{URL}/v1/embeddings", json={"model": "clip-l", "input": ["a red fox", "dusk"]})
     for row, found in zip(ids, answer.json()["data"], strict=True):
         expected = reference(pipeline.text_encoder, np.array([row]))["pooler_output"][0]
         assert relative_error(np.array(found["embedding"]), expected) < 1e-4
     for body, cause in (({"input": "a"}, "give model, one of"), ({"model": "clip-l", "input": "a " * 99}, "77 tokens")):
-        assert cause in urllib3.request("POST", f"{URL}/v1/embeddings", json=body).json()["error"]["message"]
+        assert cause in fetch(f"{URL}/v1/embeddings", json=body).json()["error"]["message"]
 
 
 def test_speech_under_a_prefix(cluster):
     request = {"model": "tts-1", "voice": "alloy", "input": "A red fox.", "response_format": "wav", "seed": 1}
-    samples, rate = soundfile.read(io.BytesIO(urllib3.request("POST", f"{URL}/tts/v1/audio/speech", json=request).data))
+    samples, rate = soundfile.read(io.BytesIO(fetch(f"{URL}/tts/v1/audio/speech", json=request).data))
     assert rate == 22050
     assert samples.std() > 0.01
     assert relative_error(samples, mb.connect(f"{URL}/tts").speak("A red fox.", seed=1)) < 1e-3
@@ -119,11 +118,11 @@ def test_a_backlog_adds_a_replica_and_a_late_request_gets_503(cluster, small, tm
     with serve("--config", tmp_path / "s.toml", "--address", address, **settings) as program:
         url = program.says(r"ready at (\S+)")
         long_job = {"input": ["fox"] * 1000, "pad_to": 256, "mask_padding": False}
-        late = urllib3.request("POST", f"{url}/v1/encode", json=long_job, retries=False, timeout=60)
+        late = fetch(f"{url}/v1/encode", json=long_job)
         assert (late.status, "4 s" in late.json()["error"]["message"]) == (503, True)
 
         def has_two():
-            return re.search(r"ready_replicas\S+ 2", urllib3.request("GET", f"{url}/metrics").data.decode())
+            return re.search(r"ready_replicas\S+ 2", fetch(f"{url}/metrics").data.decode())
 
         def press(_):
             encoder, deadline = mb.connect(url), time.monotonic() + 90

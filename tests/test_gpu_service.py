@@ -4,8 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import urllib3
-from servers import serve, status_of
+from servers import fetch, serve, status_of
 from support import eventually, relative_error, save_seeded_t5, transformers_encoder, transformers_states
 from test_gpu import needing
 
@@ -34,7 +33,7 @@ def assert_right(url, name, expected):
 
 
 def devices_of(url):
-    lines = urllib3.request("GET", f"{url}/metrics").data.decode().splitlines()
+    lines = fetch(f"{url}/metrics").data.decode().splitlines()
     return [line for line in lines if line.startswith("meta_backend_device_memory_bytes") and 'device="cuda:0"' in line]
 
 
