@@ -46,6 +46,11 @@ def slowed(core):
             rival.kill()
 
 
+def first_share(encoder):
+    ratios = encoder._model.sharding.ratios
+    return f"{ratios[0] / sum(ratios):.0%}"
+
+
 def choices(network, arguments):
     path, rng = ModelFiles("flan-t5-base", arguments.work).gguf("Q4_K"), np.random.default_rng(0)
     print("| Links | Goal | auto chose | Predicted | Measured | tensor | heads | batch | layers | auto / best |")
@@ -70,7 +75,10 @@ def choices(network, arguments):
                 best = min(times[each] for each in fixed)
                 winner = chosen.reason.split(", ")[1].partition(" is ")[0]
                 cells = [name, goal, winner, *(f"{each * 1e3:,.0f}" for each in row), f"{times['auto'] / best:.2f}"]
-                print(f"| {' | '.join(cells)} |", flush=True)
+                shares = (
+                    f"first node's share: auto {first_share(encoders['auto'])}, batch {first_share(fixed['batch'])}"
+                )
+                print(f"| {' | '.join(cells)} | {shares}", flush=True)
 
 
 def llama_rpc(network, folder, path):

@@ -14,7 +14,9 @@ from meta_backend.device.probe import Case
 from meta_backend.sharding.hardware import Hardware, Link, Speed
 
 T = TypeVar("T")
-_FRESH_SECONDS, _PAUSE_SECONDS = 30.0, 0.5
+_FRESH_SECONDS = 30.0
+# A device that is slower than its like may only be disturbed, for seconds, and its share lasts as long as the model.
+_SECOND_LOOKS, _PAUSE_SECONDS = 4, 0.5
 # Like devices that differ by less are taken as equal: a noisy measurement would only unbalance them.
 _NOISE = 1.15
 _SMALLEST_BYTES, _LARGEST_BYTES, _LOCAL_BYTES, _ENOUGH_SECONDS = 1 << 18, 1 << 24, 1 << 20, 0.02
@@ -53,7 +55,9 @@ def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions
             return _evened(group.on_all("time_work", dict(work), options), places, math.inf)
 
         found = timed()
-        if len(set(_evened(found, builds))) > len(set(builds)):  # one is slower than its like, or was only disturbed
+        for _ in range(_SECOND_LOOKS):
+            if len(set(_evened(found, builds))) <= len(set(builds)):
+                break
             time.sleep(_PAUSE_SECONDS)
             found = list(map(max, found, timed()))
         return _evened(found, builds)
