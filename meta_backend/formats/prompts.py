@@ -21,10 +21,10 @@ _MOST_CHARACTERS = 1 << 22
 Line = tuple[int, str]
 
 
-def read_prompts(path: str, column: str | None = None) -> Iterator[tuple[str, str]]:
+def read_prompts(path: str, column: str | None = None, encoding: str | None = None) -> Iterator[tuple[str, str]]:
     """Where each prompt of `path` (- for standard input) is, and its text without space around it."""
     name, suffix = "standard input" if path == "-" else path, Path(path).suffix.lower()
-    lines: Iterator[Line] = itertools.dropwhile(lambda line: not line[1].strip(), _lines(path, name))
+    lines: Iterator[Line] = itertools.dropwhile(lambda line: not line[1].strip(), _lines(path, name, encoding))
     head = list(itertools.islice(lines, _LINES_BEFORE_HEADER))
     if not head:
         return
@@ -48,12 +48,12 @@ def read_text(path: str) -> str:
     return "".join(line for _, line in _lines(path, "standard input" if path == "-" else path))
 
 
-def _lines(path: str, name: str) -> Iterator[Line]:
+def _lines(path: str, name: str, encoding: str | None = None) -> Iterator[Line]:
     number = 0
     try:
         with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as file:
             is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-            text = io.TextIOWrapper(file, "utf-16" if is_wide else "utf-8-sig")
+            text = io.TextIOWrapper(file, encoding or ("utf-16" if is_wide else "utf-8-sig"))
             while line := text.readline(_MOST_CHARACTERS):
                 number += 1
                 if "\0" in line:
