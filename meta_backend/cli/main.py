@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -43,6 +44,17 @@ def _policy(text: str) -> str | list[str]:
 _SPLITTING = ("--devices", "--address", "--wait", "--grid", "--policy", "--ratios", "--memory")
 _LOADING = ("--component", "--layers", "--quantize")
 _MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
+_AUDIO_OUTPUT_HELP = "a .wav, .flac, .mp3, .ogg or .opus file, or - for WAV on stdout"
+_EXAMPLES = {
+    "encode": 'google/flan-t5-small "a red fox in snow" --devices 2xcpu -o fox.npy',
+    "speak": 'en_US-john-medium "Hello there." -o hello.wav',
+    "encode-audio": "Qwen/Qwen3-TTS-Tokenizer-12Hz hello.wav -o codes.npy",
+    "decode-audio": "Qwen/Qwen3-TTS-Tokenizer-12Hz codes.npy -o hello.wav",
+    "serve": "google/flan-t5-small en_US-john-medium --port 8000",
+    "fetch": "google/flan-t5-small en_US-john-medium",
+    "plan": "google/flan-t5-small --devices 4xcpu --policy tensor",
+    "devices": "--json",
+}
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
     "--address": {"metavar": "HOST:PORT", "help": "join this Ray cluster, where devices may be cpu@each or cuda@HOST"},
@@ -69,7 +81,13 @@ _OPTIONS: dict[str, dict] = {
 
 def _commands() -> dict[str, argparse.ArgumentParser]:
     def command(name: str, description: str, *shared: str) -> argparse.ArgumentParser:
-        parser = argparse.ArgumentParser(f"meta-backend {name}", description=description, allow_abbrev=False)
+        parser = argparse.ArgumentParser(
+            f"meta-backend {name}",
+            description=description,
+            epilog=f"example:\n  meta-backend {name} {_EXAMPLES[name]}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         for option in shared:
             parser.add_argument(option, **_OPTIONS[option])
         return parser
@@ -79,6 +97,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     encode.add_argument("text", metavar="TEXT", nargs="*", default=[], help="a prompt")
     encode.add_argument("--prompts", metavar="FILE", help="a prompt on each line, JSON Lines or CSV; - for stdin")
     encode.add_argument("--column", metavar="NAME", help="the CSV column or JSON key that holds the prompts")
+    encode.add_argument("--encoding", metavar="NAME", help="of the prompts' file, such as cp1252 (default: UTF-8)")
     encode.add_argument("--tokenizer", metavar="T", help="a hub name, a folder or a file, for a model that has none")
     encode.add_argument("--chat", action="store_true", help="put each prompt in the model's chat template")
     encode.add_argument(
@@ -88,6 +107,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     encode.add_argument(
         "-o", "--output", required=True, metavar="FILE", help=".npy, or .safetensors to keep every result"
     )
+    encode.add_argument("--embed", action="store_true", help="save one vector for each prompt, as the model pools it")
     encode.add_argument("--pad-to", type=int, metavar="N", help="pad or truncate to N tokens (default: the longest)")
     encode.add_argument("--no-mask-padding", action="store_true", help="attend to padding, as FLUX and SD3 do")
     encode.add_argument("--zero-padding", action="store_true", help="give padding zero hidden states, as Wan does")
@@ -120,6 +140,10 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     speak.add_argument("--speed", type=float, default=1.0, metavar="X", help="2 is twice as fast (default: 1)")
     speak.add_argument("--speaker", metavar="NAME", help="a name or number, for a voice with several")
     speak.add_argument("--seed", type=int, metavar="N", help="makes the audio repeatable")
+    speak.add_argument("--sentence-pause", type=float, default=0.0, metavar="S", help="seconds between sentences")
+    speak.add_argument(
+        "--line-pause", type=float, metavar="S", help="end a sentence at each paragraph or list item, and pause there"
+    )
 
     to_codes = command("encode-audio", "Turn audio into Qwen3-TTS codes.", *_SPLITTING, "--threads")
     to_audio = command("decode-audio", "Turn Qwen3-TTS codes into audio.", *_SPLITTING, "--threads")
@@ -130,7 +154,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     to_audio.add_argument("codes", metavar="CODES", help="a .npy file of [frames, 16] integers")
     to_audio.add_argument("--chunked", action="store_true", help="start afresh every 300 frames, like the original")
     for parser in (speak, to_audio):
-        parser.add_argument("-o", "--output", required=True, metavar="FILE", help="a .wav file, or - for stdout")
+        parser.add_argument("-o", "--output", required=True, metavar="FILE", help=_AUDIO_OUTPUT_HELP)
 
     serve = command("serve", "Serve models over HTTP.", *_LOADING, "--devices", "--policy", "--threads")
     fetch = command("fetch", "Download models ahead of time, and print their pinned names.", "--component")
@@ -147,13 +171,25 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     return {parser.prog.split()[1]: parser for parser in parsers}
 
 
+def _with_layers_attached(argv: Sequence[str]) -> list[str]:
+    """Rewrite `--layers -2,-1` as `--layers=-2,-1`, because argparse would take that value for an option."""
+    words: list[str] = []
+    for word in argv:
+        if words[-1:] == ["--layers"] and re.match(r"-\d", word):
+            words[-1] += f"={word}"
+        else:
+            words.append(word)
+    return words
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     commands = _commands()
     # Not subparsers: they cannot take prompts that come after an option.
+    listing = "\n".join(f"  {name:14}{command.description}" for name, command in commands.items())
     parser = argparse.ArgumentParser(
         "meta-backend",
         description="Run one model across several devices.",
-        epilog="\n".join(f"  {name:14}{command.description}" for name, command in commands.items()),
+        epilog=f"{listing}\n\nexample:\n  meta-backend encode {_EXAMPLES['encode']}",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="show the version and exit")
@@ -166,7 +202,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if chosen.command is None:
         parser.print_help(sys.stderr)
         return 2
-    arguments = commands[chosen.command].parse_intermixed_args(argv[1:])
+    arguments = commands[chosen.command].parse_intermixed_args(_with_layers_attached(argv[1:]))
 
     try:
         with warnings.catch_warnings():
@@ -175,8 +211,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except MetaBackendError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1 if isinstance(error, DeviceError) else 2
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr)
+    except KeyboardInterrupt as interrupt:
+        print("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]), file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
