@@ -127,13 +127,13 @@ def hub_of(folder):
             server.shutdown()
 
 
-def fetch(url, json=None, **options):
+def fetch(url, json=None, timeout=60, **options):
     """A GET, or a POST of `json`. urllib3's own timeout of 3 s is too short on a busy machine."""
-    return urllib3.request("GET" if json is None else "POST", url, json=json, retries=False, timeout=60, **options)
+    return urllib3.request("GET" if json is None else "POST", url, json=json, retries=False, timeout=timeout, **options)
 
 
 def status_of(url, **options):
     try:
-        return fetch(url, **options).status
+        return fetch(url, timeout=30, **options).status
     except urllib3.exceptions.HTTPError:
         return None

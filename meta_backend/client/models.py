@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, overload
 from urllib.parse import quote
 
 import numpy as np
@@ -21,14 +21,27 @@ from meta_backend.formats import audio_file
 from meta_backend.formats.encoding import Encoding
 from meta_backend.formats.model_card import Card, CodecCard, EncoderCard, VoiceCard
 
-C = TypeVar("C")
 
+def connect(url: str, model: str | None = None, *, api_key: str | None = None, timeout: float = 600.0) -> "RemoteModel":
+    """Connect to a model that `meta-backend serve` runs. Any thread may use the result.
 
-def connect(url: str, model: str | None = None, *, api_key: str | None = None, timeout: float = 600.0) -> Any:
-    """A model that `meta-backend serve` runs, with the calls of a local one. Any thread may use it.
+    Args:
+        url: The server's address, such as "http://127.0.0.1:8000".
+        model: The model's name. It may be left out if the server has only one.
+        api_key: The server's key. The default is META_BACKEND_API_KEY.
+        timeout: The most seconds that a call waits, and tries again, while the server is busy or loading.
 
-    `model` may be left out if there is only one. `api_key` is by default META_BACKEND_API_KEY. While the
-    server is busy or loading, a call waits and tries again, for at most `timeout` seconds.
+    Returns:
+        A `RemoteEncoder`, a `RemoteVoice` or a `RemoteCodec`, with the calls of the local model.
+
+    Raises:
+        InputError: The url, the key or the model's name is wrong.
+        DeviceError: The server cannot be reached, or stays busy.
+
+    Example:
+        >>> encoder = mb.connect("http://127.0.0.1:8000", "google/flan-t5-base")
+        >>> encoder.encode("a red fox").last_hidden_state.shape
+        (1, 6, 768)
     """
     connection = Connection(url, api_key, timeout)
     try:
@@ -43,21 +56,32 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, t
         raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{connection.url} is not a meta-backend server, or is a newer one; check the url") from None
-    return {"encoder": RemoteEncoder, "voice": RemoteVoice, "codec": RemoteCodec}[card.kind](connection, model, card)
+    kind: Any = {"encoder": RemoteEncoder, "voice": RemoteVoice, "codec": RemoteCodec}[card.kind]
+    return kind(connection, model, card)
 
 
-class _Remote(Generic[C]):
-    def __init__(self, connection: Connection, name: str, card: C) -> None:
+class _Remote:
+    def __init__(self, connection: Connection, name: str, card: Any) -> None:
         self._connection, self._name, self._card = connection, name, card
 
-    def __repr__(self) -> str:
-        return f"connect({self._connection.url!r}, {self._name!r})"
+    def _described(self, facts: str) -> str:
+        return f"<{type(self).__name__} {self._name!r} at {self._connection.url}: {facts}>"
 
     def _samples(self, path: str, **request: Any) -> Iterator[np.ndarray]:
         return _floats(self._connection.stream(path, request | {"model": self._name, "response_format": "f32"}))
 
 
-class RemoteEncoder(_Remote[EncoderCard]):
+class RemoteEncoder(_Remote):
+    """A text encoder on a server, as `connect` returns it.
+
+    Each call raises `InputError` if the server refuses it, and `DeviceError` if the server is away or stays busy.
+    """
+
+    _card: EncoderCard
+
+    def __repr__(self) -> str:
+        return self._described(f"{self._card.architecture}, {self._card.depth} layers, width {self._card.width}")
+
     def encode(
         self,
         prompts: str | Iterable[str] | None = None,
@@ -70,7 +94,22 @@ class RemoteEncoder(_Remote[EncoderCard]):
         layers: Sequence[int] | None = None,
         chat: bool | Mapping[str, Any] = False,
     ) -> Encoding:
-        """As a local encoder's."""
+        """Encode `prompts`, or `input_ids` with an optional `attention_mask`.
+
+        Args:
+            pad_to: Pad or cut each row to this many tokens. The default is the longest row.
+            mask_padding: No token attends to padding.
+            zero_padding: The padding's own hidden states are zeros.
+            layers: Indices into transformers' `hidden_states`.
+            chat: Put each prompt in the chat template. A dict gives `system` or the template's options.
+
+        Returns:
+            The `Encoding` that a local encoder would give.
+
+        Example:
+            >>> encoder.encode(["a red fox"], pad_to=256).last_hidden_state.shape
+            (1, 256, 768)
+        """
         if (prompts is None) == (input_ids is None) or not isinstance(prompts, Iterable | None):
             raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
         texts = [prompts] if isinstance(prompts, str) else list(prompts if prompts is not None else ())
@@ -95,41 +134,102 @@ class RemoteEncoder(_Remote[EncoderCard]):
         return result
 
 
-class RemoteVoice(_Remote[VoiceCard]):
+class RemoteVoice(_Remote):
+    """A Piper voice on a server, as `connect` returns it.
+
+    Each call raises `InputError` if the server refuses it, and `DeviceError` if the server is away or stays busy.
+    """
+
+    _card: VoiceCard
+
+    def __repr__(self) -> str:
+        speakers = f"{len(self.speakers)} speakers" if len(self.speakers) > 1 else "one speaker"
+        return self._described(f"{self.sample_rate} Hz, {speakers}")
+
     @property
     def sample_rate(self) -> int:
+        """The samples in each second of the audio."""
         return self._card.sample_rate
 
     @property
     def speakers(self) -> dict[str, int]:
+        """The speakers' names and numbers. It is empty for a voice with only one."""
         return dict(self._card.speakers)
 
     def speak(
         self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
     ) -> np.ndarray:
-        """As a local voice's."""
+        """Turn `text` into speech.
+
+        Args:
+            speed: How fast it is spoken, from 0.1 to 10.
+            speaker: A name or a number from `speakers`. The default is the first.
+            seed: One seed always gives the same audio.
+
+        Returns:
+            float32 samples at `sample_rate`.
+
+        Example:
+            >>> soundfile.write("fox.wav", voice.speak("A red fox."), voice.sample_rate)
+        """
         return np.concatenate(list(self.stream(text, speed=speed, speaker=speaker, seed=seed)))
 
     def stream(
         self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
     ) -> Iterator[np.ndarray]:
+        """The audio of `speak`, in pieces as they are made. Dropping the iterator ends the server's work."""
         return self._samples("/v1/audio/speech", input=text, speed=speed, voice=speaker, seed=seed)
 
 
-class RemoteCodec(_Remote[CodecCard]):
+class RemoteCodec(_Remote):
+    """The Qwen3-TTS codec on a server, as `connect` returns it.
+
+    Each call raises `InputError` if the server refuses it, and `DeviceError` if the server is away or stays busy.
+    """
+
+    _card: CodecCard
+
+    def __repr__(self) -> str:
+        return self._described(f"{self.sample_rate} Hz, {self._card.samples_per_frame} samples in a frame")
+
     @property
     def sample_rate(self) -> int:
+        """The samples in each second of the audio."""
         return self._card.sample_rate
 
     def decode(self, codes: ArrayLike, *, chunked: bool = False) -> np.ndarray:
-        """As a local codec's."""
+        """Turn codes into audio.
+
+        Args:
+            codes: Integers of shape [frames, 16].
+            chunked: Start afresh every 300 frames, as the official decoder does.
+
+        Returns:
+            float32 samples at `sample_rate`.
+
+        Example:
+            >>> samples = codec.decode(codec.encode("clip.wav"))
+        """
         return np.concatenate(list(self.stream(codes, chunked=chunked)))
 
     def stream(self, codes: ArrayLike, *, chunked: bool = False) -> Iterator[np.ndarray]:
+        """The audio of `decode`, in pieces as they are made. Dropping the iterator ends the server's work."""
         return self._samples("/v1/audio/decode", codes=codes, chunked=bool(chunked))
 
     def encode(self, audio: ArrayLike | str | os.PathLike[str], sample_rate: int | None = None) -> np.ndarray:
-        """A file is read here, and its bytes are sent."""
+        """Turn audio into codes.
+
+        Args:
+            audio: Samples as [time] or [time, channels], or the path of a file on this machine.
+            sample_rate: The rate of the samples. The default is the codec's own. A file states its rate itself.
+
+        Returns:
+            Integers of shape [frames, 16].
+
+        Example:
+            >>> codec.encode(np.zeros(48000)).shape
+            (25, 16)
+        """
         if isinstance(audio, str | os.PathLike) and sample_rate is None:
             try:
                 data = Path(audio).read_bytes()
@@ -143,6 +243,48 @@ class RemoteCodec(_Remote[CodecCard]):
             data = buffer.getvalue()
         answer = self._connection.read(f"/v1/audio/encode?model={quote(self._name)}", data)
         return safetensors.numpy.load(answer)["codes"]
+
+
+if TYPE_CHECKING:
+    # Only the server knows a model's kind, so type checkers are shown the calls of all three.
+
+    class _EncodingOrCodes(Encoding, np.ndarray):  # type: ignore[misc]
+        """What `encode` gives for one string, which is a prompt to an encoder and a path to the codec."""
+
+    class RemoteModel(RemoteEncoder, RemoteVoice, RemoteCodec):
+        """What `connect` returns: a `RemoteEncoder`, a `RemoteVoice` or a `RemoteCodec`."""
+
+        _card: Any
+
+        @overload  # type: ignore[override]
+        def encode(self, prompts: str | np.ndarray, /) -> _EncodingOrCodes: ...
+        @overload
+        def encode(
+            self,
+            prompts: str | Iterable[str] | None = None,
+            *,
+            input_ids: ArrayLike | None = None,
+            attention_mask: ArrayLike | None = None,
+            pad_to: int | None = None,
+            mask_padding: bool = True,
+            zero_padding: bool = False,
+            layers: Sequence[int] | None = None,
+            chat: bool | Mapping[str, Any] = False,
+        ) -> Encoding: ...
+        @overload
+        def encode(self, audio: ArrayLike | str | os.PathLike[str], sample_rate: int | None = None) -> np.ndarray: ...
+        def encode(self, *arguments: Any, **options: Any) -> Any: ...
+
+        @overload  # type: ignore[override]
+        def stream(
+            self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
+        ) -> Iterator[np.ndarray]: ...
+        @overload
+        def stream(self, codes: ArrayLike, *, chunked: bool = False) -> Iterator[np.ndarray]: ...
+        def stream(self, *arguments: Any, **options: Any) -> Any: ...
+
+else:
+    RemoteModel = RemoteEncoder | RemoteVoice | RemoteCodec
 
 
 def _floats(chunks: Iterator[bytes]) -> Iterator[np.ndarray]:
