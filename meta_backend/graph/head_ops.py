@@ -37,7 +37,7 @@ def attention(
     `key` and `value` may have fewer heads, each of which serves a run of the query's. `bias` is
     [2 * reach + 1, heads], where `reach = max(lengths) - 1`, and row `reach + j - i` is added to the score
     of key j for query i. `key_mask` is [rows]: 0 for a key to attend to and -inf for one to ignore.
-    `causal` promises a bias from `causal_bias` with that `window`, so that other keys can be skipped.
+    `causal` and `window` promise a bias that `causal_bias` made with the same two, so that hidden keys can be skipped.
     `near` has the two tables of `relative_attention`.
     """
     operands = (query, key, value, bias, key_mask)
@@ -67,10 +67,17 @@ def relative_attention(
     return attention(query, key, value, no_bias, key_mask, lengths=[rows], scale=head_dim**-0.5, near=near)
 
 
-def causal_bias(beside: Tensor, lengths: Sequence[int], heads: int, window: int | None = None) -> Tensor:
-    """Lets each query see itself and the keys before it, `window` in all."""
+def causal_bias(
+    beside: Tensor, lengths: Sequence[int], heads: int, window: int | None = None, causal: bool = True
+) -> Tensor:
+    """The bias for `attention` that hides keys by their distance from the query.
+
+    A `window` hides the keys with `abs(query - key) >= window`. If `causal`, the keys after the query are hidden too.
+    """
     offsets = np.arange(1 - max(lengths), max(lengths))
-    visible = (offsets <= 0) & (offsets > -(window or len(offsets)))
+    visible = np.abs(offsets) < (window or len(offsets))
+    if causal:
+        visible &= offsets <= 0
     return ops.constant(np.repeat(np.where(visible, 0, -np.inf)[:, None], heads, 1), beside)
 
 

@@ -218,7 +218,8 @@ def reach_of(node: Node) -> tuple[int, int] | None:
         before = node.attrs["padding"][0]
         return before, (node.inputs[1].shape[1] - 1) * node.attrs["dilation"] - before
     if node.op == "attention" and node.attrs["window"] and len(node.attrs["lengths"]) == 1:
-        return node.attrs["window"] - 1, 0
+        reach = node.attrs["window"] - 1
+        return reach, 0 if node.attrs["causal"] else reach
     return None
 
 
