@@ -14,12 +14,15 @@ from meta_backend.errors import ModelFileError
 from meta_backend.formats.converted_tensor import FP8_TYPES, ConvertedTensor, Weight, read_floats
 from meta_backend.formats.folder import Folder
 from meta_backend.formats.lazy_tensor import ArrayTensor, FileTensor, LazyTensor
+from meta_backend.formats.settings import matches, named
 from meta_backend.graph.dtypes import BF16, F32, U8, WEIGHT_TYPES, Shape, TensorType
 
 TYPES = WEIGHT_TYPES | FP8_TYPES | {U8.name: U8}
 _WEIGHT_SCALES = ("scale_weight", "weight_scale")
 # These say how to round activations to FP8, which is never done here.
 _IGNORED = ("scale_input", "input_scale", "comfy_quant")
+# No model has these as weights: FP8's notes, and buffers that PyTorch makes anew from the settings.
+_NOTES = (*_IGNORED, "scaled_fp8", "inv_freq", "position_ids")
 
 
 @dataclass
@@ -36,6 +39,8 @@ class Checkpoint:
     """Comes before every name that is asked for."""
     is_loose_file: bool = False
     """The config.json beside it may be that of another model."""
+    used: set[str] = field(default_factory=set)
+    """The whole names of the tensors that a model has asked for."""
 
     def add(self, name: str, type_name: str, shape: Shape, path: Path, stamp: tuple[int, int], offset: int) -> None:
         if name in self:
@@ -52,7 +57,7 @@ class Checkpoint:
         return None if found is None else str(found)
 
     def within(self, prefix: str) -> "Checkpoint":
-        return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors))
+        return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors), used=set())
 
     def names(self) -> list[str]:
         return [n.removeprefix(self.prefix) for n in (*self.tensors, *self.unsupported) if n.startswith(self.prefix)]
@@ -70,6 +75,7 @@ class Checkpoint:
         """The weight `name`, which must have `shape`. None stands for any size. FP8 is widened, with its scale."""
         tensor, (layer, _, kind) = self._stored(name, shape), name.rpartition(".")
         scales = self._scales.get(layer, []) if kind == "weight" else []
+        self.used.update(self.prefix + each for each in (name, *scales))
         is_fp8 = tensor.type.dtype.name in FP8_TYPES
         for index, scale in enumerate(scales):
             if index or not is_fp8 or not scale.endswith(_WEIGHT_SCALES):
@@ -99,6 +105,22 @@ class Checkpoint:
                     f"{self.source} has the unexpected tensor {self.prefix + name!r}; its architecture is not "
                     "supported, or it holds an adapter that must be merged first"
                 )
+
+    def refuse_unused(self, harmless: Collection[str] = ()) -> None:
+        """Call this once a model has asked for all its weights. One that is left over might change the result.
+
+        `harmless` has patterns, such as "lm_head.*", for the whole names of tensors that are known not to.
+        """
+        left = [name for name in (*self.tensors, *self.unsupported) if name not in self.used]
+        left = [name for name in left if name.rpartition(".")[2] not in _NOTES and not matches(name, harmless)]
+        if not left:
+            return
+        if left[0].endswith(_WEIGHT_SCALES):
+            raise self._extra_scale(left[0].removeprefix(self.prefix))
+        raise ModelFileError(
+            f"{self.source} has the unexpected tensor {named(left)}; its architecture is not supported, or it holds "
+            "an adapter that must be merged first. If a tensor plays no part in the result, save the file without it"
+        )
 
     def cut_rows(self, name: str, shape: Shape, into: list[str]) -> None:
         """Replace a fused tensor by its equal parts."""
