@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats.audio_file import write_wav
+from meta_backend.formats import audio_file
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.model_source import open_checkpoint
 from meta_backend.formats.output_file import check_writable, write_atomically
@@ -27,17 +27,36 @@ def open_codec(arguments: argparse.Namespace) -> CodecRecipe:
 
 def check_audio_output(output: str) -> None:
     if output != "-":
-        check_writable(Path(output), (".wav",))
+        path = Path(output)
+        is_known = path.suffix.lower() in audio_file.OUTPUT_SUFFIXES
+        check_writable(path, (path.suffix,) if is_known else audio_file.OUTPUT_SUFFIXES)
     elif sys.stdout.isatty():
         raise InputError("audio cannot go to a terminal; pipe it to a player, or give -o FILE.wav")
 
 
-def write_audio(output: str, pieces: Iterable[np.ndarray], rate: int) -> None:
-    def save(path: Path) -> None:
-        with open(path, "wb") as file:
-            print(f"wrote {output}: {write_wav(file, pieces, rate, can_seek=True) / rate:.2f} s at {rate} Hz")
-
+def write_audio(output: str, pieces: Iterable[np.ndarray], rate: int) -> int:
+    """Write in the format that the name's suffix gives, or WAV to standard output. Returns the number of samples."""
     if output == "-":
-        write_wav(sys.stdout.buffer, pieces, rate, can_seek=False)
-    else:
-        write_atomically(Path(output), save)
+        return audio_file.write_wav(sys.stdout.buffer, pieces, rate, can_seek=False)
+    count = 0
+
+    def save(path: Path) -> None:
+        nonlocal count
+        with open(path, "wb") as file:
+            if _kind(output) == "wav":
+                count = audio_file.write_wav(file, pieces, rate, can_seek=True)
+            else:
+                content, count = audio_file.compress(pieces, rate, _kind(output))
+                file.write(content)
+
+    write_atomically(Path(output), save)
+    return count
+
+
+def report_audio(output: str, count: int, rate: int) -> None:
+    if output != "-":
+        print(f"wrote {output}: {count / rate:.2f} s at {audio_file.stored_rate(rate, _kind(output))} Hz")
+
+
+def _kind(output: str) -> str:
+    return Path(output).suffix.lower().removeprefix(".")

@@ -1,11 +1,14 @@
 """meta-backend decode-audio"""
 
 import argparse
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from meta_backend.cli.audio import check_audio_output, open_codec, write_audio
+from meta_backend.cli.audio import check_audio_output, open_codec, report_audio, write_audio
 from meta_backend.cli.mesh import start_mesh
+from meta_backend.cli.progress import show_progress
+from meta_backend.cluster.residence import Progress
 from meta_backend.errors import InputError
 from meta_backend.tasks.codec import Codec
 
@@ -18,6 +21,21 @@ def run(arguments: argparse.Namespace) -> None:
         raise InputError(f"cannot read the codes in {arguments.codes} as a .npy file: {error}") from None
     recipe = open_codec(arguments)
     codes = recipe.checked(stored)
-    with start_mesh(arguments) as mesh:
-        codec = Codec(recipe, mesh, arguments.policy)
-        write_audio(arguments.output, codec.stream(codes, chunked=arguments.chunked), codec.sample_rate)
+    with show_progress() as progress:
+        progress("starting devices", 0, 0)
+        with start_mesh(arguments) as mesh:
+            progress("loading the codec", 0, 0)
+            codec = Codec(recipe, mesh, arguments.policy)
+            pieces = codec.stream(codes, chunked=arguments.chunked)
+            reported = _reported(pieces, len(codes) * recipe.decoder.hop, progress)
+            count = write_audio(arguments.output, reported, codec.sample_rate)
+    report_audio(arguments.output, count, codec.sample_rate)
+
+
+def _reported(pieces: Iterable[np.ndarray], total: int, progress: Progress) -> Iterator[np.ndarray]:
+    done = 0
+    progress("decoding", done, total)
+    for piece in pieces:
+        yield piece
+        done += len(piece)
+        progress("decoding", done, total)

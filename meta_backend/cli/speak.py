@@ -2,14 +2,17 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 
-from meta_backend.cli.audio import check_audio_output, write_audio
+from meta_backend.cli.audio import check_audio_output, report_audio, write_audio
 from meta_backend.cli.mesh import start_mesh
+from meta_backend.cli.progress import show_progress
+from meta_backend.cluster.residence import Progress
 from meta_backend.errors import InputError
 from meta_backend.formats.piper_voice import read_voice
 from meta_backend.formats.prompts import read_text
 from meta_backend.tasks.voice import Voice, check_delivery
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.tasks.voice_recipe import Sentence, VoiceRecipe
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -21,8 +24,21 @@ def run(arguments: argparse.Namespace) -> None:
     text = read_text("-") if arguments.text in ([], ["-"]) else " ".join(arguments.text)
     recipe = VoiceRecipe(read_voice(arguments.voice))
     recipe.speaker_number(arguments.speaker)
-    sentences = recipe.phoneme_ids(text)
-    with start_mesh(arguments) as mesh:
-        voice = Voice(recipe, mesh, arguments.policy)
-        pieces = voice._stream(sentences, arguments.speed, arguments.speaker, arguments.seed)
-        write_audio(arguments.output, pieces, voice.sample_rate)
+    sentences = recipe.sentences(text, arguments.sentence_pause, arguments.line_pause)
+    with show_progress() as progress:
+        progress("starting devices", 0, 0)
+        with start_mesh(arguments) as mesh:
+            progress("loading the voice", 0, 0)
+            voice = Voice(recipe, mesh, arguments.policy)
+            pieces = voice._stream(_reported(sentences, progress), arguments.speed, arguments.speaker, arguments.seed)
+            count = write_audio(arguments.output, pieces, voice.sample_rate)
+    report_audio(arguments.output, count, voice.sample_rate)
+
+
+def _reported(sentences: list[Sentence], progress: Progress) -> Iterator[Sentence]:
+    """Progress is counted in phoneme ids, because the length of the audio is not known until it is made."""
+    done, total = 0, sum(len(sentence.ids) for sentence in sentences)
+    for sentence in sentences:
+        progress("speaking", done, total)
+        yield sentence
+        done += len(sentence.ids)

@@ -12,13 +12,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
+from meta_backend.graph.arrays import as_numpy
 
 _UNKNOWN_SIZE = 0xFFFFFFFF
 _HEADER = struct.Struct("<4sI4s4sIHHIIHH4sI")
 _MOST_CHANNELS, _RATES = 32, (1000, 768000)
 _BLOCK_FRAMES = 1 << 16
 _OPUS_LEVEL = 0.77  # about 64 kbit/s; the default is half that
-_CONTAINERS = {"mp3": ("MP3", "MPEG_LAYER_III"), "flac": ("FLAC", "PCM_16"), "opus": ("OGG", "OPUS")}
+_CONTAINERS = {
+    "flac": ("FLAC", "PCM_16"),
+    "mp3": ("MP3", "MPEG_LAYER_III"),
+    "ogg": ("OGG", "VORBIS"),
+    "opus": ("OGG", "OPUS"),
+}
+_ALLOWED_RATES = {
+    "mp3": (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000),
+    "opus": (8000, 12000, 16000, 24000, 48000),
+}
+OUTPUT_SUFFIXES = (".wav", *(f".{kind}" for kind in _CONTAINERS))
 
 
 def mono(audio: ArrayLike | str | os.PathLike[str], rate: int | None, wanted_rate: int) -> np.ndarray:
@@ -27,7 +38,8 @@ def mono(audio: ArrayLike | str | os.PathLike[str], rate: int | None, wanted_rat
         if rate is not None:
             raise InputError("a file has its own sample rate; leave sample_rate out")
         audio, rate = _read(audio)
-    samples, rate = np.asarray(audio), wanted_rate if rate is None else rate
+    samples = as_numpy(audio, "the audio")
+    rate = wanted_rate if rate is None else rate
     if not (isinstance(rate, numbers.Integral) and _RATES[0] <= rate <= _RATES[1]):
         raise InputError(f"the sample rate is {rate!r}; it must be a whole number from {_RATES[0]} to {_RATES[1]}")
     if not samples.size or samples.ndim not in (1, 2) or samples[0].size > _MOST_CHANNELS:
@@ -85,16 +97,37 @@ def mono_from_bytes(data: bytes, wanted_rate: int) -> np.ndarray:
         return mono(np.concatenate(blocks) if blocks else [], file.samplerate, wanted_rate)
 
 
+def stored_rate(rate: int, kind: str) -> int:
+    """The rate at which a file of `kind` holds audio of `rate`: the lowest that the format allows and loses nothing."""
+    allowed = _ALLOWED_RATES.get(kind, (rate,))
+    return next((each for each in allowed if each >= rate), allowed[-1])
+
+
 def compressed(samples: np.ndarray, rate: int, kind: str) -> bytes:
-    """A whole "mp3", "flac" or "opus" file."""
+    """A whole "flac", "mp3", "ogg" or "opus" file."""
+    return compress([samples], rate, kind)[0]
+
+
+def compress(pieces: Iterable[np.ndarray], rate: int, kind: str) -> tuple[bytes, int]:
+    """The same from pieces, which are not kept. Returns the number of samples in the pieces too."""
     import soundfile
+    import soxr
 
     container, subtype = _CONTAINERS[kind]
-    level, buffer = _OPUS_LEVEL if kind == "opus" else None, io.BytesIO()
-    with soundfile.SoundFile(buffer, "w", rate, 1, subtype, format=container, compression_level=level) as file:
-        for start in range(0, len(samples), _BLOCK_FRAMES):
-            file.write(np.clip(samples[start : start + _BLOCK_FRAMES], -1, 1))
-    return buffer.getvalue()
+    level = _OPUS_LEVEL if kind == "opus" else None
+    new_rate = stored_rate(rate, kind)
+    resampler = soxr.ResampleStream(rate, new_rate, 1) if new_rate != rate else None
+    buffer, count = io.BytesIO(), 0
+    with soundfile.SoundFile(buffer, "w", new_rate, 1, subtype, format=container, compression_level=level) as file:
+        for piece in pieces:
+            count += len(piece)
+            # In blocks, because libsndfile's Vorbis encoder overflows the stack on a long write.
+            for start in range(0, len(piece), _BLOCK_FRAMES):
+                block = np.ascontiguousarray(piece[start : start + _BLOCK_FRAMES], np.float32)
+                file.write(np.clip(resampler.resample_chunk(block) if resampler else block, -1, 1))
+        if resampler:
+            file.write(np.clip(resampler.resample_chunk(np.zeros(0, np.float32), last=True), -1, 1))
+    return buffer.getvalue(), count
 
 
 def wav_header(rate: int, size: int = _UNKNOWN_SIZE) -> bytes:

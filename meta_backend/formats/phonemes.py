@@ -1,9 +1,12 @@
-"""Text to phonemes, by the espeak-ng that comes with piper-tts. Both are GPL, and so an optional extra."""
+"""Text to phonemes, as piper-tts reads it. That package and its espeak-ng are GPL, and so an optional extra."""
 
 import functools
+import importlib
 import importlib.machinery
 import importlib.util
+import os
 import re
+import textwrap
 import threading
 import unicodedata
 from collections.abc import Iterator
@@ -11,15 +14,111 @@ from pathlib import Path
 from typing import Any
 
 from meta_backend.errors import InputError, MetaBackendError, ModelFileError
+from meta_backend.formats import text_breaks
+from meta_backend.formats.piper_voice import VoiceSettings
 
-# About a minute of speech. A voice attends to a whole sentence before its first sound.
-_MOST_PHONEMES = 1024
-_espeak_lock = threading.Lock()
+Phonemes = list[str]
+"""One sentence. Each item is a phoneme, a stress or punctuation mark, or a space."""
+
+# For each phoneme type that piper-tts has a phonemizer for: its class, and the extra of piper-tts that it needs.
+_PIPER_PHONEMIZERS = {
+    "hebrew": ("phonemize_hebrew", "HebrewPhonemizer", ""),
+    "japanese": ("phonemize_japanese", "JapanesePhonemizer", "[ja]"),
+    "thai": ("phonemize_thai", "ThaiPhonemizer", "[th]"),
+}
+_TYPES_WITHOUT_SENTENCES = ("text", "hebrew")
+_RAW_PHONEMES = re.compile(r"\[\[(.*?)\]\]")
+_LANGUAGE_SWITCH = re.compile(r"\(.*?\)")
+_MOST_ARABIC_CHARACTERS = 12_000  # that piper-tts adds vowel marks to at once
+# Neither espeak-ng nor the other phonemizers may be entered by two threads.
+_lock = threading.Lock()
+
+
+def check_text(text: str) -> None:
+    if not isinstance(text, str):
+        raise InputError("the text must be a str")
+    if not text.strip():
+        raise InputError("the text is empty; give something to say")
+    if bad := re.search("[\0\ud800-\udfff]", text):
+        raise InputError(f"the text is not valid Unicode at character {bad.start()}; save it as UTF-8")
+
+
+def phonemize(text: str, settings: VoiceSettings, must_split: bool = False) -> list[Phonemes]:
+    """The sentences of `text`. Some phoneme types take it all as one, as in Piper, unless `must_split` is set."""
+    kind = settings.phoneme_type
+    if must_split and kind in _TYPES_WITHOUT_SENTENCES:
+        return [sentence for part in text_breaks.split_sentences(text) for sentence in phonemize(part, settings)]
+    if kind == "text":
+        return [list(unicodedata.normalize("NFD", text))]
+    with _lock:
+        if kind == "espeak":
+            return _with_raw_phonemes(text, settings)
+        if kind in _PIPER_PHONEMIZERS:
+            return list(_piper_tool(*_PIPER_PHONEMIZERS[kind]).phonemize(text))
+    raise ModelFileError(
+        f"this voice has the phoneme_type {kind!r}, and text can be spoken only with espeak, text, "
+        f"{', '.join(_PIPER_PHONEMIZERS)}; make its phoneme ids with piper-tts, and give them to synthesize()"
+    )
+
+
+def _with_raw_phonemes(text: str, settings: VoiceSettings) -> list[Phonemes]:
+    """What stands in [[ ]] is phonemes already. It joins the sentences on both sides of it."""
+    first, *rest = _RAW_PHONEMES.split(text)
+    sentences, before = _espeak_sentences(first, settings), first
+    for raw, after in zip(rest[::2], rest[1::2], strict=True):
+        left = " " if before.endswith(" ") else ""
+        right = " " if after.startswith(" ") else ""
+        continuation, *others = _espeak_sentences(after, settings)
+        sentences[-1] += [*left, *raw.strip(), *right, *continuation]
+        sentences += others
+        before = after
+    return sentences
+
+
+def _espeak_sentences(text: str, settings: VoiceSettings) -> list[Phonemes]:
+    """There is always at least one, which may be empty."""
+    sentences = [""]
+    for phonemes, mark, ends_sentence in _espeak_clauses(text, settings.language):
+        # espeak-ng reports no mark for some, such as an ellipsis. Piper then runs two words together.
+        if phonemes and sentences[-1] and not sentences[-1].endswith(" "):
+            sentences[-1] += " "
+        sentences[-1] += _LANGUAGE_SWITCH.sub("", phonemes) + mark
+        if mark in (",", ":", ";"):
+            sentences[-1] += " "
+        if ends_sentence:
+            sentences.append("")
+    if len(sentences) > 1 and not sentences[-1]:
+        sentences.pop()
+    clusters = sorted(("".join(cluster) for cluster in settings.vowel_clusters or ()), key=len, reverse=True)
+    phoneme = re.compile("|".join([*map(re.escape, filter(None, clusters)), "."]), re.DOTALL)
+    return [phoneme.findall(unicodedata.normalize("NFD", sentence)) for sentence in sentences]
+
+
+def _espeak_clauses(text: str, language: str) -> Iterator[tuple[str, str, bool]]:
+    """For each clause: its phonemes, its closing mark, and whether it ends a sentence."""
+    espeak = _espeak()
+    try:
+        espeak.set_voice(language)
+    except RuntimeError:
+        raise ModelFileError(f"espeak-ng does not know the voice's language, {language!r}") from None
+    if language == "ar":
+        text = _with_vowel_marks(text)
+    *abbreviated, last = text_breaks.split_after_abbreviations(text, language)
+    for part in abbreviated:
+        *clauses, (phonemes, _, _) = espeak.get_phonemes(part)
+        yield from clauses
+        yield phonemes, "", False
+    yield from espeak.get_phonemes(last)
+
+
+def _with_vowel_marks(arabic: str) -> str:
+    parts = textwrap.wrap(arabic, _MOST_ARABIC_CHARACTERS, expand_tabs=False, replace_whitespace=False)
+    return " ".join(map(_piper_tool("tashkeel", "TashkeelDiacritizer", ""), parts))
 
 
 @functools.cache
 def _espeak() -> Any:
-    """Its extension module alone: importing the package would load onnxruntime."""
+    """Piper's extension module alone, because importing the package would load ONNX Runtime."""
     package = importlib.util.find_spec("piper")
     folders = list(package.submodule_search_locations or ()) if package else []
     if not (spec := importlib.machinery.PathFinder.find_spec("espeakbridge", folders)):
@@ -31,37 +130,15 @@ def _espeak() -> Any:
     return module
 
 
-def sentences(text: str, language: str) -> list[str]:
-    """Each as a string with a code point for each phoneme or punctuation mark. None is without a sound."""
-    if not isinstance(text, str) or not text.strip():
-        raise InputError(
-            "the text is empty; give something to say" if isinstance(text, str) else "the text must be a str"
-        )
-    if bad := re.search("[\0\ud800-\udfff]", text):
-        raise InputError(f"the text is not valid Unicode at character {bad.start()}; save it as UTF-8")
-    with _espeak_lock:
-        espeak = _espeak()
-        try:
-            espeak.set_voice(language)
-        except RuntimeError:
-            raise ModelFileError(f"espeak-ng does not know the voice's language, {language!r}") from None
-        clauses = espeak.get_phonemes(text)
-
-    found = [""]
-    for phonemes, mark, ends_sentence in clauses:
-        # Brackets name the language of a foreign word.
-        found[-1] += re.sub(r"\(.*?\)", "", phonemes) + mark + " " * (mark in (",", ":", ";"))
-        found += [""] * bool(ends_sentence)
-    pieces = [piece for each in found for piece in _bounded(unicodedata.normalize("NFD", each))]
-    if not (spoken := [piece for piece in pieces if any(map(str.isalpha, piece))]):
-        raise InputError(f"the text {text[:40]!r} has nothing that can be spoken; give words")
-    return spoken
-
-
-def _bounded(sentence: str) -> Iterator[str]:
-    while len(sentence) > _MOST_PHONEMES:
-        start = sentence[:_MOST_PHONEMES]
-        cut = start.rfind(", ", _MOST_PHONEMES // 2) + 1 or start.rfind(" ", 1) + 1 or _MOST_PHONEMES
-        yield sentence[:cut]
-        sentence = sentence[cut:].lstrip()
-    yield sentence
+@functools.cache
+def _piper_tool(module: str, name: str, extra: str) -> Any:
+    """An instance of one of piper-tts's classes."""
+    # The package loads ONNX Runtime, which would otherwise report to Microsoft.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    try:
+        return getattr(importlib.import_module(f"piper.{module}"), name)()
+    except ImportError as error:
+        raise MetaBackendError(
+            f'speaking text with this voice needs {error.name}; run `pip install "meta-backend[speech]" '
+            f'"piper-tts{extra}"`, or give phoneme ids'
+        ) from None

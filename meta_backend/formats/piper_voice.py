@@ -30,6 +30,9 @@ class VoiceSettings(pydantic.BaseModel):
     phoneme_type: str = "espeak"
     phoneme_id_map: dict[str, Annotated[list[NonNegativeInt], Field(min_length=1)]]
     speaker_id_map: dict[str, NonNegativeInt] = {}
+    default_speaker_id: NonNegativeInt = 0
+    vowel_clusters: list[list[str] | str] | None = None
+    """Runs of espeak-ng's phonemes that the voice takes as one, such as a diphthong."""
 
 
 @dataclass(frozen=True)
