@@ -56,6 +56,11 @@ class Checkpoint:
         found = self.settings.get("general.architecture", self.settings.get("model_type"))
         return None if found is None else str(found)
 
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the settings are a GGUF's metadata."""
+        return "general.architecture" in self.settings
+
     def within(self, prefix: str) -> "Checkpoint":
         return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors), used=set())
 
@@ -92,19 +97,6 @@ class Checkpoint:
             raise self._extra_scale(scales[0])
         # BF16 holds every FP8 number. A vector is decoded to F32 in any case.
         return ConvertedTensor(tensor, BF16 if len(shape) > 1 else F32, factor)
-
-    def refuse_unknown(self, layers: tuple[str, ...], known: Collection[str]) -> None:
-        """A tensor that is left over in a layer would change the result, if only we knew how."""
-        for name in self.names():
-            layer, _, kind = name.rpartition(".")
-            if kind in _WEIGHT_SCALES and f"{layer}.weight" not in self:
-                raise self._extra_scale(name)
-            harmless = kind in (*_WEIGHT_SCALES, *_IGNORED, "inv_freq")
-            if name.startswith(layers) and not harmless and self.prefix + name not in known:
-                raise ModelFileError(
-                    f"{self.source} has the unexpected tensor {self.prefix + name!r}; its architecture is not "
-                    "supported, or it holds an adapter that must be merged first"
-                )
 
     def refuse_unused(self, harmless: Collection[str] = ()) -> None:
         """Call this once a model has asked for all its weights. One that is left over might change the result.

@@ -10,6 +10,7 @@ from meta_backend.formats.folder import Folder
 from meta_backend.formats.safetensors_file import add_safetensors
 
 CONFIG, PIPELINE_INDEX = "config.json", "model_index.json"
+_ADAPTER = "adapter_config.json"
 _VARIANTS = ("", ".bf16", ".fp16")
 _NEVER_USED = ("decoder.", "lm_head.", "language_model.lm_head.", "visual.", "vision_tower.", "multi_modal_projector.")
 
@@ -31,6 +32,10 @@ def read_folder(folder: Folder, accept: Callable[[Checkpoint], object], headers_
     if (settings := folder.json(CONFIG)) is None:
         raise ModelFileError(f"{folder} has no {CONFIG}; give a Hugging Face model folder or the path of a model file")
     accept(checkpoint := Checkpoint(str(folder), settings, folder))
+    if folder.get(_ADAPTER):
+        raise ModelFileError(
+            f"{folder} has an adapter ({_ADAPTER}), which transformers would apply; merge it into the weights first"
+        )
 
     def add(name: str) -> bool:
         if header := headers_only and folder.remote_header(name):

@@ -78,6 +78,12 @@ def read_settings(
     return settings
 
 
+def key_of(kind: type[Settings], field: str, document: Mapping[str, Any]) -> str:
+    """What `document` calls a field of `kind`."""
+    paths = list(_paths(field, kind.model_fields[field]))
+    return ".".join(next((path for path in paths if path[0] in document), paths[0]))
+
+
 def bad_setting(source: object, key: str, reason: str) -> ModelFileError:
     return ModelFileError(f"{source} has the bad or unsupported setting {key!r}: {reason}")
 

@@ -3,17 +3,18 @@
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-import pydantic
 
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.converted_tensor import Weight
+from meta_backend.formats.settings import bad_setting, key_of
 from meta_backend.formats.tokenizer_source import Style
 from meta_backend.graph import ops
 from meta_backend.graph.tracing import Tensor
+from meta_backend.models.encoder_settings import E, EncoderSettings, read_encoder_settings, text_document
 
 Parts = Mapping[str, tuple[str, tuple[int | None, ...]]]
 """For our name of each tensor: the file's name, and its shape."""
@@ -35,21 +36,6 @@ class Naming(NamedTuple):
 def by_tool(names: Mapping[str, Sequence[str]]) -> list[dict[str, str]]:
     """From a table with a column for each tool, the `names` of each one's Naming."""
     return [dict(zip(names, column, strict=True)) for column in zip(*names.values(), strict=True)]
-
-
-class Settings(pydantic.BaseModel, validate_by_name=True):
-    """Read from the keys of config.json or a GGUF, and otherwise from what the shapes say."""
-
-    layers: pydantic.PositiveInt
-    width: pydantic.PositiveInt
-    eps: float
-
-
-S = TypeVar("S", bound=Settings)
-
-
-def keys(*names: str, **constraints: Any) -> Any:
-    return pydantic.Field(validation_alias=pydantic.AliasChoices(*names), **constraints)
 
 
 @dataclass
@@ -85,7 +71,7 @@ class Architecture:
     POOLS: ClassVar[bool] = False
     """It takes the input `pooled_rows`, and its last hidden state is the one before the final norm."""
 
-    settings: Settings
+    settings: EncoderSettings
     max_tokens: int | None = None
     horizon: int | None = None
     """From this distance on, all positions look alike."""
@@ -93,19 +79,35 @@ class Architecture:
     def __init__(self, checkpoint: Checkpoint, naming: Naming, layers: Sequence[int] | None = None) -> None:
         self.checkpoint, self.naming = checkpoint, naming
         self.weights: dict[str, Weight] = {}
+        self._measured: Mapping[str, Any] = {}
         self.configure()
-        total = self.settings.layers
+
+        total, stored = self.settings.layers, self.count_layers()
+        if stored > total:
+            raise self.bad_setting("layers", f"the file has more layers than the {total} it declares")
+        if layers is None and stored < total and not checkpoint.declared:
+            layers = [stored]  # a published model without its last layers
         self.depth = total
-        if layers is not None:
-            self.depth = max(self.resolve(layers))
+        """How many layers are loaded."""
+        self.default_layers = None if layers is None else self.resolve(layers)
+        """The hidden states to return when a call names none."""
+        self.depth = max(self.default_layers or [total])
+
         self._stem = self._require(self.stem_parts())
         self._layers = [self._require(self.layer_parts(index), in_layer=True) for index in range(self.depth)]
         self._head = self._require(self.head_parts()) if self.depth == total else {}
-        if self.count_layers() > total:
-            raise ModelFileError(f"{checkpoint.source} is mislabelled: it has more layers than the {total} it declares")
-        checkpoint.refuse_unknown(tuple(map(naming.layer.format, range(self.depth))), self.weights)
         self.token_table = self._stem["tokens"]
         self.vocabulary = self.weights[self.token_table].type.shape[0]
+
+    @classmethod
+    def contradiction(cls, checkpoint: Checkpoint, naming: Naming) -> str | None:
+        """A tensor which shows that the checkpoint is not of the `model_type` that it declares, if there is one."""
+        return None
+
+    def spare_tensors(self) -> list[str]:
+        """Patterns for the tensors of this architecture that no loaded layer depends on."""
+        later = [self.naming.layer.format(index) + "*" for index in self._stored_layers() if index >= self.depth]
+        return later + [name for name, _ in self.head_parts().values()]
 
     def configure(self) -> None:
         """Set `settings`."""
@@ -176,30 +178,42 @@ class Architecture:
         return f"{'' if layer is None else self.naming.layer.format(layer)}{self.naming.names[part]}.{kind}"
 
     def count_layers(self) -> int:
+        return 1 + max(self._stored_layers(), default=-1)
+
+    def _stored_layers(self) -> set[int]:
         start = self.naming.layer.partition("{")[0]
         found = {
             name.removeprefix(start).partition(".")[0] for name in self.checkpoint.names() if name.startswith(start)
         }
-        return 1 + max((int(number) for number in found if number.isdecimal() and len(number) < 9), default=-1)
+        return {int(number) for number in found if number.isdecimal() and len(number) < 9}
 
-    def parse(self, kind: type[S], **inferred: object) -> S:
-        found, declared = self.checkpoint.settings, self.checkpoint.declared
-        nested = found.get("text_config")
-        given = {
-            key.removeprefix(f"{declared}."): value
-            for key, value in (found | (nested if isinstance(nested, dict) else {})).items()
-            if value is not None
-        }
-        try:
-            return kind.model_validate(given | inferred)
-        except pydantic.ValidationError as error:
-            fault = error.errors()[0]
-            raise ModelFileError(
-                f"{self.checkpoint.source} has the bad or unsupported setting {fault['loc'][0]!r}: {fault['msg']}"
-            ) from None
+    def parse(self, kind: type[E], measured: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> E:
+        """Read the settings. Those that the file leaves out are `defaults`, or else `measured` on its tensors."""
+        self._measured = measured
+        return read_encoder_settings(kind, self.checkpoint, {**measured, **(defaults or {})})
+
+    def key(self, field: str) -> str:
+        """What the file calls one of `settings`."""
+        return key_of(type(self.settings), field, text_document(self.checkpoint))
+
+    def bad_setting(self, field: str, reason: str) -> ModelFileError:
+        return bad_setting(self.checkpoint.source, self.key(field), reason)
 
     def _require(self, parts: Parts, in_layer: bool = False) -> dict[str, str]:
         for part, (name, shape) in parts.items():
             is_matrix = in_layer and len(shape) == 2 and not part.endswith("table")
-            self.weights[self.checkpoint.prefix + name] = self.checkpoint.require(name, shape, is_matrix)
+            try:
+                self.weights[self.checkpoint.prefix + name] = self.checkpoint.require(name, shape, is_matrix)
+            except ModelFileError as error:
+                raise ModelFileError(f"{error}{self._unlike_the_tensors()}") from None
         return {part: self.checkpoint.prefix + name for part, (name, _) in parts.items()}
+
+    def _unlike_the_tensors(self) -> str:
+        """Sentences that name the settings which the tensors contradict."""
+        if not self.checkpoint.declared:
+            return ""
+        return "".join(
+            f". Its setting {self.key(field)!r} is {getattr(self.settings, field)!r}, but its tensors show {value!r}"
+            for field, value in self._measured.items()
+            if getattr(self.settings, field) != value
+        )

@@ -5,21 +5,12 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
-from meta_backend.errors import ModelFileError
+from meta_backend.formats.settings import keys
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
-from meta_backend.models.architecture import (
-    LAST,
-    Architecture,
-    Naming,
-    Packed,
-    Parts,
-    Settings,
-    Weights,
-    by_tool,
-    keys,
-    linear,
-)
+from meta_backend.models import published
+from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
+from meta_backend.models.encoder_settings import EncoderSettings
 
 # Our name: those of transformers and of OpenCLIP, whose fused and transposed tensors are taken apart first.
 _NAMES = {
@@ -36,10 +27,14 @@ _HF, _OPEN_CLIP = by_tool(_NAMES)
 _NESTED = {part: f"text_model.{n}" if part in ("tokens", "positions", "final_norm") else n for part, n in _HF.items()}
 _MARKER = r"(embeddings\.token_embedding\.|final_layer_norm\.bias)"
 _HEAD_DIM, _WIDEST_OF_OPENAI, _LEGACY_END_ID = 64, 768, 2
+_TRANSFORMERS_DEFAULTS = {"activation": "quick_gelu", "heads": 8, "end_id": 49407}
 _ACTIVATIONS = {"quick_gelu": ops.quick_gelu, "gelu": ops.gelu}
 
 
-class ClipSettings(Settings):
+class ClipSettings(EncoderSettings):
+    # The tensors show the first, and CLIP is causal whatever the second says.
+    HARMLESS = (*EncoderSettings.HARMLESS, "projection_dim", "is_decoder")
+
     layers: PositiveInt = keys("num_hidden_layers")
     width: PositiveInt = keys("hidden_size")
     hidden: PositiveInt = keys("intermediate_size")
@@ -47,6 +42,7 @@ class ClipSettings(Settings):
     eps: float = keys("layer_norm_eps", default=1e-5, ge=0)
     activation: Literal["quick_gelu", "gelu"] = keys("hidden_act")
     end_id: NonNegativeInt = keys("eos_token_id", default=_LEGACY_END_ID)
+    causal: Literal[True] = keys("is_causal", default=True)
 
 
 class Clip(Architecture):
@@ -70,17 +66,24 @@ class Clip(Architecture):
                     found.cut_rows(fused, shape, [self.name(part, index, kind) for part in "qkv"])
             if "text_projection" in found:
                 found.transpose("text_projection", "text_projection.weight")
-        # Without settings, only its width tells OpenAI's CLIP-L from OpenCLIP's larger ones.
-        activation = "quick_gelu" if found.declared or width <= _WIDEST_OF_OPENAI else "gelu"
-        sizes = {"layers": layers, "width": width, "hidden": hidden, "heads": width // _HEAD_DIM}
-        self.settings = s = self.parse(ClipSettings, activation=activation, **sizes)
+        if found.declared:
+            defaults = _TRANSFORMERS_DEFAULTS
+        else:
+            family = published.OPENAI_CLIP if width <= _WIDEST_OF_OPENAI else published.OPEN_CLIP
+            defaults = {"heads": width // _HEAD_DIM, **family.settings_for(found.source, (width, hidden))}
+        self.settings = s = self.parse(ClipSettings, {"layers": layers, "width": width, "hidden": hidden}, defaults)
         if s.width % s.heads:
-            raise ModelFileError(f"{found.source} is mislabelled: a width of {s.width} is not {s.heads} whole heads")
+            raise self.bad_setting("heads", f"a width of {s.width} is not {s.heads} whole heads")
         self.max_tokens = found.shape(self._positions, 2)[0]
+
+    def spare_tensors(self) -> list[str]:
+        # OpenCLIP stores its causal mask, and a projection that has been transposed since.
+        return [*super().spare_tensors(), "attn_mask", "text_projection"]
 
     @property
     def pad_id(self) -> int:
-        return self.vocabulary - 1 if self.settings.end_id == _LEGACY_END_ID else self.settings.end_id
+        last_id = self.vocabulary - 1
+        return last_id if self.settings.end_id == _LEGACY_END_ID else min(self.settings.end_id, last_id)
 
     def pooled_positions(self, ids: np.ndarray) -> np.ndarray:
         """Of the first end token. Old settings name a wrong one, and mean the largest id."""

@@ -15,7 +15,7 @@ from meta_backend.formats.derived_tensor import DerivedTensor
 from meta_backend.graph import head_ops, ops, signal_ops
 from meta_backend.graph.tracing import Tensor
 from meta_backend.models import rotary
-from meta_backend.models.architecture import keys
+from meta_backend.formats.settings import keys
 from meta_backend.models.signal_layers import Layer, Layers, Weights, in_turn, plain, residual
 
 _DILATIONS = (1, 3, 9)

@@ -3,14 +3,17 @@
 from typing import Literal
 
 import numpy as np
-import pydantic
 from pydantic import PositiveFloat
 
-from meta_backend.models.architecture import keys
+from meta_backend.formats.settings import Settings, keys
 
 
-class Rotation(pydantic.BaseModel, frozen=True, validate_by_name=True):
-    # For text alone, M-RoPE is the default kind.
+class Rotation(Settings, frozen=True):
+    """The `rope_parameters` of transformers."""
+
+    # Text has the same position on every axis of M-RoPE, which makes it the default kind.
+    HARMLESS = ("mrope_*", "interleaved")
+
     kind: Literal["default", "none", "mrope", "linear", "llama3"] = keys("rope_type", "type", default="default")
     rope_theta: PositiveFloat
     partial_rotary_factor: Literal[1] = 1

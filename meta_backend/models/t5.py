@@ -1,23 +1,16 @@
 """The encoder of T5 1.0 (ReLU), T5 1.1 (gated GELU) and UMT5 (a bias table in every layer)."""
 
+from typing import Literal
+
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from meta_backend.errors import ModelFileError
+from meta_backend.formats.settings import keys
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
-from meta_backend.models.architecture import (
-    LAST,
-    Architecture,
-    Naming,
-    Packed,
-    Parts,
-    Settings,
-    Weights,
-    by_tool,
-    keys,
-    linear,
-)
+from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
+from meta_backend.models.encoder_settings import EncoderSettings
 
 # Our name: those of transformers, llama.cpp and Wan.
 _NAMES = {
@@ -33,20 +26,31 @@ _NAMES = {
     "final_norm": ("encoder.final_layer_norm", "enc.output_norm", "norm"),
 }
 _HF, _LLAMA_CPP, _WAN = by_tool(_NAMES)
+# For each `feed_forward_proj`, the values of `dense_act_fn` that agree with it.
+_ACTIVATIONS = {"relu": ("relu",), "gated-gelu": ("gelu_new", "gelu_pytorch_tanh")}
 
 
-class T5Settings(Settings):
-    layers: PositiveInt = keys("num_layers", "block_count")
-    width: PositiveInt = keys("d_model", "embedding_length")
+class T5Settings(EncoderSettings):
+    # llama.cpp writes the same epsilon twice.
+    HARMLESS = (*EncoderSettings.HARMLESS, "attention.layer_norm_epsilon", "scalable_attention")
+
+    # transformers also answers to the names that most of its models use, and prefers them.
+    layers: PositiveInt = keys("num_hidden_layers", "num_layers", "block_count")
+    width: PositiveInt = keys("hidden_size", "d_model", "embedding_length")
     hidden: PositiveInt = keys("d_ff", "feed_forward_length")
-    heads: PositiveInt = keys("num_heads", "attention.head_count")
-    head_dim: PositiveInt = keys("d_kv", "attention.key_length")
+    heads: PositiveInt = keys("num_attention_heads", "num_heads", "attention.head_count")
+    kv_heads: PositiveInt | None = keys("attention.head_count_kv", default=None)
+    head_dim: PositiveInt = keys("head_dim", "d_kv", "attention.key_length")
+    value_dim: PositiveInt | None = keys("attention.value_length", default=None)
     eps: float = keys("layer_norm_epsilon", "attention.layer_norm_rms_epsilon", default=1e-6, ge=0)
     buckets: int = keys("relative_attention_num_buckets", "attention.relative_buckets_count", ge=4)
     max_distance: PositiveInt = keys("relative_attention_max_distance", default=128)
-    pad_id: NonNegativeInt = keys("pad_token_id", "tokenizer.ggml.padding_token_id", default=0)
+    pad_id: NonNegativeInt = keys("pad_token_id", default=0)
     projection: str = keys("feed_forward_proj")
     dense_act_fn: str | None = None
+    is_gated_act: bool | None = None
+    is_decoder: Literal[False] = False
+    causal: Literal[False] = keys("is_causal", "attention.causal", default=False)
 
 
 class T5(Architecture):
@@ -64,17 +68,11 @@ class T5(Architecture):
         is_plain = self.name("wi", 0) in self.checkpoint and self.name("gate", 0) not in self.checkpoint
         sizes = {"width": width, "hidden": hidden, "heads": heads, "head_dim": shape(self.name("q", 0), 2)[0] // heads}
         projection = "relu" if is_plain else "gated-gelu"
-        self.settings = s = self.parse(
-            T5Settings, layers=self.count_layers(), buckets=buckets, projection=projection, **sizes
-        )
-        activation = {"relu": "relu", "gated-gelu": "gelu_new"}.get(s.projection)
-        if activation is None or s.dense_act_fn not in (None, activation):
-            raise ModelFileError(
-                f"{self.checkpoint.source} has the unsupported activation {s.dense_act_fn or s.projection!r}; "
-                "supported: relu, gated-gelu"
-            )
+        measured = sizes | {"layers": self.count_layers(), "buckets": buckets, "projection": projection}
+        self.settings = s = self.parse(T5Settings, measured)
+        self._check_settings()
         self._bias_per_layer = self.checkpoint.declared == "umt5" or self.name("bias_table", 1) in self.checkpoint
-        self.checkpoint.require(self.name("bias_table", 0), (s.buckets, s.heads))  # before its size is relied on
+        self._require({"bias_table": (self.name("bias_table", 0), (s.buckets, s.heads))})  # its size is relied on below
 
         # Each side has half the buckets: one for each short distance, then logarithmically wider ones.
         exact = s.buckets // 4
@@ -82,6 +80,27 @@ class T5(Architecture):
         wide = np.ceil(exact * (s.max_distance / exact) ** growth - 1e-9)
         self._bucket_starts = np.concatenate([np.arange(exact), wide])
         self.horizon = int(self._bucket_starts[-1])
+
+    def _check_settings(self) -> None:
+        s = self.settings
+        if s.projection not in _ACTIVATIONS:
+            raise self._unsupported_activation("projection", s.dense_act_fn or s.projection)
+        if s.dense_act_fn not in (None, *_ACTIVATIONS[s.projection]):
+            raise self._unsupported_activation("dense_act_fn", s.dense_act_fn)
+        if s.is_gated_act not in (None, s.projection != "relu"):
+            raise self.bad_setting("is_gated_act", f"it contradicts the activation {s.projection!r}")
+        if s.kv_heads not in (None, s.heads):
+            raise self.bad_setting("kv_heads", f"T5 has a key head for each of its {s.heads} heads")
+        if s.value_dim not in (None, s.head_dim):
+            raise self.bad_setting("value_dim", f"values must be as wide as keys, which are {s.head_dim} wide")
+        if s.max_distance <= s.buckets // 4:
+            raise self.bad_setting("max_distance", f"it must be over a quarter of the {s.buckets} buckets")
+
+    def _unsupported_activation(self, field: str, name: str | None) -> ModelFileError:
+        return self.bad_setting(field, f"unsupported activation {name!r}; supported: {', '.join(_ACTIVATIONS)}")
+
+    def spare_tensors(self) -> list[str]:
+        return [*super().spare_tensors(), self.name("tokens")]  # a file may hold the token table twice
 
     @property
     def pad_id(self) -> int:

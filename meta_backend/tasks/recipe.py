@@ -39,7 +39,7 @@ class EncoderRecipe:
         if not isinstance(source, Checkpoint):
             source = open_checkpoint(source, component, check_declared)
         self.architecture = architecture = recognise(source, component, layers)
-        self.layers = None if layers is None else architecture.resolve(layers)
+        self.layers = architecture.default_layers
         self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)
         self.typical_tokens = min(_TYPICAL_TOKENS, architecture.max_tokens or _TYPICAL_TOKENS)
         """The work that placements are fixed for at load."""
