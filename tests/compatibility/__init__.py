@@ -1,0 +1,1 @@
+"""Programs and files of release 0.1.0. See README.md before you change anything here."""
