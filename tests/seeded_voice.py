@@ -64,5 +64,6 @@ def seeded_voice():
             for unit, dilation in enumerate(dilations):
                 conv(f"dec.resblocks.{3 * i + block}.convs.{unit}", channels, channels, taps, dilation)
     conv("dec.conv_post", 1, 32, 7, gain=0.3)
+    del tensors["dec.conv_post.bias"]
     settings = VoiceSettings.model_validate({"audio": {"sample_rate": 22050}, "phoneme_id_map": {}})
     return VoiceFile(Checkpoint("seeded", tensors=tensors), steps, settings)

@@ -4,10 +4,28 @@ import dataclasses
 import re
 
 from meta_backend.formats.checkpoint import Checkpoint
+from meta_backend.models.codec_settings import CPP_ARCHITECTURE
 
-_MODEL_TYPES = ("qwen3_tts_tokenizer_12hz", "qwen3-tts-tokenizer", "qwen3-tts-decoder-12hz")
+_MODEL_TYPES = ("qwen3_tts_tokenizer_12hz", CPP_ARCHITECTURE, "qwen3-tts-decoder-12hz")
 
-# From the names of qwen3-tts.cpp. Each applies to the result of those before.
+UNUSED_TENSORS = (
+    # The projections that each quantizer needs only in the other direction.
+    "decoder.quantizer.rvq_*.input_proj.weight",
+    "encoder.quantizer.*_quantizer.output_proj.weight",
+    # The encoder's codebooks past those that the decoder has, and a flag from training.
+    "encoder.quantizer.acoustic_*.codebook.embed_sum",
+    "encoder.quantizer.acoustic_*.codebook.cluster_usage",
+    "encoder.quantizer.*.initialized",
+    # The encoder is a Mimi, whose own decoder the codec replaces.
+    "encoder.decoder.*",
+    "encoder.decoder_transformer.*",
+    "encoder.upsample.*",
+)
+
+_RESIDUAL_UNIT = re.compile(r"^(tok_dec\.dec\.\d+\.res\.)(\d+)")
+_FIRST_UNIT = 2  # in the checkpoint, where an activation and a convolution come before the units
+
+# From the names of qwen3-tts.cpp and qwentts.cpp. Each applies to the result of those before.
 _RENAMES = (
     (r"^tok_dec\.vq_(first|rest)\.(\d+)\.codebook", r"decoder.quantizer.rvq_\1.vq.layers.\2._codebook.embedding_sum"),
     (r"^tok_dec\.vq_(first|rest)\.(\w+_proj)", r"decoder.quantizer.rvq_\1.\2"),
@@ -51,20 +69,27 @@ def is_codec(checkpoint: Checkpoint) -> bool:
     return checkpoint.declared in _MODEL_TYPES
 
 
+def is_from_qwentts_cpp(checkpoint: Checkpoint) -> bool:
+    """Its converter counts residual units from 0. That of qwen3-tts.cpp keeps the checkpoint's numbers."""
+    return any(name.startswith("tok_dec.dec.1.res.0.") for name in checkpoint.tensors)
+
+
 def with_standard_names(checkpoint: Checkpoint) -> Checkpoint:
     """A file of the decoder alone may leave out the `decoder.` that its names start with."""
     is_bare = any(name.startswith("pre_transformer.") for name in checkpoint.tensors)
+    shift = _FIRST_UNIT if is_from_qwentts_cpp(checkpoint) else 0
 
     def rename(name: str) -> str:
         if not name.startswith("tok_"):
             return f"decoder.{name}" if is_bare else name
+        name = _RESIDUAL_UNIT.sub(lambda unit: f"{unit[1]}{int(unit[2]) + shift}", name)
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         return name
 
     tensors = {rename(name): tensor for name, tensor in checkpoint.tensors.items()}
     unsupported = {rename(name): kind for name, kind in checkpoint.unsupported.items()}
-    return dataclasses.replace(checkpoint, tensors=tensors, unsupported=unsupported)
+    return dataclasses.replace(checkpoint, tensors=tensors, unsupported=unsupported, used=set())
 
 
 def unknown_names(checkpoint: Checkpoint) -> list[str]:

@@ -1,44 +1,31 @@
 """The Qwen3-TTS 12 Hz codec. Each direction is two graphs: the transformer looks much further back than the rest."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import pydantic
-from pydantic import PositiveFloat, PositiveInt
 
-from meta_backend.errors import ModelFileError
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.derived_tensor import DerivedTensor
+from meta_backend.formats.settings import bad_setting
 from meta_backend.graph import head_ops, ops, signal_ops
 from meta_backend.graph.tracing import Tensor
 from meta_backend.models import rotary
-from meta_backend.formats.settings import keys
+from meta_backend.models.codec_settings import (
+    CPP_ARCHITECTURE,
+    SAMPLE_RATE,
+    CodecDecoderSettings,
+    CodecEncoderSettings,
+    TransformerSettings,
+    check_sizes,
+)
 from meta_backend.models.signal_layers import Layer, Layers, Weights, in_turn, plain, residual
 
 _DILATIONS = (1, 3, 9)
-
-
-class TransformerSettings(pydantic.BaseModel):
-    head_dim: PositiveInt = 64
-    theta: PositiveFloat = keys("rope_theta", default=1e4)
-    eps: float = keys("rms_norm_eps", "norm_eps", default=1e-5, ge=0)
-    window: PositiveInt = keys("sliding_window")
-    books: PositiveInt = keys("num_quantizers", default=16)
-
-
-def _settings(checkpoint: Checkpoint, part: str, window: int) -> TransformerSettings:
-    nested = checkpoint.settings.get(f"{part}_config", checkpoint.settings if part == "decoder" else {})
-    given = {
-        key.removeprefix(f"{checkpoint.declared}."): value for key, value in dict(nested).items() if value is not None
-    }
-    try:
-        return TransformerSettings.model_validate({"sliding_window": window} | given)
-    except pydantic.ValidationError as error:
-        fault = error.errors()[0]
-        raise ModelFileError(f"{checkpoint.source} has the bad setting {fault['loc'][0]!r}: {fault['msg']}") from None
+_USUAL_HEAD_DIM = 64
 
 
 def _averaged(sums: np.ndarray, usage: np.ndarray | None = None) -> np.ndarray:
@@ -46,25 +33,42 @@ def _averaged(sums: np.ndarray, usage: np.ndarray | None = None) -> np.ndarray:
 
 
 def _codebook(checkpoint: Checkpoint, name: str, shape: tuple[int, ...]) -> DerivedTensor:
-    """qwen3-tts.cpp has divided it by its usage already."""
+    """A checkpoint holds sums of vectors, and how often each was used. The C++ ports store the quotients."""
     usage = f"{name.rpartition('.')[0]}.cluster_usage"
-    divisors = [] if checkpoint.declared == "qwen3-tts-tokenizer" else [checkpoint.require(usage, shape[:1])]
+    divisors = [] if checkpoint.declared == CPP_ARCHITECTURE else [checkpoint.require(usage, shape[:1])]
     return DerivedTensor(shape, _averaged, (checkpoint.require(name, shape), *divisors))
+
+
+def _head_dim(settings: TransformerSettings, source: str, inner: int) -> int:
+    """The width of a head, for attention whose heads are `inner` wide together."""
+    heads = settings.num_attention_heads
+    head_dim = settings.head_dim or (inner // heads if heads else _USUAL_HEAD_DIM)
+    if not head_dim or inner % head_dim or head_dim % 2 or heads not in (None, inner // head_dim):
+        raise bad_setting(
+            source, "head_dim or num_attention_heads", f"head_dim must be even, and their product must be {inner}"
+        )
+    return head_dim
 
 
 def _transformer(
     layers: Layers,
     name: str,
     width: int,
-    s: TransformerSettings,
+    settings: TransformerSettings,
+    source: str,
     norm: Callable[[str], Layer],
     mlp: Callable[[str], Layer],
 ) -> Layer:
     inner = layers.outputs_of(f"{name}.0.self_attn.q_proj")
-    if inner % s.head_dim or s.head_dim % 2:
-        raise ModelFileError(f"{layers.checkpoint.source} is mislabelled: {name} has no heads of {s.head_dim}")
-    speeds, blocks = rotary.Rotation(rope_theta=s.theta).frequencies(s.head_dim), []
-    for block in (f"{name}.{index}" for index in range(layers.count(f"{name}.{{}}.input_layernorm.weight"))):
+    head_dim = _head_dim(settings, source, inner)
+    heads = inner // head_dim
+    depth = layers.count(f"{name}.{{}}.input_layernorm.weight")
+    check_sizes(settings, source, hidden_size=width, num_hidden_layers=depth, num_key_value_heads=heads)
+    if (window := settings.sliding_window) is None:
+        raise bad_setting(source, "sliding_window", "attention must have a limit")
+    speeds = rotary.Rotation(rope_theta=settings.rope_theta).frequencies(head_dim)
+    blocks = []
+    for block in (f"{name}.{index}" for index in range(depth)):
         projections = [layers.conv(f"{block}.self_attn.{part}_proj", width, inner, biased=False) for part in "qkv"]
         output = layers.conv(f"{block}.self_attn.o_proj", inner, width, biased=False)
         after = in_turn(output, layers.scale(f"{block}.self_attn_layer_scale.scale", width))
@@ -75,8 +79,8 @@ def _transformer(
     def run(w: Weights, x: Tensor) -> Tensor:
         length = x.shape[0]
         turns, mask = ops.constant(rotary.turns(np.arange(length), speeds), x), ops.constant(np.zeros(length), x)
-        bias = head_ops.causal_bias(x, [length], inner // s.head_dim, s.window)
-        options: dict[str, Any] = {"lengths": [length], "scale": s.head_dim**-0.5, "causal": True, "window": s.window}
+        bias = head_ops.causal_bias(x, [length], heads, window)
+        options: dict[str, Any] = {"lengths": [length], "scale": head_dim**-0.5, "causal": True, "window": window}
         for before, projections, after, rest in blocks:
             h = before(w, x)
             q, k, v = (projection(w, h) for projection in projections)
@@ -92,16 +96,15 @@ def _transformer(
 class CodecDecoder:
     """`latent` takes the codes of each book as an input of its own, and `sound` gives `hop` samples for each frame."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: CodecDecoderSettings) -> None:
         self._layers = layers = Layers(checkpoint)
-        s, groups = (
-            _settings(checkpoint, "decoder", window=72),
-            ("decoder.quantizer.rvq_first", "decoder.quantizer.rvq_rest"),
-        )
+        source = f"the decoder of {checkpoint.source}"
+        groups = ("decoder.quantizer.rvq_first", "decoder.quantizer.rvq_rest")
         book = "{}.vq.layers.{}._codebook.embedding_sum"
-        self.books, (self.book_size, book_width) = s.books, checkpoint.shape(book.format(groups[0], 0), 2)
+        self.book_size, book_width = checkpoint.shape(book.format(groups[0], 0), 2)
+        self.books = 1 + layers.count(book.format(groups[1], "{}"))
         self._groups = []
-        for group, count in zip(groups, (1, s.books - 1), strict=True):
+        for group, count in zip(groups, (1, self.books - 1), strict=True):
             names = []
             for index in range(count):
                 names.append(book.format(group, index))
@@ -110,25 +113,41 @@ class CodecDecoder:
 
         name, self.width = "decoder.pre_transformer", layers.outputs_of("decoder.pre_conv.conv")
         hidden = layers.outputs_of(f"{name}.input_proj")
-        norm = functools.partial(layers.rms_norm, channels=hidden, eps=s.eps)
+        norm = functools.partial(layers.rms_norm, channels=hidden, eps=settings.eps)
+        mlp = functools.partial(self._gated, width=hidden)
         self._transform = in_turn(
             layers.conv("decoder.pre_conv.conv", layers.outputs_of(f"{groups[0]}.output_proj"), causal=True),
             layers.conv(f"{name}.input_proj", self.width),
-            _transformer(layers, f"{name}.layers", hidden, s, norm, functools.partial(self._gated, width=hidden)),
+            _transformer(layers, f"{name}.layers", hidden, settings, source, norm, mlp),
             norm(f"{name}.norm"),
             layers.conv(f"{name}.output_proj", hidden, self.width),
         )
 
-        self.hop, channels = 1, layers.outputs_of("decoder.decoder.0.conv")
+        self._rates: list[int] = []
+        channels = layers.outputs_of("decoder.decoder.0.conv")
         stages = [
             self._widening(f"decoder.upsample.{i}") for i in range(layers.count("decoder.upsample.{}.0.conv.weight"))
         ]
+        widenings = len(stages)
         stages.append(layers.conv("decoder.decoder.0.conv", self.width, causal=True))
         count = layers.count("decoder.decoder.{}.block.0.alpha", first=1)
         stages += [self._block(f"decoder.decoder.{1 + index}.block", channels >> index) for index in range(count)]
         stages.append(layers.snake(f"decoder.decoder.{count + 1}", channels >> count))
         stages.append(layers.conv(f"decoder.decoder.{count + 2}.conv", channels >> count, 1, causal=True))
         self._sound, self.weights = in_turn(*stages), layers.weights
+        self.hop = math.prod(self._rates)
+        check_sizes(
+            settings,
+            source,
+            codebook_dim=2 * book_width,
+            codebook_size=self.book_size,
+            decoder_dim=channels,
+            intermediate_size=layers.outputs_of(f"{name}.layers.0.mlp.gate_proj"),
+            latent_dim=self.width,
+            num_quantizers=self.books,
+            upsample_rates=self._rates[widenings:],
+            upsampling_ratios=self._rates[:widenings],
+        )
 
     def latent(self, w: Weights, **books: Tensor) -> Tensor:
         codes, sums = iter(books.values()), []
@@ -148,7 +167,7 @@ class CodecDecoder:
 
     def _upsampling(self, name: str, channels: int, out: int, taps: int) -> Layer:
         rate = self._layers.checkpoint.shape(f"{name}.weight", 3)[2] // taps
-        self.hop *= rate
+        self._rates.append(rate)
         return self._layers.transposed(name, channels, out, rate, causal=True)
 
     def _widening(self, name: str) -> Layer:
@@ -182,11 +201,13 @@ class CodecDecoder:
 class CodecEncoder:
     """Mimi's front half. `features` has a row for each `hop` samples, and `points` for each `stride` of those."""
 
-    def __init__(self, checkpoint: Checkpoint, books: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: CodecEncoderSettings, books: int) -> None:
         self._layers = layers = Layers(checkpoint)
-        name, s, elu = "encoder.encoder.layers", _settings(checkpoint, "encoder", window=250), plain(signal_ops.elu)
-        channels, count = layers.outputs_of(f"{name}.0.conv"), layers.count(f"{name}.{{}}.block.1.conv.weight", 1, 3)
-        self.hop, stages = 1, [layers.conv(f"{name}.0.conv", 1, causal=True)]
+        source = f"the encoder of {checkpoint.source}"
+        name, elu = "encoder.encoder.layers", plain(signal_ops.elu)
+        channels = filters = layers.outputs_of(f"{name}.0.conv")
+        count = layers.count(f"{name}.{{}}.block.1.conv.weight", 1, 3)
+        strides, stages = [], [layers.conv(f"{name}.0.conv", 1, causal=True)]
         for index in range(1, 3 * count, 3):
             first, second = (f"{name}.{index}.block.{place}.conv" for place in (1, 3))
             narrow = layers.conv(first, channels, causal=True)
@@ -196,14 +217,26 @@ class CodecEncoder:
                 elu,
                 down,
             ]
-            self.hop, channels = self.hop * stride, 2 * channels
+            strides.append(stride)
+            channels *= 2
+        self.hop = math.prod(strides)
         self.width = width = layers.outputs_of(f"{name}.{3 * count + 2}.conv")
         self._features = in_turn(*stages, elu, layers.conv(f"{name}.{3 * count + 2}.conv", channels, causal=True))
+        check_sizes(
+            settings,
+            source,
+            compress=filters // layers.outputs_of(f"{name}.1.block.1.conv"),
+            kernel_size=checkpoint.shape(f"{name}.0.conv.weight", 3)[2],
+            last_kernel_size=checkpoint.shape(f"{name}.{3 * count + 2}.conv.weight", 3)[2],
+            num_filters=filters,
+            residual_kernel_size=checkpoint.shape(f"{name}.1.block.1.conv.weight", 3)[2],
+            upsampling_ratios=strides[::-1],
+        )
 
-        norm = functools.partial(layers.layer_norm, channels=width, eps=s.eps)
+        norm = functools.partial(layers.layer_norm, channels=width, eps=settings.eps)
         down, self.stride = layers.strided("encoder.downsample.conv", width, width, biased=False, repeat_edges=True)
         self._points = in_turn(
-            _transformer(layers, "encoder.encoder_transformer.layers", width, s, norm, self._mlp), down
+            _transformer(layers, "encoder.encoder_transformer.layers", width, settings, source, norm, self._mlp), down
         )
         self._projections, self._books = [], []
         for group, size in (("semantic", 1), ("acoustic", books - 1)):
@@ -217,6 +250,18 @@ class CodecEncoder:
                 [_codebook(checkpoint, f"{name}.layers.{i}.codebook.embed_sum", shape) for i in range(size)]
             )
         self.weights = layers.weights
+        check_sizes(
+            settings,
+            source,
+            codebook_dim=shape[1],
+            codebook_size=shape[0],
+            frame_rate=SAMPLE_RATE / (self.hop * self.stride),
+            intermediate_size=layers.outputs_of("encoder.encoder_transformer.layers.0.mlp.fc1"),
+            valid_quantizers=books,
+            vector_quantization_hidden_dimension=shape[1],
+        )
+        if (settings.num_quantizers or books) < books:
+            raise bad_setting(source, "num_quantizers", f"the decoder needs {books} codebooks")
 
     def features(self, w: Weights, audio: Tensor) -> Tensor:
         return self._features(w, audio)

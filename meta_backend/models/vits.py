@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.piper_voice import PHONEME_TABLE, VoiceFile
+from meta_backend.formats.piper_onnx import PHONEME_TABLE
+from meta_backend.formats.piper_voice import VoiceFile
 from meta_backend.graph import head_ops, ops, signal_ops
 from meta_backend.graph.tracing import Tensor
 from meta_backend.models.signal_layers import Layer, Layers, Weights, in_turn, plain, residual

@@ -44,9 +44,9 @@ class Voice(ModelHandle):
     Audio is one channel of float32 samples at `sample_rate`, within -1 and 1. Unlike Piper's, it is not normalised.
 
     Example:
-        with mb.Mesh("2xcpu") as mesh:
-            voice = mb.load("en_US-john-medium", mesh)
-            soundfile.write("fox.wav", voice.speak("A red fox in snow."), voice.sample_rate)
+        >>> with mb.Mesh("2xcpu") as mesh:
+        ...     voice = mb.load("en_US-john-medium", mesh)
+        ...     soundfile.write("fox.wav", voice.speak("A red fox in snow."), voice.sample_rate)
     """
 
     def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
@@ -106,7 +106,7 @@ class Voice(ModelHandle):
             MetaBackendError: The `speech` extra is not installed.
 
         Example:
-            audio = voice.speak("Hello there. How are you?", sentence_pause=0.3, seed=1)
+            >>> audio = voice.speak("Hello there. How are you?", sentence_pause=0.3, seed=1)
         """
         sentences = self._recipe.sentences(text, sentence_pause, line_pause)
         return np.concatenate(list(self._say(sentences, speed, speaker, seed)))
@@ -129,8 +129,8 @@ class Voice(ModelHandle):
             Pieces of shape [time], the first about half a second long. Joined, they are what `speak` returns.
 
         Example:
-            for piece in voice.stream(story, line_pause=0.6):
-                player.write(piece)
+            >>> for piece in voice.stream(story, line_pause=0.6):
+            ...     player.write(piece)
         """
         return self._stream(self._recipe.sentences(text, sentence_pause, line_pause), speed, speaker, seed)
 
@@ -159,7 +159,7 @@ class Voice(ModelHandle):
             InputError: An id is not one of the voice's, or an argument is out of range.
 
         Example:
-            audio = voice.synthesize([1, 0, 20, 0, 59, 0, 2], noise_scale=0, noise_w=0)
+            >>> audio = voice.synthesize([1, 0, 20, 0, 59, 0, 2], noise_scale=0, noise_w=0)
         """
         sentence = Sentence(self._recipe.checked(phoneme_ids))
         return np.concatenate(list(self._say([sentence], speed, speaker, seed, noise_scale, noise_w)))

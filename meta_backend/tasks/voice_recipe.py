@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.formats import phonemes, text_breaks
 from meta_backend.formats.piper_voice import VoiceFile
+from meta_backend.formats.settings import bad_setting
 from meta_backend.graph.arrays import as_numpy
 from meta_backend.graph.dtypes import F32, I32, TensorType
 from meta_backend.graph.ops import check_ids
@@ -42,6 +43,17 @@ class VoiceRecipe:
         self.settings, self.model, self.folder = file.settings, Vits(file), file.checkpoint.folder
         self.source = file.checkpoint.source
         self.weights, self._speakers = self.model.weights, functools.lru_cache(16)(self.model.speaker_vectors)
+        self._check_speakers()
+        self._speakers(0)  # which asks for the last of the tensors
+        file.checkpoint.refuse_unused()
+
+    def _check_speakers(self) -> None:
+        """Piper cannot run a voice whose config disagrees with its weights in these ways. It may be another's."""
+        count, declared = self.model.speakers, self.settings.num_speakers
+        if declared is not None and (declared > 1) != (count > 1):
+            raise bad_setting(f"{self.source}.json", "num_speakers", f"it is {declared}, but the weights have {count}")
+        if count > 1 and self.settings.default_speaker_id >= count:
+            raise bad_setting(f"{self.source}.json", "default_speaker_id", f"the speakers are 0 to {count - 1}")
 
     def conditions(self, speaker: int) -> list[dict[str, np.ndarray]]:
         """The speaker's inputs to `describe`, to `flow` and to `sound`."""
