@@ -15,7 +15,8 @@ import soundfile
 import yaml
 from doc_examples import run_with_stand_ins
 from seeded_models import reference
-from servers import QUIET_RAY, Program, fetch, loopback_only, serve, status_of
+from servers import QUIET_RAY, Program, fetch, serve, status_of
+from service_callers import private_network, try_examples
 from support import ROOT, eventually, relative_error, run_python, transformers_encoder, transformers_states
 from test_diffusers import assert_same, embeddings, flux
 from test_piper import voice_path
@@ -49,11 +50,7 @@ def cluster(small, tmp_path_factory):
     # A driver needs these to join a Ray that is on loopback.
     settings = {"RAY_AUTH_TOKEN": secrets.token_hex(32), "RAY_AUTH_MODE": "token"}
     settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "META_BACKEND_API_KEY": ""}
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(loopback_only())
-        except PermissionError as error:
-            pytest.skip(f"needs root: {error}")
+    with private_network(), contextlib.ExitStack() as stack:
         address = stack.enter_context(Program("-c", QUIET_RAY, **settings)).says(r"Ray is at (\S+)")
         command = (Path(sys.executable).with_name("serve"), "run", folder / "serve.yaml", "--address", address)
         running = stack.enter_context(Program(*command, **settings))
@@ -96,6 +93,13 @@ def test_speech_under_a_prefix(cluster):
     assert rate == 22050
     assert samples.std() > 0.01
     assert relative_error(samples, mb.connect(f"{URL}/tts").speak("A red fox.", seed=1)) < 1e-3
+
+
+def test_the_examples_work_with_two_encoders_and_under_a_prefix(cluster):
+    encoders, voices = try_examples(URL, {}, {}), try_examples(f"{URL}/tts", {}, {})
+    assert {*encoders.values(), *voices.values()} == {200}
+    assert {("/v1/encode", "t5-xxl"), ("/v1/embeddings", "clip-l")} <= encoders.keys()
+    assert ("/v1/audio/speech", "tts-1") in voices
 
 
 def test_without_a_key_only_programs_on_this_host_get_in(cluster):

@@ -157,14 +157,23 @@ class RemoteVoice(_Remote):
         return dict(self._card.speakers)
 
     def speak(
-        self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
+        self,
+        text: str,
+        *,
+        speed: float = 1.0,
+        speaker: int | str | None = None,
+        seed: int | None = None,
+        sentence_pause: float = 0.0,
+        line_pause: float | None = None,
     ) -> np.ndarray:
         """Turn `text` into speech.
 
         Args:
             speed: How fast it is spoken, from 0.1 to 10.
-            speaker: A name or a number from `speakers`. The default is the first.
+            speaker: A name or a number from `speakers`. The default is the voice's own.
             seed: One seed always gives the same audio.
+            sentence_pause: Seconds of silence between sentences, from 0 to 10.
+            line_pause: Seconds of silence between paragraphs, headings and list items, from 0 to 10.
 
         Returns:
             float32 samples at `sample_rate`.
@@ -172,13 +181,24 @@ class RemoteVoice(_Remote):
         Example:
             >>> soundfile.write("fox.wav", voice.speak("A red fox."), voice.sample_rate)
         """
-        return np.concatenate(list(self.stream(text, speed=speed, speaker=speaker, seed=seed)))
+        pieces = self.stream(
+            text, speed=speed, speaker=speaker, seed=seed, sentence_pause=sentence_pause, line_pause=line_pause
+        )
+        return np.concatenate(list(pieces))
 
     def stream(
-        self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
+        self,
+        text: str,
+        *,
+        speed: float = 1.0,
+        speaker: int | str | None = None,
+        seed: int | None = None,
+        sentence_pause: float = 0.0,
+        line_pause: float | None = None,
     ) -> Iterator[np.ndarray]:
         """The audio of `speak`, in pieces as they are made. Dropping the iterator ends the server's work."""
-        return self._samples("/v1/audio/speech", input=text, speed=speed, voice=speaker, seed=seed)
+        pauses = {"sentence_pause": sentence_pause, "line_pause": line_pause}
+        return self._samples("/v1/audio/speech", input=text, speed=speed, voice=speaker, seed=seed, **pauses)
 
 
 class RemoteCodec(_Remote):
@@ -277,7 +297,14 @@ if TYPE_CHECKING:
 
         @overload  # type: ignore[override]
         def stream(
-            self, text: str, *, speed: float = 1.0, speaker: int | str | None = None, seed: int | None = None
+            self,
+            text: str,
+            *,
+            speed: float = 1.0,
+            speaker: int | str | None = None,
+            seed: int | None = None,
+            sentence_pause: float = 0.0,
+            line_pause: float | None = None,
         ) -> Iterator[np.ndarray]: ...
         @overload
         def stream(self, codes: ArrayLike, *, chunked: bool = False) -> Iterator[np.ndarray]: ...

@@ -12,19 +12,20 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
 from meta_backend.errors import DeviceError, MetaBackendError
-from meta_backend.service import audio_routes, status_routes, text_routes
+from meta_backend.service import audio_routes, page_routes, status_routes, text_routes
 from meta_backend.service.config import ServiceConfig, field_path
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.guard import ASSETS, Guard, api_key
-from meta_backend.service.refusal import Refusal, unavailable
+from meta_backend.service.refusal import Refusal, invalid, unavailable
 from meta_backend.service.supervision import Supervision
 
 _FORMS = {
     "input": "text, a list of texts, a list of token ids or a list of such lists, and not empty",
     "attention_mask": "a list of 0 and 1, or a list of such lists",
     "chat": "true, false, or an object of texts, numbers and booleans",
-    "voice": "a speaker's name or number",
+    "voice": 'a speaker\'s name or number, or an object like {"id": NAME}',
 }
+_CODES = {"missing": "missing_required_parameter", "extra_forbidden": "unknown_parameter"}
 
 
 def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> FastAPI:
@@ -41,13 +42,22 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
         title="meta-backend",
         version="1",
         lifespan=lifespan,
+        docs_url=None,  # ours can play audio
         redoc_url=None,
         static_url=ASSETS,
-        swagger_ui_parameters={"validatorUrl": None},
         redirect_slashes=False,
     )
+    # Our /openapi.json takes the place of FastAPI's, which is the same for every caller.
+    app.router.routes[:] = [route for route in app.routes if getattr(route, "path", None) != app.openapi_url]
     app.state.gateway = gateway
-    for router in (text_routes.router, audio_routes.router, status_routes.router, status_routes.probes):
+    app.state.needs_key = key is not None
+    for router in (
+        text_routes.router,
+        audio_routes.router,
+        status_routes.router,
+        status_routes.probes,
+        page_routes.router,
+    ):
         app.include_router(router)
     for kind in (Refusal, MetaBackendError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
@@ -55,33 +65,28 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
         ("/v1/encode", "/v1/embeddings", "/v1/audio/speech", "/v1/audio/decode"), limits.json_bytes
     )
     app.add_middleware(Supervision, gateway=gateway, body_limits=body_limits | {"/v1/audio/encode": limits.audio_bytes})
-    app.add_middleware(Guard, key=key, allow_no_key=config.allow_no_key)
-    if key:
-        _declare_key(app.openapi())
+    open_paths = ("/healthz", "/readyz", *page_routes.OPEN_PATHS)
+    app.add_middleware(Guard, key=key, allow_no_key=config.allow_no_key, open_paths=open_paths)
     return app
-
-
-def _declare_key(document: dict[str, Any]) -> None:
-    document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    for path, operations in document["paths"].items():
-        for operation in operations.values() if path not in ("/healthz", "/readyz") else ():
-            operation["security"] = [{"key": []}]
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = Refusal(422, _describe(error.errors()[0]))
+        error = _invalid_body(error.errors()[0])
     elif isinstance(error, HTTPException):
-        error = Refusal(error.status_code, f"{error.detail}; /docs describes the routes", dict(error.headers or {}))
+        message = f"{error.detail}; /docs describes the routes"
+        code = "unknown_url" if error.status_code == 404 else None
+        error = Refusal(error.status_code, message, dict(error.headers or {}), code=code)
     elif not isinstance(error, Refusal):
         error = unavailable(str(error)) if isinstance(error, DeviceError) else Refusal(422, str(error))
     return error.response()
 
 
-def _describe(fault: dict[str, Any]) -> str:
+def _invalid_body(fault: dict[str, Any]) -> Refusal:
     location = fault["loc"][1:]
     if not location or fault["type"] == "json_invalid":
-        return "the body must be a JSON object, sent with Content-Type: application/json"
-    if location[0] in _FORMS and location[1:]:  # pydantic would name only the first member of the union
-        return f"{location[0]} must be {_FORMS[location[0]]}"
-    return f"{field_path(location)}: {fault['msg']}"
+        return Refusal(422, "the body must be a JSON object, sent with Content-Type: application/json")
+    field = str(location[0])
+    if field in _FORMS and location[1:]:  # pydantic would name only the first member of the union
+        return invalid(field, f"{field} must be {_FORMS[field]}")
+    return invalid(field, f"{field_path(location)}: {fault['msg']}", _CODES.get(fault["type"], "invalid_value"))

@@ -1,64 +1,68 @@
 """The routes of voices and of the codec."""
 
 import asyncio
-import contextlib
-from collections.abc import AsyncGenerator
+import io
+import re
 from typing import Any
 
-import numpy as np
-import soxr
+import soundfile
 from fastapi import APIRouter, Request, Response
-from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
 
 from meta_backend.errors import InputError
 from meta_backend.formats import audio_file
 from meta_backend.service import arrays, schemas
+from meta_backend.service.audio_answers import EVENTS, MEDIA_TYPES, audio_answer
 from meta_backend.service.gateway import TheGateway
-from meta_backend.service.refusal import BrokenStream
+from meta_backend.service.refusal import UnknownSpeaker, checking, invalid
 from meta_backend.service.served import ServedModel
 
-_MEDIA_TYPES = {
-    "wav": "audio/wav",
-    "pcm": "audio/pcm",
-    "f32": arrays.BINARY,
-    "mp3": "audio/mpeg",
-    "flac": "audio/flac",
-    "opus": "audio/ogg",
-}
-# OpenAI's clients take raw PCM to be at 24 kHz, and Opus lacks Piper's 22,050 Hz.
-_RATES = {"pcm": 24000, "opus": 24000}
-_OPENAI_VOICES = (
-    "alloy", "ash", "ballad", "cedar", "coral", "echo", "fable", "marin", "nova", "onyx", "sage", "shimmer", "verse",
-)  # fmt: skip
-_AUDIO = schemas.answers("The audio. X-Sample-Rate gives its rate.", *_MEDIA_TYPES.values())
+_OPENAI_VOICES = re.compile("alloy|ash|ballad|cedar|coral|echo|fable|marin|nova|onyx|sage|shimmer|verse|voice_.+")
+_LONGEST_NAME = 200
+_CHARACTERS_PER_SECOND = 15
+# It finds every end of a sentence, in any script, and some other punctuation too.
+_MAY_END_A_SENTENCE = re.compile(r"[^\w ,'\u2019-]+(?!$)")
+_BYTES_PER_SAMPLE = 4
+_AUDIO = "The audio. X-Sample-Rate gives its rate."
 _FILE_BODY = {"required": True, "content": {arrays.BINARY: {"schema": {"type": "string", "format": "binary"}}}}
 
-Pieces = AsyncGenerator[np.ndarray, None]
 router = APIRouter(responses=schemas.ERRORS)
 
 
-@router.post("/v1/audio/speech", response_class=Response, responses=_AUDIO)
+@router.post(
+    "/v1/audio/speech", response_class=Response, responses=schemas.answers(_AUDIO, *MEDIA_TYPES.values(), EVENTS)
+)
 async def speech(body: schemas.SpeechRequest, request: Request, gateway: TheGateway) -> Response:
-    """Text to speech."""
+    """Text to speech, as OpenAI's route."""
     model = gateway.choose(request, body.model, "voice")
-    if len(body.input) > (most := int(gateway.limits.speech_characters * min(body.speed, 1))):
-        raise InputError(f"the text has {len(body.input)} characters, and the limit at this speed is {most}; split it")
-    is_stock = body.voice in _OPENAI_VOICES and body.voice not in _card(model).speakers
-    if isinstance(body.voice, str) and len(body.voice) > 200:
-        raise InputError("voice must be a speaker's name or number")
-    pieces = model.stream(body.input, speed=body.speed, speaker=None if is_stock else body.voice, seed=body.seed)
-    return await _audio_response(pieces, _card(model).sample_rate, body.response_format)
+    rate = _card(model).sample_rate
+    seconds = _checked_seconds(body, gateway.limits.speech_characters)
+    request.state.reservation.grow(int(seconds * rate) * _BYTES_PER_SAMPLE)
+    options = body.model_dump(include={"speed", "seed", "sentence_pause", "line_pause"})
+    pieces = model.stream(body.input, seconds, speaker=_speaker(body.voice, model), **options)
+    # A voice has no tokens, but OpenAI's last event must count some.
+    usage = {"input_tokens": len(body.input), "output_tokens": 0, "total_tokens": len(body.input)}
+    try:
+        answer = await audio_answer(
+            pieces, rate, body.response_format, body.stream, usage if body.stream_format == "sse" else None
+        )
+    except InputError as error:
+        raise invalid("voice" if isinstance(error, UnknownSpeaker) else "input", str(error)) from None
+    answer.headers.update(body.ignored_fields_header())
+    return answer
 
 
-@router.post("/v1/audio/decode", response_class=Response, responses=_AUDIO)
+@router.post("/v1/audio/decode", response_class=Response, responses=schemas.answers(_AUDIO, *MEDIA_TYPES.values()))
 async def decode_audio(body: schemas.DecodeRequest, request: Request, gateway: TheGateway) -> Response:
     """The codec's codes to audio."""
     model, most = gateway.choose(request, body.model, "codec"), gateway.limits.audio_seconds
     card = _card(model)
-    if (seconds := len(body.codes) * card.samples_per_frame / card.sample_rate) > most:
-        raise InputError(f"the codes last {seconds:.1f} s, and the limit is {most:g} s; send them in parts")
-    return await _audio_response(model.stream(body.codes, chunked=body.chunked), card.sample_rate, body.response_format)
+    samples = len(body.codes) * card.samples_per_frame
+    if (seconds := samples / card.sample_rate) > most:
+        raise invalid("codes", f"the codes last {seconds:.1f} s, and the limit is {most:g} s; send them in parts")
+    request.state.reservation.grow(samples * _BYTES_PER_SAMPLE)
+    pieces = model.stream(body.codes, seconds, chunked=body.chunked)
+    with checking("codes"):
+        return await audio_answer(pieces, card.sample_rate, body.response_format, body.stream)
 
 
 @router.post(
@@ -68,12 +72,13 @@ async def decode_audio(body: schemas.DecodeRequest, request: Request, gateway: T
     openapi_extra={"requestBody": _FILE_BODY},
 )
 async def encode_audio(request: Request, gateway: TheGateway, model: str | None = None) -> Response:
-    """The bytes of a WAV, FLAC, Ogg or MP3 file to the codec's codes."""
+    """The bytes of a WAV, FLAC, Ogg or MP3 file to the codec's codes. To try it, save [this tone](example.wav)."""
     codec = gateway.choose(request, model, "codec")
+    codec.queue.check_room()
+    data = await request.body()  # with no place in the queue, or slow senders could fill it
     with codec.queue.place():
-        data = await request.body()
-        await asyncio.to_thread(audio_file.check_duration, data, gateway.limits.audio_seconds)
-        answer = codec.encode_audio(data)
+        seconds = await asyncio.to_thread(_checked_duration, data, gateway.limits.audio_seconds)
+        answer = codec.encode_audio(data, seconds)
     return await arrays.arrays_response(request, {"codes": await answer})
 
 
@@ -82,44 +87,33 @@ def _card(model: ServedModel) -> Any:
     return model.introduction.card
 
 
-async def _audio_response(pieces: Pieces, rate: int, kind: str) -> Response:
-    if (wanted := _RATES.get(kind, rate)) != rate:
-        pieces = _resampled(pieces, rate, wanted)
-    options: dict[str, Any] = {"headers": {"X-Sample-Rate": str(wanted)}, "media_type": _MEDIA_TYPES[kind]}
-    if kind in ("mp3", "flac", "opus"):  # their headers are completed last
-        samples = np.concatenate([piece async for piece in pieces])
-        return Response(await asyncio.to_thread(audio_file.compressed, samples, wanted, kind), **options)
-    first = await anext(pieces)  # a failure up to here can still have its own status
-
-    def packed(piece: np.ndarray) -> bytes:
-        return piece.astype("<f4").tobytes() if kind == "f32" else audio_file.pcm16(piece)
-
-    async def chunks() -> AsyncGenerator[bytes, None]:
-        yield (audio_file.wav_header(rate) if kind == "wav" else b"") + packed(first)
-        async for piece in pieces:
-            yield packed(piece)
-
-    return _Stream(pieces, chunks(), **options)
+def _speaker(voice: str | int | schemas.VoiceId | None, model: ServedModel) -> str | int | None:
+    speaker = voice.id if isinstance(voice, schemas.VoiceId) else voice
+    if not isinstance(speaker, str) or speaker in _card(model).speakers:
+        return speaker
+    if len(speaker) > _LONGEST_NAME:
+        raise invalid("voice", "voice must be a speaker's name or number")
+    return None if _OPENAI_VOICES.fullmatch(speaker) else speaker
 
 
-async def _resampled(pieces: Pieces, rate: int, wanted: int) -> Pieces:
-    resampler = soxr.ResampleStream(rate, wanted, 1)
-    async with contextlib.aclosing(pieces):
-        async for piece in pieces:
-            yield resampler.resample_chunk(np.array(piece))
-    yield resampler.resample_chunk(np.empty(0, np.float32), last=True)
+def _checked_seconds(body: schemas.SpeechRequest, most_characters: int) -> float:
+    """About how long the speech will last. Pauses count as the characters that could be spoken in them."""
+    characters = len(body.input)
+    most = int(most_characters * min(body.speed, 1))
+    if characters > most:
+        message = f"the text has {characters} characters, and the limit at this speed is {most}; split it"
+        raise invalid("input", message, "string_above_max_length")
+    silence = body.sentence_pause * len(_MAY_END_A_SENTENCE.findall(body.input))
+    silence += (body.line_pause or 0) * (len(body.input.splitlines()) - 1)
+    if characters + silence * _CHARACTERS_PER_SECOND > most:
+        message = (
+            f"the text has {characters} characters, its pauses count as {silence * _CHARACTERS_PER_SECOND:.0f} more, "
+            f"and the limit at this speed is {most}; split it, or shorten the pauses"
+        )
+        raise invalid("input", message, "string_above_max_length")
+    return characters / _CHARACTERS_PER_SECOND / body.speed + silence
 
 
-class _Stream(StreamingResponse):
-    """Ends the work behind it as soon as it ends itself. Supervision is what listens for the caller leaving."""
-
-    def __init__(self, source: Pieces, chunks: AsyncGenerator[bytes, None], **options: Any) -> None:
-        super().__init__(chunks, **options)
-        self._source = source
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with contextlib.aclosing(self._source):
-            try:
-                await self.stream_response(send)
-            except Exception as error:
-                raise BrokenStream(str(error)) from error
+def _checked_duration(data: bytes, most_seconds: float) -> float:
+    audio_file.check_duration(data, most_seconds)
+    return float(soundfile.info(io.BytesIO(data)).duration)

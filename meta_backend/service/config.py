@@ -26,6 +26,7 @@ class Limits(_Section):
     json_bytes: PositiveInt = 8 << 20
     audio_bytes: PositiveInt = 128 << 20
     result_bytes: PositiveInt = 1 << 30
+    buffer_bytes: PositiveInt = Field(default_factory=lambda given: 4 * max(given.get("result_bytes", 0), 1 << 30))
     prompts: PositiveInt = 2048
     prompt_tokens: PositiveInt = 8192
     request_tokens: PositiveInt = 1 << 19

@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+from collections.abc import Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -14,8 +15,6 @@ from meta_backend.service.refusal import Refusal
 
 KEY_VARIABLE = "META_BACKEND_API_KEY"
 ASSETS = "/assets"
-# None of these says anything of the models or their callers.
-_OPEN = ("/", "/healthz", "/readyz", "/docs", "/openapi.json", "/status.js", "/status.css")
 
 
 def api_key() -> str | None:
@@ -39,17 +38,23 @@ def _digest(key: str) -> bytes:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, allow_no_key: bool) -> None:
+    """Anyone may fetch `open_paths`. Their routes learn from `state.is_admitted` whether the caller may know more."""
+
+    def __init__(self, app: ASGIApp, key: str | None, allow_no_key: bool, open_paths: Collection[str]) -> None:
         self._app, self._digest, self._allow_no_key = app, _digest(key) if key else None, allow_no_key
+        self._open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(scope) if scope["type"] == "http" else None
-        await (refusal.response() if refusal else self._app)(scope, receive, send)
+        if scope["type"] == "http":
+            refusal = self._refusal(scope)
+            path = scope["path"].removeprefix(scope.get("root_path", ""))
+            if refusal and not (path in self._open_paths or path.startswith(f"{ASSETS}/")):
+                return await refusal.response()(scope, receive, send)
+            scope.setdefault("state", {})["is_admitted"] = refusal is None
+        await self._app(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> Refusal | None:
-        path, headers = scope["path"].removeprefix(scope.get("root_path", "")), Headers(scope=scope)
-        if path in _OPEN or path.startswith(f"{ASSETS}/"):
-            return None
+        headers = Headers(scope=scope)
         if self._digest:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             if hmac.compare_digest(_digest(given.strip()), self._digest) and scheme.lower() == "bearer":

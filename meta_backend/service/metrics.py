@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from meta_backend.service.buffers import Buffers
 
 _PREFIX = "meta_backend_"
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
@@ -16,7 +18,7 @@ _OF_DEVICES = (
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, buffers: Buffers) -> None:
         self._registry = registry = CollectorRegistry()
         self.models: list[Any] = []
 
@@ -29,6 +31,8 @@ class Metrics:
         self.request_seconds = histogram("request_seconds", "Latency of answered requests.", ["model", "route"])
         self.queue_seconds = histogram("queue_seconds", "Time that requests waited in the queue.", ["model"])
         self.batch_size = histogram("batch_size", "Prompts in each batch.", ["model"], [2**k for k in range(12)])
+        reserved = Gauge(f"{_PREFIX}buffer_bytes", "Memory reserved for bodies and answers.", registry=registry)
+        reserved.set_function(lambda: buffers.reserved_bytes)
         registry.register(self)
 
     def text(self) -> bytes:

@@ -1,7 +1,6 @@
 """One replica: a mesh with a model on it, inside a Serve actor."""
 
 import asyncio
-import contextlib
 import dataclasses
 import ipaddress
 import logging
@@ -19,28 +18,20 @@ from meta_backend.cluster.devices import parse_devices
 from meta_backend.cluster.local_ray import uses_users_ray
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.cluster.reservation import CPU_SHARE, bundles_for
-from meta_backend.errors import DeviceError, MetaBackendError, ModelFileError
+from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.formats import audio_file
-from meta_backend.formats.model_card import Card, CodecCard, VoiceCard
 from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.service.introduction import Introduction, introduce
+from meta_backend.service.lanes import LANES
+from meta_backend.service.refusal import UnknownSpeaker
 from meta_backend.tasks.codec import Codec
-from meta_backend.tasks.encoder_card import encoder_card
 from meta_backend.tasks.joint import Arrays, Order, encode_jointly
 from meta_backend.tasks.loading import load
-from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.voice import Voice
 
 T = TypeVar("T")
 _MOST_FAILED_WARMUPS = 3
 _log = logging.getLogger("ray.serve")
-
-
-class Introduction(NamedTuple):
-    card: Card
-    plan: str
-    recipe: EncoderRecipe | None = None
-    """With it the gateway tokenizes and checks requests, and needs no files."""
-    no_tokenizer: bool = False
 
 
 class Health(NamedTuple):
@@ -59,12 +50,13 @@ class Replica:
         )
         try:
             self._model = load(config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options)
-            self._introduction = _introduce(self._model)
+            self._introduction = introduce(self._model)
             self._warm_up()
         except BaseException:
             self._mesh.close()
             raise
-        self._thread = ThreadPoolExecutor(1, "meta-backend-replica")
+        # The mesh runs calls in the order in which they come, so lanes with a thread each take turns on it.
+        self._threads = [ThreadPoolExecutor(1, f"meta-backend-lane-{lane}") for lane in range(LANES)]
         self._is_warm, self._failed_warmups = True, 0
         self._warming: asyncio.Task[None] | None = None
 
@@ -86,35 +78,48 @@ class Replica:
         if self._failed_warmups >= _MOST_FAILED_WARMUPS:
             raise DeviceError("the devices keep failing to start")
 
-    async def encode(self, orders: Sequence[Order], wanted: Sequence[int] | None) -> list[Arrays | MetaBackendError]:
+    async def encode(
+        self, orders: Sequence[Order], wanted: Sequence[int] | None, lane: int
+    ) -> list[Arrays | MetaBackendError]:
         left = threading.Event()
         try:
-            return list(await self._run(encode_jointly, self._model, orders, wanted, left.is_set))
+            return list(await self._run(encode_jointly, self._model, orders, wanted, left.is_set, lane=lane))
         except MetaBackendError as error:
             if len(orders) == 1:
                 return [error]
             # It may be the fault of one, such as by its need for memory.
-            return [(await self.encode([order], wanted))[0] for order in orders]
+            return [(await self.encode([order], wanted, lane))[0] for order in orders]
         finally:
             left.set()
 
-    async def encode_audio(self, data: bytes) -> np.ndarray | MetaBackendError:
+    async def encode_audio(self, data: bytes, lane: int) -> np.ndarray | MetaBackendError:
+        def encode() -> np.ndarray:
+            return self._model.encode(audio_file.mono_from_bytes(data, Codec.sample_rate))
+
         try:
-            return await self._run(lambda: self._model.encode(audio_file.mono_from_bytes(data, Codec.sample_rate)))
+            return await self._run(encode, lane=lane)
         except MetaBackendError as error:
             return error
 
     async def stream(self, what: Any, **options: Any) -> AsyncIterator[np.ndarray | MetaBackendError]:
         """Several streams take turns, a piece at a time."""
         try:
+            if "speaker" in options:
+                self._check_speaker(options["speaker"])
             pieces: Iterator[np.ndarray] = await self._run(lambda: self._model.stream(what, **options))
             while (piece := await self._run(next, pieces, None)) is not None:
                 yield piece
         except MetaBackendError as error:
             yield error
 
-    async def _run(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+    def _check_speaker(self, speaker: int | str | None) -> None:
+        try:
+            self._model._recipe.speaker_number(speaker)
+        except InputError as error:
+            raise UnknownSpeaker(str(error)) from None
+
+    async def _run(self, work: Callable[..., T], *arguments: Any, lane: int = 0) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads[lane], work, *arguments)
 
     def _heal(self) -> None:
         """No request comes to a server that is not ready, so nothing else would make its mesh start again."""
@@ -131,24 +136,13 @@ class Replica:
             _log.warning("the devices did not start again: %s", error)
 
     def _warm_up(self) -> None:
+        example = self._introduction.example
         if isinstance(self._model, Voice):
-            self._model.speak("1.", seed=0)  # a digit has a sound in every language
+            self._model.speak(example, seed=0)
         elif isinstance(self._model, Codec):
-            self._model.decode(np.zeros((1, self._model._recipe.decoder.books), np.int32))
+            self._model.decode(example)
         else:
             self._model.encode(input_ids=[0])
-
-
-def _introduce(model: Any) -> Introduction:
-    plan = model.explain().svg()
-    if isinstance(model, Voice):
-        return Introduction(VoiceCard(sample_rate=model.sample_rate, speakers=model.speakers), plan)
-    if isinstance(model, Codec):
-        return Introduction(CodecCard(sample_rate=model.sample_rate, samples_per_frame=model._recipe.decoder.hop), plan)
-    no_tokenizer = True
-    with contextlib.suppress(ModelFileError):
-        no_tokenizer = model._recipe.tokenizer is None
-    return Introduction(encoder_card(model._recipe), plan, model._recipe, no_tokenizer)
 
 
 def bind_grpc_like_ray() -> None:

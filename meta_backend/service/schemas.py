@@ -1,19 +1,23 @@
-"""The bodies of requests and answers. OpenAI's routes ignore fields that they do not know; ours refuse them."""
+"""The bodies of requests and answers. OpenAI's routes report fields that they do not use; ours refuse them."""
 
 from typing import Annotated, Any, Literal
+from urllib.parse import quote
 
 import pydantic
 from pydantic import Field
 
 from meta_backend.formats.model_card import Card
 from meta_backend.service.refusal import ErrorBody
+from meta_backend.tasks.voice_recipe import MOST_PAUSE_SECONDS
 
 # Without fail_fast, a long list of the wrong type would make an error for each of its items.
 _Items = Field(min_length=1, fail_fast=True)
 Numbers = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], _Items]
 Rows = Annotated[list[Numbers], _Items]
 Input = str | Annotated[list[str], _Items] | Numbers | Rows
-AudioFormat = Literal["wav", "pcm", "f32", "mp3", "flac", "opus"]
+AudioFormat = Literal["wav", "pcm", "f32", "mp3", "flac", "opus", "aac"]
+Chat = bool | Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
+_MOST_NAMED_FIELDS, _LONGEST_NAME = 16, 64
 
 _MEANINGS = {
     400: "The body cannot be read",
@@ -22,7 +26,7 @@ _MEANINGS = {
     404: "No such model",
     413: "The body is too large",
     422: "The request cannot be used, or is over a limit",
-    429: "The queue is full; see Retry-After",
+    429: "The queue or the buffers are full; see Retry-After",
     503: "The model is loading or failed, or the request ran out of time",
 }
 ERRORS: dict[int | str, dict[str, Any]] = {
@@ -39,44 +43,83 @@ class _Request(pydantic.BaseModel, strict=True, use_attribute_docstrings=True):
     """May be left out if only one model fits the route."""
 
 
+class _OpenAIRequest(_Request, extra="allow"):
+    """OpenAI adds fields over time, and apps send them, so an unknown one is reported rather than refused."""
+
+    user: Any = None
+    """It has no effect."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, fields: Any) -> Any:
+        """Clients in some languages send null for each field that is not set."""
+        if not isinstance(fields, dict):
+            return fields
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def ignored_fields_header(self) -> dict[str, str]:
+        names = list(self.model_extra or ())[:_MOST_NAMED_FIELDS]
+        quoted = [quote(name[:_LONGEST_NAME], errors="replace") for name in names if name]
+        return {"X-Ignored-Fields": ", ".join(quoted)} if quoted else {}
+
+
 class EncodeRequest(_Request, extra="forbid"):
-    input: Input = Field(examples=["a red fox in snow"])
+    input: Input
     """Prompts, or token ids."""
-    pad_to: int | None = Field(None, ge=1, examples=[16])
+    pad_to: int | None = Field(None, ge=1)
     """Pad or cut to this many tokens, instead of padding to the longest prompt."""
     mask_padding: bool = True
     zero_padding: bool = False
-    layers: Annotated[list[int], _Items, Field(max_length=256)] | None = Field(None, examples=[[-2]])
+    layers: Annotated[list[int], _Items, Field(max_length=256)] | None = None
     """Indices of the hidden states to return."""
     attention_mask: Numbers | Rows | None = None
     """For token ids."""
-    chat: bool | Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)] = False
+    chat: Chat = False
     """Put each prompt in the chat template. An object gives `system` or the template's options."""
 
 
-class EmbeddingsRequest(_Request):
-    input: Input = Field(examples=["a red fox in snow"])
-    encoding_format: Literal["float", "base64"] | None = "float"
-    dimensions: int | None = None
-    """Only the model's own."""
+class EmbeddingsRequest(_OpenAIRequest):
+    input: Input
+    """Texts, or ids of the model's own tokenizer."""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1)
+    """Keep only the first this many numbers. A model's normalised vectors are normalised again."""
+    attention_mask: Numbers | Rows | None = None
+    """For token ids."""
+    chat: Chat = False
+    """As for /v1/encode."""
 
 
-class SpeechRequest(_Request):
-    input: str = Field(min_length=1, examples=["A red fox in snow."])
-    voice: str | int | None = None
-    """A speaker's name or number. OpenAI's own names mean the first speaker."""
+class VoiceId(pydantic.BaseModel, strict=True):
+    id: str | int
+
+
+class SpeechRequest(_OpenAIRequest):
+    input: str = Field(min_length=1)
+    voice: str | int | VoiceId | None = None
+    """A speaker's name or number. OpenAI's own voices mean the default speaker."""
     response_format: AudioFormat = "mp3"
     """wav, pcm (16 bits at 24 kHz) and f32 (float32 at the model's rate) are streamed."""
+    stream: bool = True
+    """If false, the audio is sent when all of it is made, so a WAV header has its true length."""
+    stream_format: Literal["audio", "sse"] = "audio"
+    """sse sends the same bytes in base64, as `speech.audio.delta` events, and then `speech.audio.done`."""
     speed: float = Field(1.0, ge=0.1, le=10)
     seed: int | None = Field(None, ge=0)
-    stream_format: Literal["audio"] = "audio"
+    sentence_pause: float = Field(0.0, ge=0, le=MOST_PAUSE_SECONDS)
+    """Seconds of silence between sentences."""
+    line_pause: float | None = Field(None, ge=0, le=MOST_PAUSE_SECONDS)
+    """Seconds of silence between paragraphs, headings and list items."""
 
 
 class DecodeRequest(_Request, extra="forbid"):
     codes: Rows
     """[frames, 16]"""
     chunked: bool = False
+    """Start afresh every 300 frames, as the official decoder does."""
     response_format: AudioFormat = "wav"
+    stream: bool = True
+    """If false, the audio is sent when all of it is made, so a WAV header has its true length."""
 
 
 class Embedding(pydantic.BaseModel):

@@ -13,11 +13,14 @@ from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from meta_backend.errors import DeviceError
+from meta_backend.service import parts
 from meta_backend.service.batcher import Batcher
 from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.service.introduction import Introduction
+from meta_backend.service.lanes import SHORT_AUDIO_SECONDS, lane_of
 from meta_backend.service.metrics import Metrics
-from meta_backend.service.replica import Health, Introduction
-from meta_backend.tasks.joint import Order
+from meta_backend.service.replica import Health
+from meta_backend.tasks.joint import Arrays, Order
 
 _POLL_SECONDS, _ANSWER_SECONDS = 2.0, 10.0
 _STREAMS_PER_REPLICA = 4
@@ -41,30 +44,40 @@ class ServedModel:
     def ready(self) -> bool:
         return self.introduction is not None and any(replica.ready for replica in self.replicas)
 
+    @property
+    def kind(self) -> str:
+        """It is known only once the model has loaded."""
+        assert self.introduction
+        return self.introduction.card.kind
+
     async def watch(self) -> None:
         while True:
             await self.refresh()
             await asyncio.sleep(_POLL_SECONDS if self.ready else _POLL_SECONDS / 10)
 
-    async def refresh(self) -> None:
+    def refresh(self) -> asyncio.Future[None]:
         """Callers share one round of questions to the replicas."""
         if self._asking is None or self._asking.done():
             self._asking = asyncio.create_task(self._ask())
-        await asyncio.shield(self._asking)
+        return asyncio.shield(self._asking)
 
     def encode(self, order: Order, wanted: Sequence[int] | None) -> asyncio.Future[Any]:
-        batch, states = order.batch, tuple(wanted or ())
-        tokens = int(batch.mask.sum()) if order.mask_padding and order.zero_padding else batch.ids.size
-        return self.queue.submit(functools.partial(self._encode, states), order, tokens, states)
+        states = tuple(wanted or ())
+        tokens = int(parts.tokens_by_prompt(order).sum())
+        lane = lane_of(tokens, self.config.batch_tokens)
+        run = self._encode if tokens <= self.config.batch_tokens else self._encode_in_parts
+        return self.queue.submit(functools.partial(run, states, lane), order, lane, tokens, states)
 
-    def encode_audio(self, data: bytes) -> asyncio.Future[Any]:
+    def encode_audio(self, data: bytes, seconds: float) -> asyncio.Future[Any]:
+        lane = lane_of(seconds, SHORT_AUDIO_SECONDS)
+
         async def run(jobs: list[bytes]) -> list[Any]:
-            return [await self._call("encode_audio", *jobs)]
+            return [await self._call("encode_audio", *jobs, lane)]
 
-        return self.queue.submit(run, data)
+        return self.queue.submit(run, data, lane)
 
-    async def stream(self, what: Any, **options: Any) -> AsyncGenerator[np.ndarray, None]:
-        """Pieces are kept until they are read, so that a slow listener does not hold up the devices."""
+    async def stream(self, what: Any, seconds: float, **options: Any) -> AsyncGenerator[np.ndarray, None]:
+        """About `seconds` of audio. Pieces are kept until they are read, so a slow listener holds up no device."""
         pieces: asyncio.Queue[np.ndarray | None] = asyncio.Queue()
 
         async def run(_: list[None]) -> list[None]:
@@ -77,7 +90,7 @@ class ServedModel:
             return [None]
 
         with self.queue.place():
-            done = self.queue.submit(run, None)
+            done = self.queue.submit(run, None, lane_of(seconds, SHORT_AUDIO_SECONDS))
         done.add_done_callback(lambda _: pieces.put_nowait(None))
         try:
             while (piece := await pieces.get()) is not None:
@@ -95,9 +108,32 @@ class ServedModel:
         can_scale = self.config.min_replicas < self.config.max_replicas
         return running < (2 if is_full or can_scale else 1) * replicas
 
-    async def _encode(self, wanted: tuple[int, ...], orders: list[Order]) -> Any:
+    async def _encode(self, wanted: tuple[int, ...], lane: int, orders: list[Order]) -> Any:
         self._metrics.batch_size.labels(self.name).observe(sum(len(order.batch.ids) for order in orders))
-        return await self._call("encode", orders, wanted)
+        return await self._call("encode", orders, wanted, lane)
+
+    async def _encode_in_parts(self, wanted: tuple[int, ...], lane: int, orders: list[Order]) -> list[Arrays]:
+        """A batch at a time, so that other lanes get their turns, and every replica gets a share."""
+        (order,) = orders
+        remaining = parts.split(order, self.config.batch_tokens)
+        whole: Arrays = {}
+
+        async def feed() -> None:
+            for place, part in remaining:
+                (found,) = await self._encode(wanted, lane, [part])
+                if isinstance(found, Exception):
+                    raise found
+                parts.put(whole, len(order.batch.ids), place, found)
+
+        # One more than there are replicas, which hides the trip to them.
+        feeders = [asyncio.create_task(feed()) for _ in range(max(1, len(self.replicas)) + 1)]
+        try:
+            await asyncio.gather(*feeders)
+            return [dict(whole)]
+        finally:
+            for feeder in feeders:
+                feeder.cancel()
+            whole.clear()  # an exception's traceback would keep the arrays until the next garbage collection
 
     async def _call(self, method: str, *arguments: Any) -> Any:
         """If its replica dies, the work goes once to another. More tries would let one request kill them all."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import re
@@ -26,6 +27,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.native.gpus import require_gpu
 from meta_backend.service.app import create_app
 from meta_backend.service.config import ServiceConfig
+from meta_backend.service.connections import BoundedConnection
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.ingress import deployment_name
 from meta_backend.service.replica import model_application
@@ -49,12 +51,14 @@ def run_server(config: ServiceConfig, listener: socket.socket, address: str | No
             stack.enter_context(ray_session(1, address))
         handles = stack.enter_context(_deployed(config, names))
         app = create_app(config, handles)
+        protocol: Any = functools.partial(BoundedConnection, config.limits.request_seconds)
         server = _Server(
             uvicorn.Config(
                 app,
                 log_level="warning",
                 access_log=False,
                 server_header=False,
+                http=protocol,
                 ws="none",
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=round(config.limits.drain_seconds),

@@ -3,12 +3,14 @@
 import base64
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from meta_backend.errors import InputError
 from meta_backend.service import arrays, schemas
 from meta_backend.service.config import Limits
 from meta_backend.service.gateway import TheGateway, aside
+from meta_backend.service.refusal import checking, invalid
 from meta_backend.service.served import ServedModel
 from meta_backend.tasks import token_batch
 from meta_backend.tasks.joint import Order
@@ -20,6 +22,7 @@ _CHARACTERS_PER_TOKEN = 32
 # JSON is written in one step that holds the GIL too, so it is counted as much larger than it is.
 _BYTES_PER_NUMBER = {False: 4, True: 64}
 _LARGE_BODY = 4096
+_TOO_LONG = "context_length_exceeded"
 
 router = APIRouter(responses=schemas.ERRORS)
 
@@ -33,13 +36,16 @@ async def encode(body: schemas.EncodeRequest, request: Request, gateway: TheGate
     """Hidden states, with the names and shapes of the Python result."""
     model, limits = gateway.choose(request, body.model, "encoder"), gateway.limits
     recipe = _recipe(model)
-    with model.queue.place():
+    with checking("layers"):
         wanted = recipe.wanted(body.layers)
+    with checking("pad_to"):
+        recipe.token_limit(body.pad_to)
+    with model.queue.place(), checking("input"):
         options = (body.input, body.attention_mask, body.pad_to, body.chat)
         batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, *options)
         states = len(wanted or ()) + (not wanted or recipe.architecture.settings.layers in wanted)
         numbers = states * batch.ids.size * recipe.architecture.settings.width
-        _check_result(numbers, arrays.wants_json(request), limits)
+        _reserve_result(request, numbers, arrays.wants_json(request), limits)
         answer = model.encode(Order(batch, body.mask_padding, body.zero_padding), wanted)
     return await arrays.arrays_response(request, await answer)
 
@@ -49,21 +55,48 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
     """The model's pooled output, or else the mean over real tokens. Vectors are not normalised."""
     model, limits = gateway.choose(request, body.model, "encoder"), gateway.limits
     recipe = _recipe(model)
-    if body.dimensions not in (None, width := recipe.architecture.settings.width):
-        raise InputError(f"{model.name} gives {width} dimensions and cannot be shortened; leave dimensions out")
-    with model.queue.place():
-        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, body.input)
+    width = recipe.architecture.settings.width
+    if body.dimensions and body.dimensions > width:
+        raise invalid("dimensions", f"{model.name} gives {width} dimensions; ask for at most that many")
+    if body.model not in (None, model.name) and not isinstance(_rows(body.input)[0], str):
+        message = (
+            f"{body.model} stands for {model.name} here, to which OpenAI's token ids mean nothing; send text. "
+            "In LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False"
+        )
+        raise invalid("input", message)
+    with model.queue.place(), checking("input"):
+        options = (body.input, body.attention_mask, None, body.chat)
+        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, *options)
         if batch.truncated.any():
             most = recipe.architecture.max_tokens
-            raise InputError(f"prompt {batch.truncated.argmax()} is over the model's {most} tokens; shorten it")
-        _check_result(len(batch.ids) * width, True, limits)
+            message = f"prompt {batch.truncated.argmax()} is over the model's {most} tokens; shorten it"
+            raise invalid("input", message, _TOO_LONG)
+        _reserve_result(request, len(batch.ids) * width, True, limits)
         answer = model.encode(Order(batch, zero_padding=True, embed=True), recipe.layers)
-    vectors, tokens = (await answer)["embeddings"], int(batch.mask.sum())
+    vectors: Any = _shortened((await answer)["embeddings"], body.dimensions or width)
+    tokens = int(batch.mask.sum())
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    return arrays.json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
+    response = arrays.json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
+    response.headers.update(body.ignored_fields_header())
+    return response
+
+
+def _shortened(vectors: np.ndarray, dimensions: int) -> np.ndarray:
+    """Their first numbers. Vectors of length 1 keep that length, as OpenAI's do."""
+    if dimensions == vectors.shape[1]:
+        return vectors
+    kept = np.ascontiguousarray(vectors[:, :dimensions])
+    if np.allclose(np.linalg.norm(vectors, axis=1), 1, atol=1e-5):
+        return kept / np.maximum(np.linalg.norm(kept, axis=1, keepdims=True), np.finfo(np.float32).tiny)
+    return kept
+
+
+def _rows(given: Any) -> list[Any]:
+    """An `input` as a list of texts, or a list of lists of ids."""
+    return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
 def _recipe(model: ServedModel) -> EncoderRecipe:
@@ -75,23 +108,24 @@ def _tokenize(
     model: ServedModel, limits: Limits, given: Any, mask: Any = None, pad_to: int | None = None, chat: Any = False
 ) -> TokenBatch:
     recipe = _recipe(model)
-    rows, limit = [given] if isinstance(given, str) or isinstance(given[0], int) else given, recipe.token_limit(pad_to)
+    rows, limit = _rows(given), recipe.token_limit(pad_to)
     if len(rows) > limits.prompts:
         raise InputError(f"there are {len(rows)} prompts, and the limit is {limits.prompts}; send several requests")
     if not isinstance(rows[0], str):
         if chat is not False:
-            raise InputError("chat is for text; leave it out with token ids")
+            raise invalid("chat", "chat is for text; leave it out with token ids")
         _check_tokens(len(rows), pad_to or max(map(len, rows)), limits)
         return recipe.batch(None, rows, mask, pad_to)
 
     if mask is not None:
-        raise InputError("attention_mask is for token ids; leave it out with text")
+        raise invalid("attention_mask", "attention_mask is for token ids; leave it out with text")
     if model.introduction and model.introduction.no_tokenizer:
         raise InputError(f"{model.name} has no tokenizer; send token ids, or give it `tokenizer` in the config")
     shared = sum(len(str(value)) for value in chat.values()) if isinstance(chat, dict) else 0
     sizes, most = [shared + len(text) for text in rows], _CHARACTERS_PER_TOKEN * limits.prompt_tokens
     if max(sizes) > most or sum(sizes) > limits.json_bytes:
-        raise InputError(f"the limits are {most} characters in a prompt, and {limits.json_bytes} in all; send less")
+        message = f"the limits are {most} characters in a prompt, and {limits.json_bytes} in all; send less"
+        raise invalid("input", message, _TOO_LONG)
     tokenized, longest = [], 0
     for index, text in enumerate(rows):
         tokenized.append(recipe.tokenize(text, f"prompt {index}", limit, chat))
@@ -101,7 +135,8 @@ def _tokenize(
 
 def _check_tokens(prompts: int, tokens: int, limits: Limits) -> None:
     if tokens > limits.prompt_tokens:
-        raise InputError(f"a prompt has {tokens} tokens, and the limit is {limits.prompt_tokens}; shorten it")
+        message = f"a prompt has {tokens} tokens, and the limit is {limits.prompt_tokens}; shorten it"
+        raise invalid("input", message, _TOO_LONG)
     if prompts * tokens > limits.request_tokens:
         raise InputError(
             f"{prompts} prompts padded to {tokens} tokens are over the limit of {limits.request_tokens} tokens; "
@@ -109,7 +144,8 @@ def _check_tokens(prompts: int, tokens: int, limits: Limits) -> None:
         )
 
 
-def _check_result(numbers: int, as_json: bool, limits: Limits) -> None:
+def _reserve_result(request: Request, numbers: int, as_json: bool, limits: Limits) -> None:
     if numbers > (most := limits.result_bytes // _BYTES_PER_NUMBER[as_json]):
         form = " as JSON" if as_json else ""
         raise InputError(f"the result has {numbers} numbers, and the limit{form} is {most}; send several requests")
+    request.state.reservation.grow(numbers * _BYTES_PER_NUMBER[as_json])

@@ -1,14 +1,33 @@
 // Whatever comes from a person or from the server is set with textContent, never as markup.
-const POLL_MS = 1000, POLL_DEADLINE_MS = 10_000, TRY_DEADLINE_MS = 600_000, HISTORY = 60;
-const login = document.querySelector("#login"), views = new Map();
-let key = "", timer;
+import { offerTrial } from "./trials.js";
 
+const POLL_MS = 1000, POLL_DEADLINE_MS = 5000, HISTORY = 60;
+const FIGURES = ["waiting", "running", "answered"];
+const login = document.querySelector("#login"), state = document.querySelector("#state");
+const cards = new Map();
+let key = "", timer, latestPoll = 0;
+
+function refusal(status, message) {
+  return Object.assign(new Error(message), { status });
+}
+
+// A body is an object for JSON, or a Blob. The server itself ends a request that has one at its deadline.
 async function call(path, body) {
-  const headers = { "Content-Type": "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const signal = AbortSignal.timeout(body ? TRY_DEADLINE_MS : POLL_DEADLINE_MS);
-  const response = await fetch(path, { headers, signal, ...(body && { method: "POST", body: JSON.stringify(body) }) });
-  if (!response.ok) throw Object.assign(new Error((await response.json()).error.message), { status: response.status });
-  return response;
+  // No key of the server has other characters, and a header cannot hold them.
+  if (!/^[ -~]*$/.test(key)) throw refusal(401, "wrong key");
+  const headers = { Accept: "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
+  const options = { headers, cache: "no-store" };
+  if (body === undefined) {
+    options.signal = AbortSignal.timeout(POLL_DEADLINE_MS);
+  } else {
+    const isFile = body instanceof Blob;
+    headers["Content-Type"] = isFile ? "application/octet-stream" : "application/json";
+    Object.assign(options, { method: "POST", body: isFile ? body : JSON.stringify(body) });
+  }
+  const response = await fetch(path, options);
+  if (response.ok) return response;
+  const answer = await response.json().catch(() => null); // a proxy's errors are not JSON
+  throw refusal(response.status, answer?.error?.message ?? `HTTP ${response.status}`);
 }
 
 function badge(element, text, isGood) {
@@ -16,33 +35,10 @@ function badge(element, text, isGood) {
   element.classList.toggle("good", isGood);
 }
 
-const TRIALS = {
-  encoder: {
-    label: "Encode",
-    example: "a red fox in snow",
-    async run(view, input) {
-      const { data, usage } = await (await call("v1/embeddings", { model: view.name, input })).json();
-      const vector = data[0].embedding, start = vector.slice(0, 6).map((x) => x.toFixed(4)).join(", ");
-      return `${usage.prompt_tokens} tokens, ${vector.length} dimensions: ${start}, …`;
-    },
-  },
-  voice: {
-    label: "Speak",
-    example: "A red fox in snow.",
-    async run(view, input) {
-      const response = await call("v1/audio/speech", { model: view.name, input, response_format: "flac" });
-      const audio = view.find("audio");
-      URL.revokeObjectURL(audio.src);
-      Object.assign(audio, { src: URL.createObjectURL(await response.blob()), hidden: false });
-      audio.play().catch(() => {}); // the browser may want a press of its own button
-      return "spoken";
-    },
-  },
-};
-
-class View {
+class Card {
   constructor(name) {
-    Object.assign(this, { name, rates: Array(HISTORY).fill(0), samples: new Map() });
+    this.rates = Array(HISTORY).fill(0);
+    this.samples = new Map();
     this.section = document.querySelector("#model").content.firstElementChild.cloneNode(true);
     this.find("h2").textContent = name;
     document.querySelector("#models").append(this.section);
@@ -52,29 +48,11 @@ class View {
     return this.section.querySelector(selector);
   }
 
-  introduce({ kind, plan }) {
-    this.kind = this.find(".kind").textContent = kind;
-    const picture = URL.createObjectURL(new Blob([plan], { type: "image/svg+xml" }));
-    Object.assign(this.find("img"), { src: picture, hidden: false });
-    const trial = TRIALS[kind], form = this.find("form"), button = this.find("button"), output = this.find("output");
-    if (!trial) return;
-    form.hidden = false;
-    form.elements.text.value = trial.example;
-    button.textContent = trial.label;
-    form.addEventListener("submit", async (event) => {
-      event.preventDefault();
-      const text = form.elements.text.value, started = performance.now();
-      button.disabled = true;
-      try {
-        const result = await trial.run(this, text);
-        output.textContent = `“${text}” in ${Math.round(performance.now() - started)} ms\n${result}`;
-        output.className = "";
-      } catch (error) {
-        output.textContent = error.message;
-        output.className = "failed";
-      }
-      button.disabled = false;
-    });
+  introduce(model) {
+    this.kind = this.find(".kind").textContent = model.kind;
+    this.find("img").src = URL.createObjectURL(new Blob([model.plan], { type: "image/svg+xml" }));
+    this.find("details").hidden = false;
+    offerTrial(this.section, model, call);
   }
 
   // The growth of a counter in each second, over its last few samples.
@@ -87,8 +65,10 @@ class View {
 
   update(model) {
     if (!this.kind && model.plan) this.introduce(model);
+    this.section.classList.remove("stale");
+    this.find("fieldset").disabled = false;
     badge(this.find(".badge"), model.ready ? "ready" : model.kind ? "recovering" : "loading", model.ready);
-    for (const field of ["waiting", "running", "answered"]) this.find(`.${field}`).textContent = model[field];
+    for (const field of FIGURES) this.find(`.${field}`).textContent = model[field];
     const kept = new Map(), rate = this.rate("answered", model.answered, kept);
     this.find(".rate").textContent = rate.toFixed(1);
     this.rates = [...this.rates.slice(1), rate];
@@ -110,35 +90,78 @@ class View {
     }
     this.samples = kept;
   }
+
+  // The server is silent, so nothing is known of the model.
+  markStale() {
+    this.section.classList.add("stale");
+    this.find("fieldset").disabled = true;
+    badge(this.find(".badge"), "unknown", false);
+    for (const field of [...FIGURES, "rate"]) this.find(`.${field}`).textContent = "–";
+    this.find("polyline").removeAttribute("points");
+    this.find("tbody").replaceChildren();
+    this.rates.fill(0);
+    this.samples.clear();
+  }
+
+  remove() {
+    for (const media of this.section.querySelectorAll("img, audio")) URL.revokeObjectURL(media.src);
+    this.section.remove();
+  }
+}
+
+// A restarted server may have another model, or another plan, under the same name.
+function showModels(models) {
+  const current = new Map(models.map((model) => [`${model.instance} ${model.name}`, model]));
+  for (const [id, card] of cards) {
+    if (current.has(id)) continue;
+    card.remove();
+    cards.delete(id);
+  }
+  for (const [id, model] of current) {
+    if (!cards.has(id)) cards.set(id, new Card(model.name));
+    cards.get(id).update(model);
+  }
+}
+
+function showStale(reason) {
+  badge(state, reason, false);
+  for (const card of cards.values()) card.markStale();
 }
 
 async function poll() {
-  const state = document.querySelector("#state");
-  try {
-    const plans = !views.size || [...views.values()].some((view) => !view.kind);
-    const models = await (await call(`status.json?plans=${plans}`)).json();
-    for (const model of models) {
-      if (!views.has(model.name)) views.set(model.name, new View(model.name));
-      views.get(model.name).update(model);
-    }
-    const isReady = models.every((model) => model.ready);
-    badge(state, isReady ? "ready" : "not ready", isReady);
-    login.hidden = true;
-  } catch (error) {
-    if (error.status === 401) {
-      login.hidden = false;
-      return badge(state, key ? "wrong key" : "needs a key", false);
-    }
-    badge(state, error.status ? error.message : "unreachable", false);
-  }
   clearTimeout(timer);
+  const number = ++latestPoll;
+  const plans = !cards.size || [...cards.values()].some((card) => !card.kind);
+  let models, error;
+  try {
+    models = await (await call(`status.json?plans=${plans}`)).json();
+  } catch (caught) {
+    error = caught;
+  }
+  if (number !== latestPoll) return;
+  if (error?.status === 401) {
+    showModels([]);
+    login.hidden = false;
+    return badge(state, key ? "wrong key" : "needs a key", false);
+  }
   timer = setTimeout(poll, POLL_MS);
+  if (error) return showStale(error.status ? error.message : "unreachable");
+  showModels(models);
+  const isReady = models.every((model) => model.ready);
+  badge(state, isReady ? "ready" : "not ready", isReady);
+  login.hidden = true;
 }
 
 login.addEventListener("submit", (event) => {
   event.preventDefault();
   key = login.elements.key.value.trim();
   login.reset();
+  poll();
+});
+// On Back, the browser may restore the page as it was left.
+addEventListener("pageshow", (event) => {
+  if (!event.persisted) return;
+  showStale("connecting");
   poll();
 });
 poll();

@@ -1,0 +1,63 @@
+"""What a replica tells the gateway about its model, once it has loaded."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+from meta_backend.errors import ModelFileError
+from meta_backend.formats.model_card import Card, CodecCard, VoiceCard
+from meta_backend.sharding.explanation import Explanation
+from meta_backend.tasks.codec import Codec
+from meta_backend.tasks.encoder_card import encoder_card
+from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.stages import Stages
+from meta_backend.tasks.voice import Voice
+
+_PROMPT, _TOKEN_IDS = "a red fox in snow", [3, 4, 5, 1]
+_SENTENCE, _DIGITS = "A red fox in snow.", "1, 2, 3."
+_EXAMPLE_FRAMES, _EXAMPLE_LETTERS = 2, 8
+
+
+class Introduction(NamedTuple):
+    card: Card
+    plan: str
+    """As an SVG picture."""
+    example: Any
+    """An input that the model takes: text, token ids or codes."""
+    recipe: EncoderRecipe | None = None
+    """With it the gateway tokenizes and checks requests, and needs no files."""
+    no_tokenizer: bool = False
+    encodes_audio: bool = False
+    """Whether it is a codec that has its encoder."""
+
+
+def introduce(model: Any) -> Introduction:
+    recipe = model._recipe
+    if isinstance(model, Voice):
+        voice = VoiceCard(sample_rate=model.sample_rate, speakers=model.speakers)
+        return Introduction(voice, _plan_of_stages(model), _speakable_text(model))
+    if isinstance(model, Codec):
+        codec = CodecCard(sample_rate=model.sample_rate, samples_per_frame=recipe.decoder.hop)
+        codes = [[0] * recipe.decoder.books] * _EXAMPLE_FRAMES
+        return Introduction(codec, _plan_of_stages(model), codes, encodes_audio=recipe.encoder is not None)
+    no_tokenizer = True
+    with contextlib.suppress(ModelFileError):
+        no_tokenizer = recipe.tokenizer is None
+    example = _TOKEN_IDS if no_tokenizer else _PROMPT
+    return Introduction(encoder_card(recipe), model.explain().svg(), example, recipe, no_tokenizer)
+
+
+def _plan_of_stages(model: Voice | Codec) -> str:
+    """All the stages, as `meta-backend plan` draws them. `explain` would show only the one that ran last."""
+    sharded, devices = model._model, model._devices
+    sharding = sharded.sharding
+    plan = Stages(model._recipe.stages(devices), sharded.types).try_plan(sharding, sharding.ratios)
+    return Explanation(plan, devices, sharding.preset, sharding.reason).svg()
+
+
+def _speakable_text(voice: Voice) -> str:
+    """espeak reads digits in every language. A voice that reads letters itself knows only its own alphabet."""
+    settings = voice._recipe.settings
+    if settings.phoneme_type == "espeak":
+        return _SENTENCE if settings.language.startswith("en") else _DIGITS
+    letters = [symbol for symbol in settings.phoneme_id_map if symbol.isalpha() and not symbol.isupper()]
+    return "".join(letters[:_EXAMPLE_LETTERS])

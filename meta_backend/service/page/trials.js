@@ -1,0 +1,110 @@
+// The form on each card that tries its model. Text is set with textContent, never as markup.
+const MOST_ECHOED = 60, SHOWN_NUMBERS = 6;
+
+function echo(text) {
+  const letters = [...text];
+  return `“${letters.slice(0, MOST_ECHOED).join("")}${letters.length > MOST_ECHOED ? "…" : ""}”`;
+}
+
+// Each `run` gives a `summary`, the `subject` that it is about, and perhaps `audio` with a `filename`.
+function encoderTrial(model, call) {
+  const takesIds = Array.isArray(model.example);
+  return {
+    label: "Encode",
+    working: "Encoding…",
+    field: takesIds ? "Token ids to try" : "Text to try",
+    example: takesIds ? model.example.join(", ") : model.example,
+    async run({ text }) {
+      const input = takesIds ? text.split(/[\s,]+/).filter(Boolean).map(Number) : text;
+      const { data, usage } = await (await call("v1/embeddings", { model: model.name, input })).json();
+      const vector = data[0].embedding;
+      const start = vector.slice(0, SHOWN_NUMBERS).map((x) => (x ?? NaN).toFixed(4)).join(", ");
+      return { summary: `${usage.prompt_tokens} tokens, ${vector.length} dimensions: ${start}, …`, subject: echo(text) };
+    },
+  };
+}
+
+function voiceTrial(model, call) {
+  return {
+    label: "Speak",
+    working: "Speaking…",
+    field: "Text to try",
+    example: model.example,
+    async run({ text }) {
+      const request = { model: model.name, input: text, response_format: "wav", stream: false };
+      const audio = await (await call("v1/audio/speech", request)).blob();
+      return { summary: "Spoken", subject: echo(text), audio, filename: "speech.wav" };
+    },
+  };
+}
+
+function codecTrial(model, call) {
+  async function decode(codes, subject) {
+    const audio = await (await call("v1/audio/decode", { model: model.name, codes, stream: false })).blob();
+    return { summary: `${codes.length} frames of ${codes[0].length} codes`, subject, audio, filename: "decoded.wav" };
+  }
+  if (!model.encodes_audio) {
+    return { label: "Decode", working: "Decoding…", run: () => decode(model.example, "example codes") };
+  }
+  return {
+    label: "Encode and decode",
+    working: "Encoding and decoding…",
+    takesFile: true,
+    async run({ file }) {
+      const audio = file ?? (await (await call("example.wav")).blob());
+      const { codes } = await (await call(`v1/audio/encode?model=${encodeURIComponent(model.name)}`, audio)).json();
+      return decode(codes, file ? echo(file.name) : "a test tone");
+    },
+  };
+}
+
+const TRIALS = { encoder: encoderTrial, voice: voiceTrial, codec: codecTrial };
+
+export function offerTrial(section, model, call) {
+  const trial = TRIALS[model.kind](model, call);
+  const find = (selector) => section.querySelector(selector);
+  const form = find("form"), button = find("button"), output = find("output");
+  const player = find("audio"), download = find(".download");
+  const { text, file } = form.elements;
+
+  form.hidden = false;
+  button.textContent = trial.label;
+  if (!trial.takesFile) file.parentElement.remove();
+  if (trial.field) Object.assign(text, { ariaLabel: trial.field, value: trial.example });
+  else text.remove();
+
+  function show(message, state) {
+    output.textContent = message;
+    output.className = state;
+    button.disabled = state === "working";
+  }
+
+  function clearAudio() {
+    URL.revokeObjectURL(player.src);
+    player.removeAttribute("src");
+    player.load();
+    player.hidden = download.hidden = true;
+  }
+
+  function play(audio, filename) {
+    player.src = download.href = URL.createObjectURL(audio);
+    download.download = filename;
+    download.textContent = `Download ${filename}`;
+    player.hidden = download.hidden = false;
+    player.play().catch(() => {}); // the browser may want a press of its own button
+  }
+
+  form.addEventListener("submit", async (event) => {
+    event.preventDefault();
+    const started = performance.now();
+    clearAudio();
+    show(trial.working, "working");
+    try {
+      const result = await trial.run({ text: text.value, file: file.files[0] });
+      show(`${result.summary}\n${Math.round(performance.now() - started)} ms for ${result.subject}`, "");
+      if (result.audio && section.isConnected) play(result.audio, result.filename);
+    } catch (error) {
+      show(error.status ? error.message : `The server did not answer (${error.message}).`, "failed");
+    }
+  });
+}
