@@ -1,4 +1,4 @@
-"""Piper voices through real actors, against onnxruntime."""
+"""Piper voices through real actors, against onnxruntime and piper-tts."""
 
 import functools
 import io
@@ -7,16 +7,20 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
+import piper_reference
 import pytest
 import soundfile
 import soxr
 from huggingface_hub import hf_hub_download
-from support import peak_above_idle, run_python, worst_window_db
+from support import peak_above_idle, relative_error, worst_window_db
 
 import meta_backend as mb
+from meta_backend.cli.audio import check_audio_output, write_audio
 from meta_backend.cli.main import main
 from meta_backend.formats.piper_voice import read_voice
 from meta_backend.tasks import voice as voice_module
@@ -24,6 +28,56 @@ from meta_backend.tasks.voice_recipe import VoiceRecipe
 
 JOHN = "en_US-john-medium"
 SENTENCE = "The quick brown fox jumps over the lazy dog."
+VOICES = ["en_US-ljspeech-medium", JOHN, "en_GB-cori-high"]
+
+# Texts for which we give the ids that Piper gives, each with its changes to John's config.
+CLUSTERS = {"vowel_clusters": [["a", "\u026a"], ["a", "\u026a", "ə"], ["e", "\u026a"]], "phoneme_id_map.a\u026a": [200]}
+CLUSTERS |= {"phoneme_id_map.a\u026aə": [201], "phoneme_id_map.e\u026a": [202, 203]}
+ARABIC = "مرحبا بكم في العالم، كيف حالكم؟ ذهب الولد."
+TEXTS = {
+    "punctuation": ({}, "He paid $3.50, twice; really? Yes: café naïve!\nA new line (in brackets). Wait..."),
+    "dots that end sentences": ({}, "So am I. Bob took vitamin C. Ann lives on Elm St. Then we chose Plan B. It won."),
+    "raw phonemes": ({}, "Say [[ həlˈoʊ ]] now."),  # noqa: RUF001
+    "raw phonemes at the ends": ({}, "[[wʌn]][[ tu ]], three. Four. [[ θɹi ]] More. The end [[ ɛnd ]]"),
+    "Arabic": ({"espeak.voice": "ar"}, ARABIC),
+    "Arabic around raw phonemes": ({"espeak.voice": "ar"}, "مرحبا [[ salam ]] بكم"),
+    "a foreign word": ({"espeak.voice": "fr"}, "Bonjour Smith, ça va ?"),
+    "vowel clusters": (CLUSTERS, "I say the fire is high. Why [[ a\u026a ]] wait"),
+    "text": ({"phoneme_type": "text"}, "a garçon... is here. [[ and ]] more"),
+    "hebrew": ({"phoneme_type": "hebrew"}, "שלום עולם"),
+}
+# Texts that Piper reads badly, each with one that it reads as we read the first.
+MENDED_TEXTS = {
+    "I know... we go.": "I know [[]]we go.",
+    "I know… we go.": "I know [[]]we go.",
+    'I know..." we said.': "I know [[]]we said.",
+    "He said ¿what now?": "He said [[]]what now?",
+    "Dr. Smith is here. Mr. Jones too.": "Dr Smith is here. Mr Jones too.",
+    "Ask Prof.\nLee in St. Louis.": "Ask Prof Lee in St Louis.",
+    "J. K. Rowling met John F. Kennedy.": "J K Rowling met John F Kennedy.",
+    "See Fig. 5 now.": "See Fig 5 now.",
+}
+# Another value for each key of a voice's config.
+CONFIG_CHANGES = {
+    "audio.quality": "low",
+    "audio.sample_rate": 16000,
+    "dataset": "other",
+    "default_speaker_id": 2,
+    "espeak.voice": "de",
+    "hop_length": 512,
+    "inference.length_scale": 1.7,
+    "inference.noise_scale": 0.5,
+    "inference.noise_w": 0.5,
+    "language": {"code": "de_DE"},
+    "num_speakers": 1,
+    "num_symbols": 300,
+    "phoneme_id_map.h": [21, 22],
+    "phoneme_map": {"h": ["k"]},
+    "phoneme_type": "text",
+    "piper_version": "9.0.0",
+    "speaker_id_map": {"cy": 1},
+    "vowel_clusters": [["ə", "l"]],
+}
 
 
 @functools.cache
@@ -45,17 +99,66 @@ def expected_audio(path, ids, length_scale=1.0, **speaker):
     )
 
 
-@functools.cache
-def piper_ids(name, text):
-    """In a process of its own: espeak-ng reads freed memory once both Piper and we have started it."""
-    script = """
-import json, sys, piper
-voice = piper.PiperVoice(None, piper.PiperConfig.from_dict(json.load(open(sys.argv[1], "rb"))))
-print(json.dumps([voice.phonemes_to_ids(sentence) for sentence in voice.phonemize(sys.argv[2])]))
-"""
-    done = run_python("-c", script, voice_path(name) + ".json", text)
-    assert done.returncode == 0, done.stderr
-    return [tuple(ids) for ids in json.loads(done.stdout)]
+def config_of(name):
+    return json.loads(Path(voice_path(name) + ".json").read_bytes())
+
+
+def changed(config, changes):
+    """A copy of `config`. A key of `changes` may be "outer.inner"."""
+    config = json.loads(json.dumps(config))
+    for key, value in changes.items():
+        outer, _, inner = key.rpartition(".")
+        (config[outer] if outer else config)[inner] = value
+    return config
+
+
+def tiny_config():
+    own = {"num_speakers": 3, "speaker_id_map": {"ann": 0, "bo": 2}, "phoneme_id_map.əl": [200]}
+    return changed(config_of(JOHN), own | {"inference.noise_scale": 0, "inference.noise_w": 0})
+
+
+def saved(model, folder, changes=()):
+    """The path of a voice with the tiny one's config, and `changes` to it. `model` is a path or an ONNX model."""
+    path = folder / "v.onnx"
+    path.write_bytes(Path(model).read_bytes() if isinstance(model, str) else model.SerializeToString())
+    (folder / "v.onnx.json").write_text(json.dumps(changed(tiny_config(), dict(changes))))
+    return str(path)
+
+
+def ids_of(path, text):
+    return [tuple(ids.tolist()) for ids in VoiceRecipe(read_voice(path)).phoneme_ids(text)]
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    """The path of a seeded voice with three speakers, exported from Piper's training code."""
+    import torch
+    from piper.train.vits.models import SynthesizerTrn
+
+    torch.manual_seed(0)
+    blocks = {"resblock": "2", "resblock_kernel_sizes": (3, 5), "resblock_dilation_sizes": ((1, 2), (2, 6))}
+    ups = {"upsample_rates": (4, 2), "upsample_initial_channel": 32, "upsample_kernel_sizes": (8, 4)}
+    model = SynthesizerTrn(256, 9, 8, 16, 24, 32, 2, 2, 3, 0.0, **blocks, **ups, n_speakers=3, gin_channels=12).eval()
+    model.dec.remove_weight_norm()
+    for parameter in model.parameters():
+        parameter.data += torch.randn_like(parameter) * 0.05
+    model.forward = lambda ids, lengths, scales, sid: model.infer(ids, lengths, sid, *scales)[0]
+    folder, names = tmp_path_factory.mktemp("tiny"), ["input", "input_lengths", "scales", "sid"]
+    example = (torch.arange(3, 33)[None], torch.tensor([30]), torch.tensor([0.0, 1, 0]), torch.tensor([0]))
+    options = {"input_names": names, "dynamic_axes": {"input": {1: "phonemes"}}, "opset_version": 15, "dynamo": False}
+    torch.onnx.export(model, example, str(folder / "v.onnx"), **options)
+    return saved(str(folder / "v.onnx"), folder)
+
+
+@pytest.fixture(scope="module")
+def piper(tiny, tmp_path_factory):
+    """What piper-tts answers, by a voice's name, a key of TEXTS or MENDED_TEXTS, or ("config", the changed key)."""
+    questions = {name: (config_of(name), SENTENCE, None) for name in VOICES}
+    questions |= {key: (changed(tiny_config(), changes), text, None) for key, (changes, text) in TEXTS.items()}
+    questions |= {text: (tiny_config(), plain, None) for text, plain in MENDED_TEXTS.items()}
+    for key, value in CONFIG_CHANGES.items():
+        questions["config", key] = (changed(tiny_config(), {key: value}), "hello there", tiny)
+    return piper_reference.ask(questions, tmp_path_factory.mktemp("piper"))
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +167,11 @@ def john(meshes):
 
 
 @pytest.mark.parametrize("devices", [1, 2, 3])
-@pytest.mark.parametrize("name", ["en_US-ljspeech-medium", JOHN, "en_GB-cori-high"])
-def test_equals_onnxruntime(meshes, monkeypatch, name, devices):
+@pytest.mark.parametrize("name", VOICES)
+def test_equals_onnxruntime(meshes, piper, monkeypatch, name, devices):
     for constant in ("SOUND_FRAMES", "FLOW_FRAMES"):  # so that windows meet, as well as shares
         monkeypatch.setattr(voice_module, constant, 50)
-    (ids,), voice = piper_ids(name, SENTENCE), mb.load(name, meshes(devices))
+    (ids,), voice = piper[name]["ids"], mb.load(name, meshes(devices))
     assert worst_window_db(voice.synthesize(ids, noise_scale=0, noise_w=0), expected_audio(voice_path(name), ids)) >= 60
 
 
@@ -78,39 +181,170 @@ def test_short_inputs_and_split_channels(meshes, policy, ids):
     assert worst_window_db(found, expected_audio(voice_path(JOHN), ids, 0.5)) >= 60
 
 
-def test_a_voice_with_several_speakers(meshes, tmp_path):
+def test_a_voice_with_several_speakers(meshes, tiny):
     import torch
-    from piper.train.vits.models import SynthesizerTrn
 
-    torch.manual_seed(0)
-    blocks = {"resblock": "2", "resblock_kernel_sizes": (3, 5), "resblock_dilation_sizes": ((1, 2), (2, 6))}
-    ups = {"upsample_rates": (4, 2), "upsample_initial_channel": 32, "upsample_kernel_sizes": (8, 4)}
-    model = SynthesizerTrn(40, 9, 8, 16, 24, 32, 2, 2, 3, 0.0, **blocks, **ups, n_speakers=3, gin_channels=12).eval()
-    model.dec.remove_weight_norm()
-    for parameter in model.parameters():
-        parameter.data += torch.randn_like(parameter) * 0.05
-    model.forward = lambda ids, lengths, scales, sid: model.infer(ids, lengths, sid, *scales)[0]
-    ids, path, names = tuple(range(3, 33)), str(tmp_path / "v.onnx"), ["input", "input_lengths", "scales", "sid"]
-    example = (torch.tensor([ids]), torch.tensor([30]), torch.tensor([0.0, 1, 0]), torch.tensor([0]))
-    torch.onnx.export(model, example, path, input_names=names, opset_version=15, dynamo=False)
-    settings = {"audio": {"sample_rate": 16000}, "phoneme_id_map": {}, "speaker_id_map": {"ann": 0, "bo": 2}}
-    (tmp_path / "v.onnx.json").write_text(json.dumps(settings))
-
-    voice = mb.load(path, meshes(2))
+    voice, ids = mb.load(tiny, meshes(2)), tuple(range(3, 33))
     for speaker, number in ((None, 0), (1, 1), ("bo", 2)):
-        found = voice.synthesize(ids, noise_scale=0, noise_w=0, speaker=speaker)
-        assert worst_window_db(found, expected_audio(path, ids, sid=number)) >= 60
+        found = voice.synthesize(torch.tensor(ids), noise_scale=0, noise_w=0, speaker=speaker)
+        assert worst_window_db(found, expected_audio(tiny, ids, sid=number)) >= 60
     with pytest.raises(mb.InputError, match="no speaker 'cy'; this voice has 0 to 2, or ann, bo"):
         voice.synthesize(ids, speaker="cy")
+    assert re.fullmatch(r"<Voice 'v\.onnx': 22050 Hz, 3 speakers, on cpu.*,cpu.*>", repr(voice))
 
 
-def test_text_gives_the_ids_that_piper_gives():
-    text = "Dr. Who paid $3.50, twice; really? Yes: café naïve!\nA new line (in brackets)."
-    found = VoiceRecipe(read_voice(JOHN)).phoneme_ids(text)
-    assert [tuple(ids.tolist()) for ids in found] == piper_ids(JOHN, text)
-    endless = VoiceRecipe(read_voice(JOHN)).phoneme_ids("and so it goes " * 500)
+@pytest.mark.parametrize("case", TEXTS)
+def test_text_gives_the_ids_that_piper_gives(tiny, piper, tmp_path, case):
+    changes, text = TEXTS[case]
+    assert ids_of(saved(tiny, tmp_path, changes), text) == piper[case]["ids"]
+
+
+@pytest.mark.parametrize("text", MENDED_TEXTS)
+def test_clauses_have_gaps_and_titles_end_no_sentence(tiny, piper, text):
+    assert ids_of(tiny, text) == piper[text]["ids"]
+
+
+def test_long_texts_are_cut(tiny, tmp_path):
+    endless = ids_of(tiny, "and so it goes " * 500)
     assert len(endless) > 3
     assert max(map(len, endless)) <= 2051
+    # espeak-ng cuts such a text into clauses too, and every word still has a space after it.
+    (space,) = config_of(JOHN)["phoneme_id_map"][" "]
+    assert sum(ids.count(space) + 1 for ids in endless) == 2000
+    # More than piper-tts gives vowel marks to at once.
+    assert len(ids_of(saved(tiny, tmp_path, {"espeak.voice": "ar"}), ("مرحبا. " + " " * 500) * 25)) == 25
+
+
+def test_what_a_voice_cannot_read_is_named(tiny, tmp_path, monkeypatch):
+    with pytest.raises(mb.ModelFileError, match=r"phoneme_type 'pinyin'.*synthesize"):
+        ids_of(saved(tiny, tmp_path, {"phoneme_type": "pinyin"}), "你好")
+    monkeypatch.setitem(sys.modules, "pyopenjtalk", None)
+    with pytest.raises(mb.MetaBackendError, match=r"needs pyopenjtalk.*piper-tts\[ja\]"):
+        ids_of(saved(tiny, tmp_path, {"phoneme_type": "japanese"}), "こんにちは")
+    letters = saved(tiny, tmp_path, {"phoneme_type": "text"})
+    with pytest.warns(UserWarning, match="no phoneme for H"):
+        assert ids_of(letters, "Hello") == ids_of(letters, "ello")
+    with pytest.raises(mb.InputError, match="nothing that can be spoken"):
+        ids_of(letters, "你好")
+
+
+def test_the_changes_cover_every_key_of_a_voices_config(piper):
+    for config in (config_of(JOHN), piper["config", "vowel_clusters"]["config"]):
+        sections = ("audio", "espeak", "inference")
+        keys = {f"{name}.{key}" for name in sections for key in config[name]} | config.keys() - {*sections}
+        assert keys <= {*CONFIG_CHANGES, "phoneme_id_map"}
+
+
+@pytest.mark.parametrize("key", CONFIG_CHANGES)
+def test_each_key_of_a_voices_config_is_followed_or_refused(meshes, tiny, piper, tmp_path, recwarn, key):
+    path, expected = saved(tiny, tmp_path, {key: CONFIG_CHANGES[key]}), piper["config", key]
+    if expected is None:
+        with pytest.raises(mb.ModelFileError, match=key):
+            mb.load(path, meshes(1))
+        return
+    voice, config = mb.load(path, meshes(1)), expected["config"]
+    assert (voice.sample_rate, voice.speakers) == (config["audio"]["sample_rate"], config["speaker_id_map"])
+    found = voice.speak("hello there", seed=0)
+    if "noise" in key:  # Piper's noise cannot be seeded
+        noise = {name: config["inference"][name] for name in ("noise_scale", "noise_w")}
+        np.testing.assert_array_equal(found, voice.synthesize(expected["ids"], seed=0, **noise))
+        assert not np.array_equal(found, voice.speak("hello there", seed=1))
+    else:
+        assert worst_window_db(found, expected["audio"]) >= 60
+    unused = [each for each in recwarn if "not used" in str(each.message)]
+    assert [repr(key) in str(each.message) for each in unused] == ([True] if key == "phoneme_map" else [])
+
+
+def test_unknown_settings_of_a_voice_are_named(tiny, tmp_path):
+    with pytest.warns(UserWarning, match=r"'inference\.phoneme_silence', 'pitch'"):
+        read_voice(saved(tiny, tmp_path, {"inference.phoneme_silence": {",": 0.2}, "pitch": 2}))
+    with pytest.raises(mb.ModelFileError, match=r"'default_speaker_id'.*0 to 2"):
+        VoiceRecipe(read_voice(saved(tiny, tmp_path, {"default_speaker_id": 3})))
+    model = onnx.load(tiny)
+    onnx.helper.set_model_props(model, {"comment": "piper", "sample_rate": "22050", "add_blank": "0"})
+    with pytest.warns(UserWarning, match="setting 'add_blank', which"):
+        read_voice(saved(model, tmp_path))
+
+
+def with_gain(model):
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2]), "dec.gain"))
+    model.graph.node.append(onnx.helper.make_node("Mul", [model.graph.output[0].name, "dec.gain"], ["louder"]))
+    model.graph.output[0].name = "louder"
+
+
+def with_last_bias(model):
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([2]), "dec.conv_post.bias"))
+    next(node for node in model.graph.node if "dec.conv_post.weight" in node.input).input.append("dec.conv_post.bias")
+
+
+def with_language_input(model):
+    model.graph.input.append(onnx.helper.make_tensor_value_info("lid", onnx.TensorProto.INT64, [1]))
+
+
+def with_other_slope(model):
+    next(node for node in model.graph.node if node.op_type == "LeakyRelu").attribute[0].f = 0.2
+
+
+def in_float16(model):
+    for tensor in model.graph.initializer:
+        tensor.CopyFrom(onnx.numpy_helper.from_array(np.float16(onnx.numpy_helper.to_array(tensor)), tensor.name))
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (with_gain, r"unexpected tensor 'dec\.gain'"),
+        (with_last_bias, r"unexpected tensor 'dec\.conv_post\.bias'"),
+        (with_language_input, "input 'lid'"),
+        (with_other_slope, r"LeakyRelu with the alpha 0\.2"),
+        (in_float16, "Piper voice with FLOAT16 weights"),
+    ],
+)
+def test_what_a_fork_adds_to_a_voice_is_refused_by_name(meshes, tiny, tmp_path, change, message):
+    change(model := onnx.load(tiny))
+    with pytest.raises(mb.ModelFileError, match=message):
+        mb.load(saved(model, tmp_path), meshes(1))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "output", "kind"),
+    [
+        (["input_ids", "attention_mask"], "last_hidden_state", "a text model"),
+        (["input_ids", "style", "speed"], "waveform", "a Kokoro"),
+        (["input", "input_lengths", "scales"], "output", "a speech model of another kind"),
+        (["input"], "logits", "a model of another kind"),
+    ],
+)
+def test_an_onnx_file_that_is_no_voice_says_what_it_is(tmp_path, capsys, inputs, output, kind):
+    *taken, given = (
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1]) for name in (*inputs, output)
+    )
+    graph = onnx.helper.make_graph([onnx.helper.make_node("Sum", inputs, [output])], "other", taken, [given])
+    onnx.save(onnx.helper.make_model(graph), tmp_path / "model.onnx")
+    assert main(["speak", str(tmp_path / "model.onnx"), "hi", "-o", str(tmp_path / "o.wav")]) == 2
+    error = capsys.readouterr().err
+    assert re.search(f"not a Piper voice.*It is {kind}.*'{inputs[0]}'.*'{output}'", error)
+    assert not re.search(r"\.json|damaged", error)
+
+
+def test_pauses(meshes, tiny, tmp_path):
+    def joined(voice, *parts):
+        """Texts, and seconds of silence. The tiny voice has no noise."""
+        rate = voice.sample_rate
+        return np.concatenate([voice.speak(x) if isinstance(x, str) else np.zeros(round(x * rate)) for x in parts])
+
+    voice, wrapped = mb.load(tiny, meshes(1)), "This line is so long that an editor had to wrap it at"
+    text = f"Title\r\n\r\nOne. Dr. Two\n* milk\n- eggs\n\n...\n{wrapped}\nParis\n"
+    expected = joined(voice, "Title", 0.5, "One.", 0.1, "Dr. Two", 0.5, "milk", 0.5, "eggs", 0.5, f"{wrapped} Paris")
+    np.testing.assert_array_equal(voice.speak(text, sentence_pause=0.1, line_pause=0.5), expected)
+    streamed = np.concatenate(list(voice.stream(text, sentence_pause=0.1, line_pause=0.5)))
+    np.testing.assert_allclose(streamed, expected, atol=1e-5)
+    np.testing.assert_array_equal(
+        voice.speak("One\ntwo. Three", sentence_pause=1), joined(voice, "One two.", 1, "Three")
+    )
+
+    letters = mb.load(saved(tiny, tmp_path, {"phoneme_type": "text"}), meshes(1))
+    np.testing.assert_array_equal(letters.speak("one. two", sentence_pause=1), joined(letters, "one.", 1, "two"))
 
 
 def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
@@ -127,9 +361,9 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
     assert not np.array_equal(john.speak(SENTENCE, seed=2), audio)
 
 
-def test_a_stream_ten_times_as_long_needs_no_more_memory(monkeypatch):
+def test_a_stream_ten_times_as_long_needs_no_more_memory(piper, monkeypatch):
     monkeypatch.setattr(voice_module, "FLOW_FRAMES", 96)
-    (ids,) = piper_ids(JOHN, SENTENCE)
+    (ids,) = piper[JOHN]["ids"]
     with mb.Mesh("cpu") as mesh:
         voice = mb.load(JOHN, mesh)
         short, long = peak_above_idle(
@@ -147,6 +381,8 @@ def test_a_stream_ten_times_as_long_needs_no_more_memory(monkeypatch):
         (lambda voice: voice.stream("hi", speaker=1), "no speaker 1; this voice has only one"),
         (lambda voice: voice.stream("hi", speed=0), "speed is 0"),
         (lambda voice: voice.speak("hi", seed=-1), "seed is -1"),
+        (lambda voice: voice.stream("hi", sentence_pause=11), "sentence_pause is 11; it must be from 0 to 10"),
+        (lambda voice: voice.stream("hi", line_pause=float("nan")), "line_pause is nan"),
         (lambda voice: voice.synthesize([1, 256]), "holds 256.*0 to 255"),
         (lambda voice: voice.synthesize([-1]), "holds -1"),
         (lambda voice: voice.synthesize([]), "one list of 1 to"),
@@ -184,16 +420,43 @@ def test_bad_files(meshes, tmp_path):
             mb.load(path, meshes(1))
 
 
-def test_the_command_with_files_and_with_pipes(john, tmp_path):
-    expected = john.speak("Hello there.", seed=3, speed=1.5)
-    options = ["--seed", "3", "--speed", "1.5", "--devices", "2xcpu"]
-    assert main(["speak", JOHN, "Hello", "there.", *options, "-o", str(tmp_path / "o.wav")]) == 0
+def test_the_command_with_files_and_with_pipes(john, tmp_path, capsys):
+    text = "Hello there. Hi\nBye"
+    expected = john.speak(text, seed=3, speed=1.5, sentence_pause=0.2, line_pause=0.4)
+    options = ["--seed", "3", "--speed", "1.5", "--devices", "2xcpu", "--sentence-pause", "0.2", "--line-pause", "0.4"]
+    assert main(["speak", JOHN, *text.split(" "), *options, "-o", str(tmp_path / "o.flac")]) == 0
+    printed = capsys.readouterr()
+    assert re.search("starting devices.*speaking", printed.err, re.DOTALL)
+    assert f"{len(expected) / 22050:.2f} s at 22050 Hz" in printed.out
+    assert soundfile.info(tmp_path / "o.flac").format == "FLAC"
     script = (
         "import sys; from meta_backend.cli.main import main; assert main() == 0 and 'onnxruntime' not in sys.modules"
     )
     command = [sys.executable, "-c", script, "speak", JOHN, *options, "-o", "-"]
-    piped = subprocess.run(command, input=b"Hello there.\n", capture_output=True, timeout=200, check=True).stdout
-    for file in (tmp_path / "o.wav", io.BytesIO(piped)):
+    piped = subprocess.run(command, input=f"{text}\n".encode(), capture_output=True, timeout=200, check=True).stdout
+    for file in (tmp_path / "o.flac", io.BytesIO(piped)):
         audio, rate = soundfile.read(file)
         assert rate == 22050
         np.testing.assert_allclose(audio, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "subtype", "stored_rate"),
+    [
+        ("a.WAV", 22050, "PCM_16", 22050),
+        ("a.flac", 22050, "PCM_16", 22050),
+        ("a.ogg", 22050, "VORBIS", 22050),
+        ("a.mp3", 22050, "MPEG_LAYER_III", 22050),
+        ("a.mp3", 20000, "MPEG_LAYER_III", 22050),
+        ("a.opus", 22050, "OPUS", 24000),
+    ],
+)
+def test_each_output_format_holds_the_audio(tmp_path, name, rate, subtype, stored_rate):
+    def tone(rate):
+        return np.float32(np.sin(2 * np.pi * 440 * np.arange(4 * rate) / rate) * np.hanning(4 * rate) / 2)
+
+    check_audio_output(path := str(tmp_path / name))
+    write_audio(path, np.split(tone(rate), [100, 5000]), rate)
+    audio, found_rate = soundfile.read(path)
+    assert (soundfile.info(path).subtype, found_rate) == (subtype, stored_rate)
+    assert relative_error(audio, tone(stored_rate)) < (1e-3 if subtype == "PCM_16" else 0.05)
