@@ -134,12 +134,33 @@ def test_gated_matmul_of_mixed_types(engine, name):
     assert relative_error(found, expected) < 2 * bound
 
 
-def test_nan_reaches_its_own_row_only(engine):
+@pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF], ids=hex)
+def test_nan_reaches_its_own_row_and_column_only(engine, bits):
     lib, address, kinds, _ = engine
     x = np.ones((3, 256), np.float32)
-    x[1, 40] = np.nan
-    (found,) = multiply(lib, address, x, [(kinds[-1], quantize(np.ones((5, 256)), kinds[-1].name)[0])], threads=1)
-    assert np.isnan(found).tolist() == [[False] * 5, [True] * 5, [False] * 5]
+    x.view(np.uint32)[1, 40] = bits
+    for kind in kinds:
+        data, _ = quantize(np.ones((5, 256)), kind.name)
+        data[3] = 0xFF  # as a float of any width, and as a block's scale, this is NaN
+        (found,) = multiply(lib, address, x, [(kind, data)], threads=1)
+        assert (np.isnan(found) == (np.arange(3)[:, None] == 1) | (np.arange(5) == 3)).all(), kind.name
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("width", [1, 13, 67])
+def test_activations_keep_nan_and_ggmls_matmuls_get_it_back(build, width):
+    lib, x = open_build(build), np.random.default_rng(0).standard_normal((5, width), np.float32)
+    x[1, -1] = x[4, 0] = np.nan
+    found = np.zeros_like(x)
+    references = ACTIVATIONS | {"relu": lambda x: np.maximum(x, 0), "leaky_relu": lambda x: np.maximum(x, x / 4)}
+    for name, kind in (kernels.ACTIVATIONS | kernels.RELUS).items():
+        run_op(lib.mb_activation, kernels.ActivationJob(x.ctypes.data, found.ctypes.data, x.size, kind, 0.25), 3)
+        with np.errstate(invalid="ignore"):
+            np.testing.assert_allclose(found, references[name](np.float64(x)), atol=1e-6, err_msg=name)
+
+    product = np.ones((5, 3), np.float32)
+    run_op(lib.mb_keep_nan, kernels.KeepNanJob(x.ctypes.data, product.ctypes.data, 5, width, 3), 2)
+    np.testing.assert_array_equal(product, np.ones((5, 3)) + 0 * x.sum(1, keepdims=True))
 
 
 @pytest.mark.parametrize("build", kernels.BUILDS)

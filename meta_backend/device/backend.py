@@ -46,6 +46,13 @@ class Context:
         function, data = op and kernels.op_address(op), None if job is None else ctypes.addressof(job)
         return gg.custom_4d(self.handle, dtype.ggml_type, *ne(shape), sources, len(after), function, _ALL_THREADS, data)
 
+    def custom_in_place(self, op: str, job: ctypes.Structure, target: Pointer, after: Sequence[Pointer]) -> Pointer:
+        """`target`, once one of our C ops has changed it."""
+        sources, function = (ctypes.c_void_p * len(after))(*after), kernels.op_address(op)
+        return gg.custom_inplace(
+            self.handle, target, sources, len(after), function, _ALL_THREADS, ctypes.addressof(job)
+        )
+
     def graph(self, nodes: Sequence[Pointer]) -> Pointer:
         graph = gg.new_graph_custom(self.handle, len(nodes), False)
         for node in nodes:

@@ -61,6 +61,13 @@ class Builder:
     ) -> Pointer:
         """Add one of our C ops. The job's fields named in `operands`, and its `out`, get addresses later."""
         result = self.context.custom(op, job, shape, list(operands.values()), dtype)
+        return self._linked(job, result, operands)
+
+    def native_in_place(self, op: str, job: ctypes.Structure, target: Pointer, /, **operands: Pointer) -> Pointer:
+        """The same for an op whose `out` is `target`, which nothing else may read."""
+        return self._linked(job, self.context.custom_in_place(op, job, target, list(operands.values())), operands)
+
+    def _linked(self, job: ctypes.Structure, result: Pointer, operands: Mapping[str, Pointer]) -> Pointer:
         self._jobs.append(job)
         for field, tensor in operands.items():
             self.link(job, field, tensor)

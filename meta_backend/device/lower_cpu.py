@@ -8,7 +8,7 @@ from meta_backend.device.builder import Builder
 from meta_backend.device.cpu_backend import CpuBackend, engine_of
 from meta_backend.device.fusion import Projections, count_uses, fuse
 from meta_backend.device.lower_conv import Convolution, fuse_convolutions, lower_convolution
-from meta_backend.device.lower_ops import GGML_OPS, NORMS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS, loses_nan
 from meta_backend.device.lower_tensors import TENSOR_OPS
 from meta_backend.device.matmul_kernels import ON_CPU
 from meta_backend.graph.dtypes import F32
@@ -18,9 +18,11 @@ from meta_backend.native import blas, ggml
 from meta_backend.native.ggml import Pointer, gg
 from meta_backend.native.kernels import (
     ACTIVATIONS,
+    RELUS,
     ActivationJob,
     AttentionJob,
     BlasJob,
+    KeepNanJob,
     LookupJob,
     MatmulJob,
     NormJob,
@@ -32,6 +34,7 @@ from meta_backend.sharding.program import Program
 
 _BLAS_PANEL_ROWS = 512
 _FLOAT_BYTES = 4
+_ACTIVATIONS = ACTIVATIONS | RELUS
 
 
 class CpuLowering:
@@ -61,6 +64,14 @@ class CpuLowering:
             if not (stored and stored.kernel) or stored.kernel.name in ("blas", ON_CPU):
                 return _blas_linear(self._b, self._backend, node)
         return _OPS[node.op](self._b, node)
+
+
+def _ggml_linear(b: Builder, node: Node) -> Pointer:
+    product, (x, weight) = GGML_OPS["linear"](b, node), node.inputs
+    if not loses_nan(b, node):
+        return product
+    job = KeepNanJob(tokens=math.prod(x.shape[:-1]), depth=x.shape[-1], rows=weight.shape[0])
+    return b.native_in_place("keep_nan", job, product, x=b.tensors[x])
 
 
 def _blas_linear(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
@@ -135,9 +146,9 @@ def _norm(b: Builder, node: Node) -> Pointer:
 
 
 def _activation(b: Builder, node: Node) -> Pointer:
-    return _native(
-        b, "activation", ActivationJob(count=math.prod(node.output.shape), kind=ACTIVATIONS[node.op]), node, "x"
-    )
+    job = ActivationJob(count=math.prod(node.output.shape), kind=_ACTIVATIONS[node.op])
+    job.slope = node.attrs.get("slope", 0)
+    return _native(b, "activation", job, node, "x")
 
 
 def _rope(b: Builder, node: Node) -> Pointer:
@@ -155,5 +166,5 @@ def _attention(b: Builder, backend: CpuBackend, node: Node) -> Pointer:
     return _native(b, "attention", job, node, "query key value bias key_mask near_keys near_values")
 
 
-_OPS = GGML_OPS | TENSOR_OPS | dict.fromkeys(ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
-_OPS |= {"embedding": _embedding, "rope": _rope, "rows": _rows}
+_OPS = GGML_OPS | TENSOR_OPS | dict.fromkeys(_ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
+_OPS |= {"embedding": _embedding, "linear": _ggml_linear, "rope": _rope, "rows": _rows}

@@ -17,7 +17,7 @@ from meta_backend.device.cuda_backend import CudaBackend
 from meta_backend.device.fusion import Projections, count_uses, fuse
 from meta_backend.device.lower_conv import Convolution, fuse_convolutions
 from meta_backend.device.lower_cuda_tensors import TENSOR_OPS, lower_tensor_op
-from meta_backend.device.lower_ops import GGML_OPS, NORMS
+from meta_backend.device.lower_ops import GGML_OPS, NORMS, loses_nan
 from meta_backend.device.patches import without_conv2d
 from meta_backend.errors import DeviceError
 from meta_backend.graph.dtypes import BF16, F32, DType
@@ -25,10 +25,11 @@ from meta_backend.graph.head_ops import head_sizes
 from meta_backend.graph.ir import Node, Value
 from meta_backend.native import cuda_conv, cuda_kernels
 from meta_backend.native.ggml import Pointer, gg
-from meta_backend.native.kernels import ACTIVATIONS
+from meta_backend.native.kernels import ACTIVATIONS, RELUS
 from meta_backend.sharding.program import Compute, Program
 
 _THREADS = 256
+_ACTIVATIONS = ACTIVATIONS | {"relu": RELUS["relu"]}
 _FLASH_HEAD_DIMS, _LARGEST_HEAD_DIM = (64, 128), 256
 # Past this many tokens, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
 _MOST_FUSED_TOKENS = 640
@@ -82,11 +83,13 @@ class CudaLowering:
                 lower_tensor_op(self._b, self._backend, item)
             elif item.op == "rope":
                 self._rope(item)
-            elif item.op in ACTIVATIONS:
-                self._activation(ACTIVATIONS[item.op], item.output, [self._b.tensors[item.inputs[0]]], F32)
+            elif item.op in _ACTIVATIONS:
+                self._activation(_ACTIVATIONS[item.op], item.output, [self._b.tensors[item.inputs[0]]], F32)
             else:
                 self._b.define(item.output, GGML_OPS[item.op](self._b, item))
             yield (item,)
+            if item.op == "linear" and loses_nan(self._b, item):
+                yield (self._keep_nan(item),)
 
     def _mode(self, node: Node) -> str | None:
         """How cuBLAS is to do a matmul. None for other ops, and for matmuls that ggml does."""
@@ -181,6 +184,15 @@ class CudaLowering:
             )
         )
         return out
+
+    def _keep_nan(self, linear: Node) -> Node:
+        """After a matmul of ggml's, and in place. It is an op of its own, because it runs outside ggml."""
+        x, weight = linear.inputs
+        tensors = [self._b.tensors[x], self._b.tensors[linear.output]]
+        self._b.placeholder((1,), F32, tensors)  # keeps both alive until the kernel has run
+        grid = (math.prod(x.shape[:-1]), 1)
+        self._launch("keep_nan", grid, _THREADS, *map(_Tensor, tensors), x.shape[-1], weight.shape[0])
+        return Node("keep_nan", (x,), linear.output)
 
     def _activation(self, kind: int, value: Value, operands: list[Pointer], given: DType) -> None:
         dtype, count = self._best_type(value), math.prod(value.shape)

@@ -9,7 +9,7 @@ import numpy as np
 
 from meta_backend.device.backend import ne
 from meta_backend.device.builder import Builder
-from meta_backend.device.lower_ops import GGML_OPS, NORMS, take_rows
+from meta_backend.device.lower_ops import GGML_OPS, NORMS, loses_nan, take_rows
 from meta_backend.device.patches import without_conv2d
 from meta_backend.device.strides import around
 from meta_backend.graph.dtypes import F32, Shape
@@ -46,6 +46,24 @@ def _filling(b: Builder, value: Value, shape: Shape) -> Pointer:
 def _ordered(b: Builder, node: Node) -> Pointer:
     first, second = _filling(b, node.inputs[0], node.output.shape), b.tensors[node.inputs[1]]
     return (gg.sub if node.op == "subtract" else gg.div)(b.ctx, first, second)
+
+
+def _only_nan(b: Builder, tensor: Pointer) -> Pointer:
+    """NaN where `tensor` is, and elsewhere 0. Adding it restores what an op of ggml's has lost."""
+    return gg.scale_bias(b.ctx, gg.sigmoid(b.ctx, tensor), 0, 0)
+
+
+def _relu(b: Builder, node: Node) -> Pointer:
+    x = b.tensors[node.inputs[0]]
+    result = gg.relu(b.ctx, x) if node.op == "relu" else gg.leaky_relu(b.ctx, x, node.attrs["slope"], False)
+    return gg.add(b.ctx, result, _only_nan(b, x))
+
+
+def _linear(b: Builder, node: Node) -> Pointer:
+    product = GGML_OPS["linear"](b, node)
+    if not loses_nan(b, node):
+        return product
+    return gg.add(b.ctx, product, _only_nan(b, gg.sum_rows(b.ctx, b.tensors[node.inputs[0]])))
 
 
 def _transpose(b: Builder, node: Node) -> Pointer:
@@ -145,7 +163,8 @@ def _attention(b: Builder, node: Node) -> Pointer:
         mask = gg.cont(ctx, gg.view_1d(ctx, b.tensors[node.inputs[4]], length, start * _FLOAT_BYTES))
         scores = gg.add(ctx, gg.add(ctx, scores, _square_bias(b, node.inputs[3], length)), mask)
         # Kept finite and zeroed afterwards, or a query that sees no key would give NaN.
-        scores = gg.clamp(ctx, scores, 2 * _HIDDEN, -_HIDDEN)
+        # The clamp works in place and loses NaN, so it has to be the later operand.
+        scores = gg.add(ctx, _only_nan(b, scores), gg.clamp(ctx, scores, 2 * _HIDDEN, -_HIDDEN))
         weights = gg.mul(ctx, gg.soft_max(ctx, scores), gg.step(ctx, gg.scale_bias(ctx, scores, 1, -_HIDDEN)))
         mixed = gg.mul_mat(ctx, gg.cont(ctx, gg.transpose(ctx, v)), weights)
         results.append(b.reshape(gg.cont(ctx, gg.permute(ctx, mixed, 0, 2, 1, 3)), (length, node.output.shape[1])))
@@ -158,4 +177,5 @@ def _activation(b: Builder, node: Node) -> Pointer:
 
 _OPS = GGML_OPS | dict.fromkeys(_ACTIVATIONS, _activation) | dict.fromkeys(NORMS, _norm)
 _OPS |= {"rope": _rope, "attention": _attention, "conv1d": _conv1d, "subtract": _ordered, "divide": _ordered}
-_OPS |= {"transpose": _transpose, "take": _take, "matmul": _matmul}
+_OPS |= {"transpose": _transpose, "take": _take, "matmul": _matmul, "linear": _linear}
+_OPS |= {"relu": _relu, "leaky_relu": _relu}

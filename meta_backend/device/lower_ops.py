@@ -118,18 +118,25 @@ def _linear(b: Builder, node: Node) -> Pointer:
     return b.reshape(product, node.output.shape)
 
 
+def loses_nan(b: Builder, linear: Node) -> bool:
+    """Whether ggml rounds this matmul's activations to integers, which turns NaN into a number."""
+    weight = linear.inputs[1]
+    stored = b.weights.get(weight)
+    return bool(stored and stored.kernel and not stored.kernel.always_f32 and weight.dtype.block > 1)
+
+
 GGML_OPS: dict[str, Callable[[Builder, Node], Pointer]] = {
     "constant": lambda b, node: b.constant(node.attrs["data"]),
     "zeros": _zeros,
     "slice": _slice,
+    "to_float": lambda b, node: gg.cast(b.ctx, b.tensors[node.inputs[0]], F32.ggml_type),
     "add": _commutative,
     "multiply": _commutative,
-    **dict.fromkeys(("relu", "abs", "sqrt", "exp", "log", "sin", "cos"), _same_name),
+    **dict.fromkeys(("abs", "sqrt", "exp", "log", "sin", "cos"), _same_name),
     "softmax": lambda b, node: gg.soft_max(b.ctx, b.tensors[node.inputs[0]]),
     "ggml": _ggml,
     "reshape": lambda b, node: b.reshape(b.tensors[node.inputs[0]], node.output.shape),
     "rows": lambda b, node: b.reshape(take_rows(b, node.inputs[0], **node.attrs), node.output.shape),
-    "leaky_relu": lambda b, node: gg.leaky_relu(b.ctx, b.tensors[node.inputs[0]], node.attrs["slope"], False),
     "snake": _snake,
     "sum": _sum,
     "embedding": _embedding,
@@ -141,5 +148,5 @@ def tensors_needed(node: Node) -> int:
     """At least as many as lowering `node` creates: ggml aborts when a context is full."""
     pieces = len(node.attrs.get("ranges", node.attrs.get("rows", ())))
     pieces += 2 * node.inputs[1].shape[1] if node.op == "conv1d" else node.op == "rows"
-    pieces += {"take": 2, "matmul": 1, "ggml": 1, "conv2d": 2 * patches.MOST_NODES}.get(node.op, 0)
-    return 6 + 12 * pieces + 32 * (len(node.attrs.get("lengths", ())) + (node.op == "rope"))
+    pieces += {"take": 2, "matmul": 1, "linear": 1, "ggml": 1, "conv2d": 2 * patches.MOST_NODES}.get(node.op, 0)
+    return 6 + 12 * pieces + 36 * (len(node.attrs.get("lengths", ())) + (node.op == "rope"))

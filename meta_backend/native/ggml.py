@@ -81,6 +81,7 @@ _SIGNATURES = {
     "view_2d": "pppllzz",
     "view_3d": "ppplllzzz",
     "custom_4d": "ppillllpipip",
+    "custom_inplace": "ppppipip",
     "cont": "ppp",
     "transpose": "ppp",
     "concat": "ppppi",
@@ -230,10 +231,20 @@ def to_float_function(ggml_type: int) -> Pointer | None:
 
 
 def quantize(rows: np.ndarray, ggml_type: int) -> np.ndarray:
-    """The bytes of a matrix in one of ggml's types. Other threads may run meanwhile."""
+    """The bytes of a matrix in one of ggml's types. Other threads may run meanwhile.
+
+    A quantized block cannot hold NaN or infinity beside numbers, so all of such a block becomes NaN.
+    """
     source, (count, depth) = np.ascontiguousarray(rows, np.float32), rows.shape
+    block = TypeTraits.from_address(gg.get_type_traits(ggml_type)).blck_size
+    spoiled = None
+    if block > 1 and not (is_finite := np.isfinite(source)).all():
+        spoiled = ~is_finite.reshape(-1, block).all(1)
+        source = np.where(is_finite, source, np.float32(0))
     data = np.empty((count, gg.row_size(ggml_type, depth)), np.uint8)
     gg.quantize_chunk(ggml_type, source.ctypes.data, data.ctypes.data, 0, count, depth, None)
+    if spoiled is not None:
+        data.reshape(len(spoiled), -1)[spoiled] = 0xFF  # in every format, this makes the F16 scale NaN
     return data
 
 

@@ -14,6 +14,8 @@ MAX_PARTS = 4
 ACTIVATIONS = {"gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4, "tanh": 5, "sigmoid": 6, "elu": 7}
 CONV_ACTIVATIONS = {"elu": 7, "leaky_relu": 8, "snake": 9}
 """Those that a convolution can apply to its input."""
+RELUS = {"leaky_relu": 8, "relu": 10}
+"""The activation kernels take these too."""
 GATES = ("gelu_tanh", "silu")
 """The activations that a matmul can apply itself."""
 _MAPS = "add subtract multiply divide power maximum minimum greater greater_equal erf where"
@@ -133,7 +135,11 @@ class NormJob(ctypes.Structure):
 
 
 class ActivationJob(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "count kind")
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int64, "count kind"), ("slope", c_double))
+
+
+class KeepNanJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "tokens depth rows")
 
 
 class RopeJob(ctypes.Structure):

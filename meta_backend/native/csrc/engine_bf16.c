@@ -45,11 +45,15 @@ PACK(pack_split, AMX_TOKENS, 2)
 /* The upper halves of two floats, as one word. */
 INLINE vu pair_of(vu even, vu odd) { return even >> 16 | (odd & 0xffff0000); }
 
+/* Rounding up a NaN whose payload is all ones would carry it over to zero. */
+INLINE vf plain_nan(vf x) { return choose(x != x, splat(__builtin_nanf("")), x); }
+
 INLINE void dequantize(int type, const uint8_t *chunk, int groups, vu *out) {
     const uint32_t half_unit = 0x8000;
     for (int index = 0; index < groups; index++, out += GROUP_VECTORS)
         for (int side = 0; side < 2; side++) {
-            const group g = decode(type, chunk, index, side);
+            group g = decode(type, chunk, index, side);
+            UNROLL for (int h = 0; h < 2; h++) g.scale[h] = plain_nan(g.scale[h]), g.min[h] = plain_nan(g.min[h]);
             UNROLL for (int pair = 0; pair < GROUP / 2; pair++)
                 out[2 * pair + side] = pair_of((vu)element(&g, pair / 2, pair % 2 * 2) + half_unit,
                                                (vu)element(&g, pair / 2, pair % 2 * 2 + 1) + half_unit);

@@ -16,7 +16,7 @@
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
 
-enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE };
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE, RELU };
 
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
@@ -146,7 +146,10 @@ typedef struct {
 /* Layer norm if there is a bias, and otherwise RMS norm. */
 typedef struct { const float *x, *gain, *bias; float *out; int64_t rows, width; double eps; } norm_job;
 
-typedef struct { const float *x; float *out; int64_t count, kind; } activation_job;
+typedef struct { const float *x; float *out; int64_t count, kind; double slope; } activation_job;
+
+/* `out` is a matmul's result, of `rows` for each of the tokens of `x`. */
+typedef struct { const float *x; float *out; int64_t tokens, depth, rows; } keep_nan_job;
 
 /* `turns` has each row's cosines and then its sines. A pair is `adjacent`, or half a head apart. */
 typedef struct { const float *x, *turns; float *out; int64_t rows, width, head_dim, adjacent; } rope_job;

@@ -40,10 +40,40 @@ MB_OP(mb_norm, norm_job) {
     }
 }
 
+#define EACH_VECTOR(expression)                                   \
+    for (int64_t i = start; i < stop; i += LANES) {               \
+        const vf x = load_some(from + i, stop - i);               \
+        store_some(to + i, (expression), stop - i);               \
+    }
+
 MB_OP(mb_activation, activation_job) {
-    const int64_t stop = job->count * (ith + 1) / nth;
-    for (int64_t i = job->count * ith / nth; i < stop; i += LANES)
-        store_some(job->out + i, activate(job->kind, load_some(job->x + i, stop - i)), stop - i);
+    const int64_t start = job->count * ith / nth, stop = job->count * (ith + 1) / nth;
+    const int kind = job->kind;
+    const float *from = job->x;
+    float *to = job->out;
+    /* ggml's own ReLUs turn NaN into 0. */
+    if (kind == RELU) {
+        EACH_VECTOR(larger((vf){0}, x))
+    } else if (kind == LEAKY_RELU) {
+        const float slope = job->slope;
+        EACH_VECTOR(choose(x < 0.0f, x * slope, x))
+    } else {
+        EACH_VECTOR(activate(kind, x))
+    }
+}
+
+/* ggml rounds activations to integers, which loses NaN. This puts it back in the results of those tokens. */
+MB_OP(mb_keep_nan, keep_nan_job) {
+    const int64_t depth = job->depth;
+    for (int64_t token = job->tokens * ith / nth; token < job->tokens * (ith + 1) / nth; token++) {
+        vi is_nan = {0};
+        for (int64_t i = 0; i < depth; i += LANES) {
+            const vf x = load_some(job->x + token * depth + i, depth - i);
+            is_nan |= x != x;
+        }
+        if (lane_sum(to_float(is_nan)) == 0) continue;
+        for (int64_t row = 0; row < job->rows; row++) job->out[token * job->rows + row] = NAN;
+    }
 }
 
 INLINE void turn(const float *restrict x, const float *restrict turns, float *restrict out, int64_t half, bool adjacent) {

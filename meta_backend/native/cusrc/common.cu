@@ -25,7 +25,9 @@ INLINE u32 bf16_pair(float low, float high) {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 #else
-    return (__float_as_uint(low) + 0x8000) >> 16 | (__float_as_uint(high) + 0x8000) & 0xffff0000;
+    // Rounding up would carry the GPU's NaN, whose payload is all ones, over to zero.
+    const u32 a = low != low ? 0x7fc00000 : __float_as_uint(low), b = high != high ? 0x7fc00000 : __float_as_uint(high);
+    return (a + 0x8000) >> 16 | (b + 0x8000) & 0xffff0000;
 #endif
 }
 

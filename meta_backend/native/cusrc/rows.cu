@@ -31,6 +31,8 @@ KERNEL lookup(const int *ids, const u8 *table, i64 type, float *out, i64 width, 
     }
 }
 
+enum { RELU = 10 };
+
 // out = activation(gate), times `up` if there is one.
 KERNEL activation(i64 kind, const void *gate, const void *up, i64 narrow_in, void *out, i64 narrow, i64 count) {
     const i64 i = thread_start();
@@ -39,8 +41,19 @@ KERNEL activation(i64 kind, const void *gate, const void *up, i64 narrow_in, voi
     load8(gate, narrow_in ? BF16 : F32, i, count - i, x);
     if (up) load8(up, narrow_in ? BF16 : F32, i, count - i, y);
 #pragma unroll
-    for (int j = 0; j < 8; j++) x[j] = activate(kind, x[j]) * (up ? y[j] : 1);
+    for (int j = 0; j < 8; j++) x[j] = (kind != RELU ? activate(kind, x[j]) : x[j] < 0 ? 0.0f : x[j]) * (up ? y[j] : 1);
     store8(out, narrow, i, count - i, x);
+}
+
+// ggml rounds activations to integers, which loses NaN. This puts it back in the matmul's result. A block for each token.
+KERNEL keep_nan(const float *x, float *out, i64 depth, i64 rows) {
+    int has_nan = 0;
+    for (i64 i = threadIdx.x; i < depth; i += blockDim.x) {
+        const float a = x[blockIdx.x * depth + i];
+        has_nan |= a != a;
+    }
+    if (!__syncthreads_or(has_nan)) return;
+    for (i64 i = threadIdx.x; i < rows; i += blockDim.x) out[blockIdx.x * rows + i] = __int_as_float(0x7fc00000);
 }
 
 INLINE float block_sum(float x, float partial[32]) {
