@@ -12,7 +12,7 @@ from meta_backend.sharding.capacity import Limit, fit, shares_by_memory
 from meta_backend.sharding.cost import Prediction, predict
 from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.policy import Sharding
-from meta_backend.sharding.presets import choose_preset
+from meta_backend.sharding.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
@@ -143,7 +143,7 @@ def choose(
         except (DeviceError, PolicyError) as error:
             tried.append((Candidate(option.name, None, str(error)), sharding))
 
-    for option in _options(usual, any(node.op == "attention" for node in graph.nodes), hardware, grid):
+    for option in _options(usual, bool(head_dimensions(graph)), hardware, grid):
         if not (given_ratios and option.only):
             attempt(option)
     if usual == "time" and not any(candidate.prediction for candidate, _ in tried):

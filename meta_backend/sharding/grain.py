@@ -5,8 +5,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-from meta_backend.graph.ir import Graph, Value
-from meta_backend.sharding.rules import rule_for
+import numpy as np
+
+from meta_backend.graph.ir import Graph, Node, Value
+from meta_backend.sharding.rules import Factor, Rule, rule_for
 
 Dimension = tuple[Value, int]
 
@@ -24,6 +26,18 @@ class Family:
     """It is best kept whole on every device."""
     boundaries: list[frozenset[Fraction]] = field(default_factory=list)
     """Sets of positions, as fractions of the size, to which some op restricts the cuts."""
+
+
+def _through_repeats(node: Node, rule: Rule) -> Rule:
+    """A `take` that repeats each element, as for grouped heads, carries a cut of its source to its result."""
+    if node.op != "take" or len(node.inputs) > 1:
+        return rule
+    dim, indices = node.attrs["dim"], node.attrs["indices"]
+    size = node.inputs[0].shape[dim]
+    if size < 2 or len(indices) < size or not np.array_equal(indices, np.arange(size).repeat(len(indices) // size)):
+        return rule
+    before, after = rule.result[:dim], rule.result[dim + 1 :]
+    return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", len(indices) // size), *after))
 
 
 def find_families(graph: Graph) -> dict[Dimension, Family]:
@@ -49,7 +63,7 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
         for dim in range(len(value.shape)):
             family_of(value, dim)
     for node in graph.nodes:
-        rule, first_seen = rule_for(node), {}
+        rule, first_seen = _through_repeats(node, rule_for(node)), {}
         for index in rule.shared:
             family_of(node.inputs[index], len(node.inputs[index].shape) - 1).shared = True
         for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):

@@ -70,8 +70,8 @@ def _divide(
 
 
 @functools.lru_cache(64)
-def _by_rows(rows: int, shares: tuple[float, ...]) -> Split:
-    return Split(0, (tuple(share_out(rows, shares, [0] * len(shares))),))
+def _by_rows(dim: int, rows: int, shares: tuple[float, ...]) -> Split:
+    return Split(dim, (tuple(share_out(rows, shares, [0] * len(shares))),))
 
 
 class _Planner(Resharder):
@@ -184,9 +184,12 @@ class _Planner(Resharder):
 
     def _scatter(self, value: Value) -> Split | None:
         shares, least_bytes = self.scatter
-        if value.nbytes < least_bytes or value.shape[:1] < (len(shares),):
+        dim = 0
+        if not least_bytes:  # every sum is to be scattered, so a batch of one is divided by its tokens
+            dim = next((d for d, size in enumerate(value.shape[:-1]) if size > 1), 0)
+        if value.nbytes < least_bytes or value.shape[dim : dim + 1] < (len(shares),):
             return None
-        return _by_rows(value.shape[0], shares)
+        return _by_rows(dim, value.shape[dim], shares)
 
     def _cost(self, node: Node, way: Way) -> int:
         """Bytes that cross between devices, counting a sum left owing as if it were settled at once."""

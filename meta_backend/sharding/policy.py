@@ -115,7 +115,7 @@ class Sharding:
             is_local = bool((hosts == hosts.take([0], axis)).all())
             # Under `heads`, scattering is what divides the work between one attention and the next.
             scatter = Scatter(shares, 0) if preset == "heads" and size > 1 else Scatter.where_it_pays(size, is_local)
-            chosen = {name: each[axis] for name, each in choices.items()} | input_splits(preset, graph)
+            chosen = {name: each[axis] for name, each in choices.items()} | input_splits(preset, graph, families)
             if preset in ("tensor", "heads") and (new := chosen.keys() - graph.inputs.keys() - self._pinned):
                 cuts = tensor_splits(graph, families(), only_heads=preset == "heads")
                 chosen |= {name: cut for name, cut in cuts.items() if name in new}

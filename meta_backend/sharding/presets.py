@@ -1,6 +1,6 @@
 """The named policies. They are functions of the graph, so no model needs a policy of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.sharding.grain import Dimension, Family
@@ -26,10 +26,40 @@ def choose_preset(graph: Graph, devices: int, can_use_time: bool = True) -> tupl
     return "tensor", "it divides both the weights and the time of a single input"
 
 
-def input_splits(preset: str | None, graph: Graph) -> dict[str, SplitRequest]:
+def input_splits(
+    preset: str | None, graph: Graph, families: Callable[[], Mapping[Dimension, Family]]
+) -> dict[str, SplitRequest]:
     if preset == "rows":
         return {name: SplitRequest(2) for name, value in graph.inputs.items() if len(value.shape) == 4}
+    if preset == "heads":
+        heads = _head_families(graph, families())
+        return {
+            name: SplitRequest(dim)
+            for name, value in graph.inputs.items()
+            for dim in range(len(value.shape))
+            if families()[value, dim] in heads
+        }
     return {name: SplitRequest(0) for name, value in graph.inputs.items() if value.shape and preset == "batch"}
+
+
+def head_dimensions(graph: Graph) -> list[Dimension]:
+    """Where each attention has its heads.
+
+    It is either the fused op, or a softmax over [..., heads, queries, keys] that a matmul then uses.
+    """
+    fused = [(node.inputs[0], 1) for node in graph.nodes if node.op == "attention"]
+    multiplied = {value for node in graph.nodes if node.op == "matmul" for value in node.inputs}
+    weights = [node.output for node in graph.nodes if node.op == "softmax" and node.output in multiplied]
+    return fused + [(value, len(value.shape) - 3) for value in weights if len(value.shape) >= 3]
+
+
+def _head_families(graph: Graph, families: Mapping[Dimension, Family]) -> set[Family]:
+    """Those of the heads, and of what they are taken from, such as one projection for queries, keys and values."""
+    heads = {families[dimension] for dimension in head_dimensions(graph)}
+    for node in reversed(graph.nodes):
+        if node.op == "take" and len(node.inputs) == 1 and families[node.output, node.attrs["dim"]] in heads:
+            heads.add(families[node.inputs[0], node.attrs["dim"]])
+    return heads
 
 
 def _first_cuts(graph: Graph) -> list[Dimension]:
@@ -51,7 +81,7 @@ def tensor_splits(graph: Graph, families: Mapping[Dimension, Family], only_heads
     no such cut reaches are cut by rows.
     """
     weights = set(graph.weights.values())
-    heads = {families[node.inputs[0], 1] for node in graph.nodes if node.op == "attention"}
+    heads = _head_families(graph, families) if only_heads else set()
     chosen: dict[str, SplitRequest] = {}
     for weight, outputs in _first_cuts(graph):
         family = families[weight, outputs]

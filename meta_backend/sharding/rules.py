@@ -186,7 +186,7 @@ def _constant(node: Node) -> Rule:
 _RULES: dict[str, Callable[[Node], Rule]] = {
     **dict.fromkeys(("constant", "zeros"), _constant),
     **dict.fromkeys(("add", "subtract", "multiply", "divide", "power", "maximum", "minimum"), _elementwise),
-    **dict.fromkeys(("greater", "greater_equal", "where"), _elementwise),
+    **dict.fromkeys(("greater", "greater_equal", "where", "to_float"), _elementwise),
     **dict.fromkeys(("abs", "sqrt", "exp", "log", "sin", "cos", "erf"), _elementwise),
     **dict.fromkeys(("relu", "gelu_tanh", "gelu", "quick_gelu", "silu"), _elementwise),
     **dict.fromkeys(("tanh", "sigmoid", "elu", "leaky_relu", "snake"), _elementwise),
