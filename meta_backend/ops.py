@@ -1,5 +1,6 @@
 """The ops for functions given to `Mesh.compile`. Shapes and `dim` are in NumPy order."""
 
+from meta_backend.graph.attention_op import attention
 from meta_backend.graph.image_ops import avg_pool2d, conv2d, group_norm, max_pool2d, upsample
 from meta_backend.graph.layout_ops import (
     broadcast_to,
@@ -14,7 +15,6 @@ from meta_backend.graph.layout_ops import (
 )
 from meta_backend.graph.math_ops import (
     abs,
-    attention,
     clip,
     cos,
     divide,

@@ -1,12 +1,15 @@
 """GPUs, alone, together and beside CPUs. Seeded weights, so that a host with no network can run them."""
 
+import contextlib
 import functools
+import itertools
 import os
 import signal
 import time
 
 import numpy as np
 import pytest
+import value_checks
 from file_forms import save_llama_cpp_decoder
 from ggml_graphs import GRAPHS, any_split, check_graph
 from op_cases import CASES, Case
@@ -92,6 +95,45 @@ def test_every_op(mesh):
             run = mesh.compile(*case.program(placements), precision="exact")
             for _ in range(3):
                 case.check(run(), (mesh, case.shapes, placements))
+
+
+def test_booleans_mask_and_a_query_that_sees_no_key_gives_zeros(mesh):
+    for form in value_checks.MASK_FORMS:
+        value_checks.check_mask_form(mesh, form)
+    value_checks.check_a_query_that_sees_no_key(mesh)
+
+
+def test_nan_stays_nan_in_every_op(mesh):
+    value_checks.check_relus_at_the_extremes(mesh)
+    for name in CASES:
+        value_checks.check_nan_through_an_op(mesh, name)
+
+
+@pytest.mark.parametrize("type_name", [*WEIGHT_TYPES, *CODEBOOK_TYPES[:3]])
+def test_nan_stays_nan_in_every_matmul(mesh, type_name):
+    value_checks.check_nan_through_a_matmul(mesh, type_name, None)
+    if mesh.devices != ("cuda:0",):
+        return
+    checked = []
+    for kernel in ("ggml", "cublas-f32", "cublas-tf32", "cublas-bf16", "wgmma-bf16"):
+        with contextlib.suppress(mb.InputError):  # it does not apply to this type, or the probe dropped it
+            value_checks.check_nan_through_a_matmul(mesh, type_name, kernel)
+            checked.append(kernel)
+    assert checked or type_name in CODEBOOK_TYPES
+
+
+@pytest.mark.parametrize("window", [None, 9])
+@pytest.mark.parametrize("causal", [False, True])
+def test_packed_attention_in_both_directions_with_grouped_heads(mesh, causal, window):
+    value_checks.check_packed_attention(mesh, causal, window, policy="heads")
+
+
+@needing("cuda")
+@pytest.mark.parametrize("head_dim", [64, 128])
+def test_flash_attention_in_both_directions_with_grouped_heads(head_dim):
+    with mb.Mesh("cuda:0") as mesh:
+        for causal, window in itertools.product((False, True), (None, 9)):
+            value_checks.check_packed_attention(mesh, causal, window, head_dim, kernel="cublas-bf16")
 
 
 def test_ggml_graphs(mesh):

@@ -14,6 +14,7 @@ from meta_backend.formats.converted_tensor import read_floats
 from meta_backend.formats.ggml_program import GgmlProgram, type_of
 from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.formats.quant_tensor import QuantTensor
+from meta_backend.graph.arrays import as_numpy
 from meta_backend.graph.dtypes import F32, I32
 from meta_backend.native.ggml_graph import GgmlTensor, address_of, overwrite, own_bytes
 from meta_backend.sharding.policy import Policy
@@ -123,8 +124,10 @@ def _encoded(leaf: GgmlTensor, data: object) -> ArrayTensor:
         if data._stored.type.dtype != dtype or (1,) * (4 - len(data.shape)) + data.shape != leaf.shape:
             raise InputError(f"{leaf} is {dtype}, but was given {data!r}")
         data = data.tobytes()
-    raw = np.frombuffer(data, np.uint8) if isinstance(data, bytes | bytearray | memoryview) else np.asarray(data)
-    if raw.dtype == np.uint8 and (dtype != I32 or not isinstance(data, np.ndarray)):
+    if is_bytes := isinstance(data, bytes | bytearray | memoryview):
+        data = np.frombuffer(data, np.uint8)
+    raw = as_numpy(data, f"the data for {leaf}")
+    if raw.dtype == np.uint8 and (dtype != I32 or is_bytes):
         if raw.size != dtype.nbytes(shape):
             raise InputError(f"{leaf} takes {dtype.nbytes(shape)} bytes of {dtype}, not {raw.size}")
         return ArrayTensor.from_bytes(raw.copy(), shape, dtype)

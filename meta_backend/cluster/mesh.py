@@ -14,7 +14,7 @@ from meta_backend.cluster.allowance import Allowance, Memory
 from meta_backend.cluster.calls import Usage
 from meta_backend.cluster.devices import EACH, check_threads, is_auto, parse_wishes
 from meta_backend.cluster.dispatcher import Dispatcher, Settings
-from meta_backend.cluster.function import CompiledFunction, input_signature
+from meta_backend.cluster.function import CompiledFunction, WeightCopies, input_signature
 from meta_backend.cluster.ggml_function import GgmlFunction
 from meta_backend.cluster.model import ShardedModel
 from meta_backend.cluster.placed_tensor import PlacedTensor
@@ -24,7 +24,7 @@ from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.device.probe import Case
 from meta_backend.errors import InputError
 from meta_backend.formats.ggml_program import GgmlProgram
-from meta_backend.formats.lazy_tensor import ArrayTensor, Loadable
+from meta_backend.formats.lazy_tensor import Loadable
 from meta_backend.formats.quant_tensor import QuantTensor
 from meta_backend.sharding.capacity import Limit
 from meta_backend.sharding.hardware import Hardware
@@ -100,17 +100,13 @@ class Mesh:
         kernel: str | None = None,
     ) -> CompiledFunction:
         """Shard `function(weights, *inputs)`, written in `ops`. The weights reach the devices on the first call."""
-        if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
-            raise InputError("weights must be a dict from names to arrays")
-        copies = {
-            name: weight._stored if isinstance(weight, QuantTensor) else ArrayTensor.copy_of(name, weight)
-            for name, weight in weights.items()
-        }
+        copies = WeightCopies(weights)
         placed = {name: weight for name, weight in weights.items() if isinstance(weight, PlacedTensor)}
         if strays := [name for name, weight in placed.items() if weight._model.mesh is not self]:
             raise InputError(f"weight {strays[0]!r} is on another mesh; bring it to this one with its `to`")
         names, loans = input_signature(function).parameters, {name: weight._loan for name, weight in placed.items()}
-        return CompiledFunction(function, self._shard(copies, names, policy, KernelOptions(precision, kernel), loans))
+        model = self._shard(copies.stored, names, policy, KernelOptions(precision, kernel), loans)
+        return CompiledFunction(function, copies, model)
 
     def compile_ggml(
         self,

@@ -86,6 +86,13 @@ class ShardedModel:
         self._planning = threading.RLock()
         weakref.finalize(self, dispatcher.submit, residence.vacate).atexit = False
 
+    def summary(self) -> str:
+        """The weights, the policy and the devices in a few words, for a repr. It never waits."""
+        megabytes = sum(found.dtype.nbytes(found.shape) for found in self.types.values()) / 1e6
+        weights = f"{len(self.types)} weight{'' if len(self.types) == 1 else 's'} of {megabytes:,.1f} MB"
+        policy = f"policy {self.sharding.preset!r}" if self.sharding.preset else "its own policy"
+        return f"{weights}, {policy}, on {','.join(self._allowance.names)}"
+
     def explanation(self) -> Explanation:
         """Of the plan that was last used."""
         with self._planning:

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from meta_backend.errors import InputError, ModelFileError
+from meta_backend.graph.arrays import as_numpy, is_bfloat16, is_real
 from meta_backend.graph.dtypes import BF16, F16, F32, DType, Shape, TensorType
 from meta_backend.graph.numpy_executor import Ranges, take_ranges
 
@@ -105,12 +106,15 @@ class ArrayTensor:
         """A private copy, so that later changes to the caller's array cannot reach a reload."""
         if isinstance(weight, ArrayTensor):
             return weight
-        array = np.asarray(weight)
-        dtype = {"float32": F32, "float64": F32, "float16": F16, "bfloat16": BF16}.get(array.dtype.name)
-        if dtype is None:
+        array = as_numpy(weight, f"weight {name!r}")
+        if not is_real(array) or array.dtype.kind in "iu":
             raise InputError(f"weight {name!r} has dtype {array.dtype}; convert it to float32, float16 or bfloat16")
-        native = np.float32 if dtype == F32 else array.dtype.newbyteorder("=")
-        return cls.from_bytes(np.array(array, native, order="C"), array.shape, dtype)
+        if is_bfloat16(weight):
+            upper_halves = np.asarray(array, np.float32).view(np.uint32) >> 16
+            return cls.from_bytes(upper_halves.astype(np.uint16), array.shape, BF16)
+        if array.dtype.name == "float16":
+            return cls.from_bytes(np.array(array, np.float16, order="C"), array.shape, F16)
+        return cls.from_bytes(np.array(array, np.float32, order="C"), array.shape, F32)
 
     def part(self, dim: int, ranges: Ranges) -> "ArrayTensor":
         dtype, part = self.type.dtype, part_type(self.type, dim, ranges)

@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from meta_backend.errors import InputError
 from meta_backend.formats.converted_tensor import read_floats
 from meta_backend.formats.lazy_tensor import ArrayTensor
+from meta_backend.graph.arrays import as_numpy, is_real
 from meta_backend.graph.dtypes import WEIGHT_TYPES, DType, Shape
 from meta_backend.graph.ir import MAX_DIMS
 from meta_backend.native import ggml
@@ -51,8 +52,8 @@ class QuantTensor:
     @staticmethod
     def quantize(array: ArrayLike, format: str) -> "QuantTensor":
         """With ggml's own quantizer, along the last dimension. `format` is a name such as "q4_1" or "q6_k"."""
-        values = np.asarray(array)
-        if values.dtype.kind not in "fiu" and values.dtype.name != "bfloat16":
+        values = as_numpy(array, "the array to quantize")
+        if not is_real(values) or values.dtype == bool:
             raise InputError(f"quantize takes an array of numbers, not of {values.dtype}")
         dtype = _checked(format, values.shape)
         if gg.quantize_requires_imatrix(dtype.ggml_type):

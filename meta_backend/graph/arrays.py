@@ -23,10 +23,8 @@ def as_numpy(value: object, name: str = "the value") -> np.ndarray:
         return value
     if value is None:
         raise InputError(f"{name} is None, not an array")
-    if np.ma.is_masked(value):
-        raise InputError(f"{name} is a masked array with hidden elements; give them values with its `filled`")
     try:
-        array = np.asarray(_without_torch(value) if "torch" in sys.modules else value)
+        array = np.asarray(_readable(value, name))
     except InputError:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
@@ -34,6 +32,14 @@ def as_numpy(value: object, name: str = "the value") -> np.ndarray:
     if array.dtype == object and any(element is None for element in array.flat):
         raise InputError(f"{name} holds None, which is not a number")
     return array
+
+
+def as_ids(integers: np.ndarray, name: str) -> np.ndarray:
+    """`integers` as int32, which is how devices hold ids."""
+    narrowed = integers.astype(np.int32, copy=False)
+    if not np.array_equal(narrowed, integers):
+        raise InputError(f"{name} holds {integers[narrowed != integers].flat[0]}, which is too large for an id")
+    return narrowed
 
 
 def is_bfloat16(value: object) -> bool:
@@ -46,11 +52,14 @@ def is_real(array: np.ndarray) -> bool:
     return array.dtype.kind in "biuf" or array.dtype.name.startswith(("bfloat", "float"))
 
 
-def _without_torch(value: Any) -> Any:
+def _readable(value: Any, name: str) -> Any:
+    """`value` in a form that NumPy reads without loss."""
     if isinstance(value, list | tuple):
         is_plain = set(map(type, value)) <= {int, float, bool}
-        return value if is_plain else [_without_torch(item) for item in value]
-    if not isinstance(value, getattr(sys.modules["torch"], "Tensor", ())):
+        return value if is_plain else [_readable(item, name) for item in value]
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise InputError(f"{name} is a masked array with hidden elements; give them values with its `filled`")
+    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
         return value
     if value.is_floating_point() and str(value.dtype) not in _SHARED_FLOATS:
         value = value.detach().float()

@@ -37,6 +37,8 @@ QUANT_TYPES = {name: WEIGHT_TYPES[name] for name in _QUANT_NAMES}
 """The block formats that our own kernels decode. The IQ types are left to ggml."""
 F32, F16, BF16 = (WEIGHT_TYPES[name] for name in _FLOAT_NAMES)
 I32 = _dtype("I32")
+BOOL = DType("BOOL", GGMLQuantizationType.F32, 1, 4)
+"""Tells the tracer that an input or a weight holds booleans. In the graph they are F32."""
 U8 = DType("U8", GGMLQuantizationType.I8, 1, 1)
 """Raw bytes in a file, which never reach a device."""
 

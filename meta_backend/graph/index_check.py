@@ -1,4 +1,4 @@
-"""Checks that the ids in a call's inputs lie within the tables that they look up."""
+"""Checks that the ids in a call's inputs, and in weights of integers, lie within the tables that they look up."""
 
 from collections.abc import Mapping
 
@@ -17,7 +17,10 @@ class IndexCheck:
         self._lookups: dict[tuple[Value, int], str] = {}
         names = {value: name for name, value in self._inputs.items()}
         for node in graph.nodes:
-            if node.op in ("reshape", "transpose", "take") and all(value in names for value in node.inputs):
+            if node.op == "constant" and node.output.name:  # a weight of integers
+                names[node.output] = node.output.name
+                self._moves.append(node)
+            elif node.op in ("reshape", "transpose", "take") and all(value in names for value in node.inputs):
                 names[node.output] = " or ".join(dict.fromkeys(names[value] for value in node.inputs))
                 self._moves.append(node)
             elif node.op == "embedding" and node.inputs[0] in names:

@@ -9,6 +9,16 @@ from meta_backend.graph.dtypes import DType, Shape
 MAX_DIMS = 4
 
 
+class Meaning(enum.Enum):
+    """What the floats of a tensor stand for, which decides how it acts as a mask."""
+
+    NUMBER = "number"
+    BOOLEAN = "boolean"
+    """0 is false and 1 is true."""
+    COUNT = "count"
+    """A sum of booleans. In arithmetic it is their number, and as a mask it is their `or`, as in NumPy."""
+
+
 # Values and nodes are never changed, but not frozen: that would triple the time to make and send a plan.
 @dataclass(eq=False, slots=True)
 class Value:
@@ -17,6 +27,8 @@ class Value:
     shape: Shape
     dtype: DType
     name: str = ""
+    meaning: Meaning = Meaning.NUMBER
+    """It matters only while tracing, so it is not pickled."""
 
     @property
     def nbytes(self) -> int:

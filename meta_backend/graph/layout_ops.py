@@ -13,6 +13,7 @@ from meta_backend.errors import InputError
 from meta_backend.graph import ops
 from meta_backend.graph.arguments import one_dim, resized, some_dims, takes_axis
 from meta_backend.graph.dtypes import F32, I32
+from meta_backend.graph.ir import Meaning
 from meta_backend.graph.ops import Operand
 from meta_backend.graph.tracing import Tensor, graph_of, record, value_of
 
@@ -28,7 +29,8 @@ def pick(sources: Sequence[Tensor], dim: int, indices: np.ndarray, fill: float =
         return first
     values, shape = tuple(map(value_of, sources)), resized(first.shape, dim, len(indices))
     if not first.size and values[0].dtype == F32:
-        return ops.constant(np.full(shape, fill), first)
+        is_boolean = values[0].meaning is not Meaning.NUMBER and fill in (0, 1)
+        return ops.constant(np.full(shape, fill, bool if is_boolean else float), first)
     return record(graph, "take", values, shape, values[0].dtype, dim=dim, indices=indices.astype(np.int32), fill=fill)
 
 
@@ -115,7 +117,7 @@ def take(x: Tensor, indices: Operand, dim: int | None = None) -> Tensor:
             raise InputError(f"take: traced indices look up dimension 0, not {dim}; transpose the tensor first")
         rows = ops.embedding(indices, ops.reshape(x, (len(x), -1)))
         return ops.reshape(rows, (*indices.shape, *x.shape[1:]))
-    wanted, size = np.asarray(indices), x.shape[dim]
+    wanted, size = ops.constant_array(indices), x.shape[dim]
     if wanted.size and wanted.dtype.kind not in "iu":
         raise InputError(f"take: indices must be integers, not {wanted.dtype}")
     if outside := wanted[(wanted < -size) | (wanted >= size)].tolist():
@@ -156,7 +158,7 @@ def index(x: Tensor, key: Any) -> Tensor:
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", constant_values: float = 0.0) -> Tensor:
     """As NumPy's, in the modes constant, edge, reflect, symmetric and wrap."""
     graph_of(x)
-    if mode not in _PAD_MODES or not isinstance(constant_values, numbers.Real):
+    if mode not in _PAD_MODES or not isinstance(constant_values, numbers.Real | np.bool_):
         raise InputError(f"pad: the modes are {', '.join(_PAD_MODES)}, and constant_values is one number")
     if x._source.dtype == I32 and constant_values:
         raise InputError("pad: integer ids can be padded only with 0")

@@ -1,4 +1,4 @@
-"""NumPy's arithmetic, reductions and matmul, and attention made of them."""
+"""NumPy's arithmetic, comparisons, logic, reductions and matmul."""
 
 import builtins
 import math
@@ -7,15 +7,20 @@ import numbers
 import numpy as np
 
 from meta_backend.errors import InputError
-from meta_backend.graph import layout_ops, ops
+from meta_backend.graph import ops
 from meta_backend.graph.arguments import Dims, one_dim, resized, some_dims, takes_axis
+from meta_backend.graph.dtypes import I32
+from meta_backend.graph.ir import Meaning
 from meta_backend.graph.ops import Operand, elementwise, floats, unary
-from meta_backend.graph.tracing import Tensor, graph_of, record
+from meta_backend.graph.tracing import Tensor, graph_of, record, value_of
 
 
 def subtract(a: Operand, b: Operand) -> Tensor:
     """`a - b`."""
-    return elementwise("subtract", a, b)
+    difference = elementwise("subtract", a, b)
+    if isinstance(a, int) and a == 1 and isinstance(b, Tensor) and b._source.meaning is Meaning.BOOLEAN:
+        difference._source.meaning = Meaning.BOOLEAN  # `1 - mask` is a common way to write `~mask`
+    return difference
 
 
 def divide(a: Operand, b: Operand) -> Tensor:
@@ -40,15 +45,23 @@ def minimum(a: Operand, b: Operand) -> Tensor:
     return elementwise("minimum", a, b)
 
 
+def _comparable(operand: Operand) -> Operand:
+    """Ids can be compared, as floats. That is exact up to 2 ** 24."""
+    if isinstance(operand, Tensor) and operand._source.dtype == I32:
+        return record(graph_of(operand), "to_float", (value_of(operand),), operand.shape)
+    return operand
+
+
 def greater(a: Operand, b: Operand) -> Tensor:
-    return elementwise("greater", a, b)
+    return elementwise("greater", _comparable(a), _comparable(b))
 
 
 def greater_equal(a: Operand, b: Operand) -> Tensor:
-    return elementwise("greater_equal", a, b)
+    return elementwise("greater_equal", _comparable(a), _comparable(b))
 
 
 def equal(a: Operand, b: Operand) -> Tensor:
+    a, b = _comparable(a), _comparable(b)
     return greater_equal(a, b) * greater_equal(b, a)
 
 
@@ -56,9 +69,33 @@ def not_equal(a: Operand, b: Operand) -> Tensor:
     return 1 - equal(a, b)
 
 
+def _booleans(symbol: str, operand: Operand, beside: Tensor) -> Tensor:
+    """`operand` as zeros and ones."""
+    tensor = ops.as_tensor(operand, beside)
+    if tensor._source.meaning is Meaning.NUMBER:
+        raise InputError(f"`{symbol}` needs booleans, but an operand holds numbers; compare it first, as in `x != 0`")
+    return tensor if tensor._source.meaning is Meaning.BOOLEAN else greater(tensor, 0)
+
+
+def logical_not(x: Tensor) -> Tensor:
+    return 1 - _booleans("~", x, x)
+
+
+def logical_and(a: Tensor, b: Operand) -> Tensor:
+    return _booleans("&", a, a) * _booleans("&", b, a)
+
+
+def logical_or(a: Tensor, b: Operand) -> Tensor:
+    return maximum(_booleans("|", a, a), _booleans("|", b, a))
+
+
+def logical_xor(a: Tensor, b: Operand) -> Tensor:
+    return not_equal(_booleans("^", a, a), _booleans("^", b, a))
+
+
 def where(condition: Operand, a: Operand, b: Operand) -> Tensor:
-    """`a` where `condition` is not zero, and elsewhere `b`."""
-    return elementwise("where", condition, a, b)
+    """`a` where `condition` is true or not zero, and elsewhere `b`."""
+    return elementwise("where", _comparable(condition), a, b)
 
 
 def clip(x: Tensor, low: Operand | None = None, high: Operand | None = None) -> Tensor:
@@ -162,7 +199,9 @@ def max(x: Tensor, dim: Dims = None, keepdims: bool = False) -> Tensor:
 @takes_axis
 def min(x: Tensor, dim: Dims = None, keepdims: bool = False) -> Tensor:
     """The smallest along one dimension, several, or all."""
-    return -max(negative(x), dim, keepdims)
+    smallest = -max(negative(x), dim, keepdims)
+    smallest._source.meaning = x._source.meaning
+    return smallest
 
 
 @takes_axis
@@ -200,36 +239,3 @@ def matmul(a: Operand, b: Operand) -> Tensor:
         floats("matmul", graph, right if right._flipped is None else right._flipped),
     )
     return record(graph, "matmul", operands, (*batch, left.shape[-2], right.shape[-1]), flipped=flipped)
-
-
-def attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Operand | None = None,
-    *,
-    causal: bool = False,
-    scale: float | None = None,
-) -> Tensor:
-    """`softmax(query @ key.T * scale + mask) @ value`, for operands of [..., heads, positions, width].
-
-    Keys and values may have fewer heads than queries. `scale` is `width ** -0.5` by default. A `mask` is added
-    to the scores, so -inf hides a key. If `causal`, query i sees keys 0 to i.
-    """
-    graph_of(query, key, value)
-    shapes = [list(getattr(operand, "shape", ())) for operand in (query, key, value)]
-    if builtins.min(map(len, shapes)) < 2 or shapes[0][-1] != shapes[1][-1] or shapes[1][:-1] != shapes[2][:-1]:
-        raise InputError(f"attention: shapes {shapes} must be [..., queries, d], [..., keys, d] and [..., keys, any]")
-    if isinstance(mask, np.ndarray) and mask.dtype == bool:
-        mask = np.where(mask, 0, -np.inf)
-    key, value = ops.as_tensor(key, query), ops.as_tensor(value, query)
-    if query.ndim > 2 and key.ndim > 2 and key.shape[-3] > 1 and query.shape[-3] % key.shape[-3] == 0:
-        key, value = (layout_ops.repeat(x, query.shape[-3] // key.shape[-3], -3) for x in (key, value))
-    scores = matmul(
-        query * (builtins.max(query.shape[-1], 1) ** -0.5 if scale is None else scale), key.swapaxes(-1, -2)
-    )
-    if mask is not None:
-        scores = scores + mask
-    if causal:
-        scores = scores + np.triu(np.full(scores.shape[-2:], -np.inf), 1)
-    return matmul(softmax(scores), value)

@@ -108,6 +108,7 @@ _OPS: dict[str, Callable[..., Array]] = {
     "constant": lambda data: data,
     "zeros": lambda shape: np.zeros(shape),
     "slice": take_ranges,
+    "to_float": lambda ids: ids.astype(np.float32),
     "add": np.add,
     "multiply": np.multiply,
     "relu": lambda x: np.maximum(x, 0),

@@ -9,19 +9,36 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
+from meta_backend.graph.arrays import as_numpy, is_real
 from meta_backend.graph.dtypes import F32, I32
-from meta_backend.graph.ir import Graph, Role, Value
-from meta_backend.graph.tracing import Tensor, graph_of, record, value_of
+from meta_backend.graph.ir import Graph, Meaning, Role, Value
+from meta_backend.graph.tracing import NONE_IS_NO_NUMBER, Tensor, graph_of, record, value_of
 
 Operand = Tensor | ArrayLike
 
 
+def constant_array(data: object) -> np.ndarray:
+    """An operand that is not traced, as an array of booleans, integers or floats."""
+    if data is None:
+        raise InputError(NONE_IS_NO_NUMBER)
+    if isinstance(data, numbers.Real) and not isinstance(data, numbers.Integral):
+        return np.asarray(float(data))
+    array = as_numpy(data, "an operand")
+    if array.dtype == object and all(isinstance(element, numbers.Real) for element in array.flat):
+        return array.astype(np.float64)  # such as integers of over 64 bits
+    if not is_real(array):
+        found = f"an array of {array.dtype}" if array.ndim else type(data).__name__
+        raise InputError(f"expected a tensor, an array or a number, not {found}")
+    return array
+
+
 def _constant(graph: Graph, data: Any, dtype: type[np.generic]) -> Value:
-    try:
-        array = np.array(data, dtype=dtype, order="C")
-    except (TypeError, ValueError):
-        raise InputError(f"expected a tensor, an array or a number, not {type(data).__name__}") from None
-    return value_of(record(graph, "constant", (), array.shape, I32 if dtype is np.int32 else F32, data=array))
+    given = constant_array(data)
+    array = np.array(given, dtype=dtype, order="C")
+    value = value_of(record(graph, "constant", (), array.shape, I32 if dtype is np.int32 else F32, data=array))
+    if given.dtype == bool:
+        value.meaning = Meaning.BOOLEAN
+    return value
 
 
 def floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) -> Value:
@@ -29,7 +46,10 @@ def floats(op: str, graph: Graph, operand: Operand, role: Role = Role.DENSE) -> 
         return _constant(graph, operand, np.float32)
     value = value_of(operand, role)
     if value.dtype == I32:
-        raise InputError(f"{op} needs floats, but {value.name or 'an operand'!r} holds integers; pass it as float32")
+        raise InputError(
+            f"{op} needs floats, but {value.name or 'an operand'!r} holds integers; pass it as float32, "
+            "or if it is a mask, as booleans"
+        )
     return value
 
 
@@ -126,7 +146,7 @@ def embedding(ids: Operand, table: Tensor) -> Tensor:
         if index.dtype != I32:
             raise InputError("embedding: ids must be integers; pass an int32 or int64 array")
     else:
-        check_ids("ids", np.asarray(ids), rows.shape[0])
+        check_ids("ids", constant_array(ids), rows.shape[0])
         index = _constant(graph, ids, np.int32)
     return record(graph, "embedding", (index, rows), (*index.shape, rows.shape[1]))
 
@@ -169,6 +189,8 @@ def layer_norm(x: Tensor, weight: Operand | None = None, bias: Operand | None = 
 def reshape(x: Tensor, shape: int | Sequence[int]) -> Tensor:
     """The same elements in a new shape. One size may be -1."""
     graph, data = graph_of(x), value_of(x)
+    if shape is None:  # NumPy would take it for -1
+        raise InputError("reshape: the shape is None; give whole numbers")
     try:
         result = np.broadcast_to(np.uint8(0), (math.prod(data.shape),)).reshape(shape).shape
     except (TypeError, ValueError):

@@ -5,6 +5,7 @@ the planner and the devices need know no more.
 """
 
 import functools
+import numbers
 import operator
 
 import numpy as np
@@ -81,20 +82,23 @@ def depthwise_conv1d(x: Tensor, filters: Tensor, bias: Tensor, padding: Padding,
 
 
 def tanh(x: Tensor) -> Tensor:
+    """The hyperbolic tangent."""
     return ops.unary("tanh", x)
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return ops.unary("sigmoid", x)
 
 
 def elu(x: Tensor) -> Tensor:
+    """`x` where it is positive, and elsewhere `exp(x) - 1`."""
     return ops.unary("elu", x)
 
 
 def leaky_relu(x: Tensor, slope: float = 0.01) -> Tensor:
     """`x` where it is positive, and elsewhere `slope * x`."""
-    if not 0 <= slope <= 1:
+    if not (isinstance(slope, numbers.Real) and 0 <= slope <= 1):
         raise InputError(f"leaky_relu: the slope must be from 0 to 1, not {slope}")
     return ops.unary("leaky_relu", x, slope=float(slope))
 

@@ -9,9 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from meta_backend.errors import InputError
-from meta_backend.graph.dtypes import F32, DType, Shape, TensorType
-from meta_backend.graph.ir import MAX_DIMS, Graph, Node, Role, Value
+from meta_backend.graph.arrays import as_ids
+from meta_backend.graph.booleans import meaning_of
+from meta_backend.graph.dtypes import BOOL, F32, I32, DType, Shape, TensorType
+from meta_backend.graph.ir import MAX_DIMS, Graph, Meaning, Node, Role, Value
+
+NONE_IS_NO_NUMBER = "an operand is None, not a tensor or a number; if it comes from `weights.get`, check the name"
 
 
 def _method(name: str, reflected: bool = False) -> Callable[..., "Tensor"]:
@@ -28,7 +34,16 @@ def _method(name: str, reflected: bool = False) -> Callable[..., "Tensor"]:
 
 
 class Tensor:
-    """What a traced function computes with: a shape and a type, but no data."""
+    """What a function given to `Mesh.compile` computes with: a shape and a type, but no data.
+
+    It holds floats, booleans or integer ids. It has NumPy's operators, slices and broadcasting, and the functions
+    of `mb.ops` take it. Comparisons give booleans, which `&`, `|`, `^` and `~` combine. In arithmetic and in
+    results, booleans are the floats 0 and 1.
+
+    Example:
+        >>> def attend(w, x, ids):
+        ...     return mb.ops.attention(x, x, x, mask=(ids != 0)[:, None, None, :])
+    """
 
     # Makes `array + tensor` call __radd__ instead of looping over the array.
     __array_ufunc__ = None
@@ -74,6 +89,10 @@ class Tensor:
     __matmul__, __rmatmul__ = _method("math_ops.matmul"), _method("math_ops.matmul", reflected=True)
     __gt__, __lt__ = _method("math_ops.greater"), _method("math_ops.greater", reflected=True)
     __ge__, __le__ = _method("math_ops.greater_equal"), _method("math_ops.greater_equal", reflected=True)
+    __and__ = __rand__ = _method("math_ops.logical_and")
+    __or__ = __ror__ = _method("math_ops.logical_or")
+    __xor__ = __rxor__ = _method("math_ops.logical_xor")
+    __invert__ = _method("math_ops.logical_not")
     __neg__, __abs__ = _method("math_ops.negative"), _method("math_ops.abs")
     # Python's own would compare identities, and `where(mask == 0, ...)` would be silently wrong.
     __eq__, __ne__ = _method("math_ops.equal"), _method("math_ops.not_equal")  # type: ignore[assignment]
@@ -94,11 +113,15 @@ class Tensor:
         raise InputError("a traced tensor has no data to branch on; branch on its shape instead")
 
     def __repr__(self) -> str:
-        return f"Tensor({self._source.dtype}{list(self.shape)})"
+        dtype = BOOL if self._source.meaning is Meaning.BOOLEAN else self._source.dtype
+        return f"Tensor({dtype}{list(self.shape)})"
 
 
 def graph_of(*operands: object) -> Graph:
+    """The graph of those operands that are traced. No op's first operand is optional."""
     graphs = [operand._graph for operand in operands if isinstance(operand, Tensor)]
+    if operands and operands[0] is None:
+        raise InputError(NONE_IS_NO_NUMBER)
     if not graphs:
         raise InputError("ops work on the arguments of a function given to mesh.compile, not on plain arrays")
     if any(graph is not graphs[0] for graph in graphs):
@@ -112,20 +135,28 @@ def value_of(tensor: Tensor, role: Role = Role.DENSE) -> Value:
     if not tensor._is_weight:
         return source
     dtype = F32 if role in (Role.DENSE, Role.FILTER) else source.dtype
-    return tensor._graph.weights.setdefault((source.name, role), Value(source.shape, dtype, source.name))
+    value = Value(source.shape, dtype, source.name, source.meaning)
+    return tensor._graph.weights.setdefault((source.name, role), value)
 
 
 def record(graph: Graph, op: str, inputs: tuple[Value, ...], shape: Shape, dtype: DType = F32, **attrs: Any) -> Tensor:
     _check_rank(f"the result of {op}", shape)
-    output = Value(tuple(shape), dtype)
+    output = Value(tuple(shape), dtype, "", meaning_of(op, inputs, attrs))
     graph.nodes.append(Node(op, inputs, output, attrs))
     return Tensor(graph, output)
 
 
+def _declared(name: str, found: TensorType) -> Value:
+    if found.dtype is BOOL:
+        return Value(found.shape, F32, name, Meaning.BOOLEAN)
+    return Value(found.shape, found.dtype, name)
+
+
 class _Weights(Mapping[str, Tensor]):
-    def __init__(self, graph: Graph, types: Mapping[str, TensorType]) -> None:
+    def __init__(self, graph: Graph, types: Mapping[str, TensorType], integers: Mapping[str, np.ndarray]) -> None:
         self._graph = graph
         self._types = types
+        self._integers = integers
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._types:
@@ -134,7 +165,15 @@ class _Weights(Mapping[str, Tensor]):
             raise _UnknownWeightError(f"there is no weight {name!r}{hint}")
         found = self._types[name]
         _check_rank(f"weight {name!r}", found.shape)
-        return Tensor(self._graph, Value(found.shape, found.dtype, name), is_weight=True)
+        if name not in self._integers:
+            return Tensor(self._graph, _declared(name, found), is_weight=True)
+        ids = as_ids(self._integers[name], f"weight {name!r}")
+        constant = record(self._graph, "constant", (), found.shape, I32, data=ids)
+        constant._source.name = name
+        return constant
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._types
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._types)
@@ -144,7 +183,7 @@ class _Weights(Mapping[str, Tensor]):
 
 
 class _UnknownWeightError(InputError, KeyError):
-    """Also a KeyError, so that `in` and `get` work on the weights."""
+    """Also a KeyError, so that `get` works on the weights."""
 
     __str__ = InputError.__str__
 
@@ -155,15 +194,22 @@ def _check_rank(what: str, shape: Shape) -> None:
 
 
 def trace(
-    function: Callable[..., Any], weights: Mapping[str, TensorType], inputs: Mapping[str, TensorType]
+    function: Callable[..., Any],
+    weights: Mapping[str, TensorType],
+    inputs: Mapping[str, TensorType],
+    integers: Mapping[str, np.ndarray] | None = None,
 ) -> tuple[Graph, Any]:
-    """Call `function(weights, **inputs)` on stand-ins. Returns the graph, and what the function returned."""
+    """Call `function(weights, **inputs)` on stand-ins. Returns the graph, and what the function returned.
+
+    `integers` has the data of the weights that hold integers. Those that are used become constants of the graph.
+    """
     graph = Graph()
     for name, found in inputs.items():
         _check_rank(f"input {name!r}", found.shape)
-        graph.inputs[name] = Value(found.shape, found.dtype, name)
+        graph.inputs[name] = _declared(name, found)
     try:
-        result = function(_Weights(graph, weights), **{name: Tensor(graph, v) for name, v in graph.inputs.items()})
+        tensors = {name: Tensor(graph, value) for name, value in graph.inputs.items()}
+        result = function(_Weights(graph, weights, integers or {}), **tensors)
     except InputError as error:
         error.args = (f"{error}{_users_line(error)}",)
         raise
