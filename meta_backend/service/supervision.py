@@ -7,11 +7,13 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from meta_backend.device.host_memory import return_freed_memory
 from meta_backend.service.buffers import Reservation
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.refusal import BrokenStream, Refusal, unavailable
 
 _CALLER_LEFT = 499
+_TRIM_DELAY_SECONDS = 0.25
 _SLICE_BYTES = 256 << 10
 _log = logging.getLogger(__name__)
 
@@ -19,6 +21,7 @@ _log = logging.getLogger(__name__)
 class Supervision:
     def __init__(self, app: ASGIApp, gateway: Gateway, body_limits: dict[str, int]) -> None:
         self._app, self._gateway, self._body_limits = app, gateway, body_limits
+        self._is_trim_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route = scope.get("path", "").removeprefix(scope.get("root_path", ""))
@@ -46,9 +49,22 @@ class Supervision:
         finally:
             exchange.close()
             reservation.release()
+            if not exchange.is_complete or exchange.refusal:
+                self._trim_soon()
             is_over = exchange.is_complete or (work.done() and not work.cancelled())
             status = (exchange.status or 500) if is_over else 503 if exchange.refusal else _CALLER_LEFT
             self._count(state.get("model"), route, status, time.monotonic() - started)
+
+    def _trim_soon(self) -> None:
+        """malloc would keep what dropped requests held. One trim covers all that are dropped together."""
+
+        def trim() -> None:
+            self._is_trim_due = False
+            return_freed_memory()
+
+        if not self._is_trim_due:
+            self._is_trim_due = True
+            asyncio.get_running_loop().call_later(_TRIM_DELAY_SECONDS, trim)
 
     def _count(self, model: object, route: str, status: int, seconds: float) -> None:
         name, metrics = getattr(model, "name", ""), self._gateway.metrics
