@@ -1,8 +1,10 @@
 """Runs qwen-tts's own codec, in a process of its own: it needs an older transformers than we test with.
 
     codec_reference.py SITE FOLDER real|small FRAMES SAMPLES [TIMED_CALLS [DEVICE]]
+    codec_reference.py SITE FOLDER variants
 
-It saves a seeded model in FOLDER, and beside it reference.npz with random inputs and the results for them.
+The first saves a seeded model in FOLDER, and beside it reference.npz with random inputs and the results for them.
+The second runs each model that is in a folder within FOLDER on its inputs.npz, and saves reference.npz.
 """
 
 import importlib
@@ -54,13 +56,29 @@ def run(site, folder, *arguments):
     return dict(np.load(folder / "reference.npz"))
 
 
-def _seeded_model(site, size):
-    import torch
-
+def _codec_module(site):
     # The package's own __init__ needs gradio and more.
     package = sys.modules["codec"] = types.ModuleType("codec")
     package.__path__ = [str(Path(site, "qwen_tts/core/tokenizer_12hz"))]
-    module = importlib.import_module("codec.modeling_qwen3_tts_tokenizer_v2")
+    return importlib.import_module("codec.modeling_qwen3_tts_tokenizer_v2")
+
+
+def _run_variants(site, folder):
+    import torch
+
+    module, inputs, results = _codec_module(site), np.load(Path(folder, "inputs.npz")), {}
+    codes, audio = torch.tensor(inputs["codes"][None]), torch.tensor(inputs["audio"][None])
+    for variant in filter(Path.is_dir, Path(folder).iterdir()):
+        model = module.Qwen3TTSTokenizerV2Model.from_pretrained(variant).eval()
+        results[f"{variant.name} decoded"] = model.decode(codes).audio_values[0].numpy()
+        results[f"{variant.name} encoded"] = model.encode(audio, torch.ones_like(audio).long()).audio_codes[0].numpy()
+    np.savez(Path(folder, "reference.npz"), **results)
+
+
+def _seeded_model(site, size):
+    import torch
+
+    module = _codec_module(site)
     decoder, encoder = SIZES[size]
     torch.manual_seed(0)
     model = module.Qwen3TTSTokenizerV2Model(module.Qwen3TTSTokenizerV2Config(encoder, decoder)).eval()
@@ -81,11 +99,14 @@ def _seeded_model(site, size):
     return model
 
 
-def _main(site, folder, size, frames, samples, timed_calls="0", device="cpu"):
+def _main(site, folder, size, frames=None, samples=None, timed_calls="0", device="cpu"):
     sys.path.insert(0, site)
     import torch
 
     torch.set_grad_enabled(False)
+    if size == "variants":
+        _run_variants(site, folder)
+        return
     model, rng = _seeded_model(site, size), np.random.default_rng(0)
     model.save_pretrained(folder)
     codes = rng.integers(model.config.decoder_config.codebook_size, size=(int(frames), 16))
@@ -106,6 +127,7 @@ def _main(site, folder, size, frames, samples, timed_calls="0", device="cpu"):
     )
     np.savez(
         Path(folder, "reference.npz"),
+        site=site,
         codes=codes,
         whole=whole,
         chunked=chunked,

@@ -212,7 +212,7 @@ def test_long_texts_are_cut(tiny, tmp_path):
     (space,) = config_of(JOHN)["phoneme_id_map"][" "]
     assert sum(ids.count(space) + 1 for ids in endless) == 2000
     # More than piper-tts gives vowel marks to at once.
-    assert len(ids_of(saved(tiny, tmp_path, {"espeak.voice": "ar"}), ("مرحبا. " + " " * 500) * 25)) == 25
+    assert len(ids_of(saved(tiny, tmp_path, {"espeak.voice": "ar"}), ("مرحبا. " + "\t" * 500) * 25)) == 25
 
 
 def test_what_a_voice_cannot_read_is_named(tiny, tmp_path, monkeypatch):

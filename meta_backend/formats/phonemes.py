@@ -29,7 +29,8 @@ _PIPER_PHONEMIZERS = {
 _TYPES_WITHOUT_SENTENCES = ("text", "hebrew")
 _RAW_PHONEMES = re.compile(r"\[\[(.*?)\]\]")
 _LANGUAGE_SWITCH = re.compile(r"\(.*?\)")
-_MOST_ARABIC_CHARACTERS = 12_000  # that piper-tts adds vowel marks to at once
+# Adding vowel marks takes memory with the square of the length: 0.4 GB for this many, and 1.4 GB for twice as many.
+_MOST_ARABIC_CHARACTERS = 2000
 # Neither espeak-ng nor the other phonemizers may be entered by two threads.
 _lock = threading.Lock()
 

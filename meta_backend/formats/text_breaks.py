@@ -21,7 +21,8 @@ _SENTENCE_OPENERS = re.compile(
     r"(The|A|An|I|It|He|She|We|They|You|This|That|These|Those|There|Then|But|And|So|If|In|On|At|As|When|What|Why|How"
     r"|Who|Where|My|His|Her|Our|Their|Your|Now|No|Yes|Please)\b(?!\.)"
 )
-_DOTTED_WORD = re.compile(r"(?<![\w.])([^\W\d_]+(?:\.[^\W\d_]+)*)\.(?=[^\S\n]*\n?[^\S\n]*(?<=\s)(\w+\.?))")
+# A word such as "Dr" or "e.g" with its dot, and the next word of the same paragraph.
+_DOTTED_WORD = re.compile(r"(?<![\w.])([^\W\d_]+(?:\.[^\W\d_]+)*)\.(?=[^\S\n]*+\n?[^\S\n]*+(?<=\s)(\w+\.?))")
 _INITIALS = re.compile(r"\w(\.\w)*")
 _BULLET = re.compile(r"\s*[-*+•\u2013]\s+")
 _NUMBERED_ITEM = re.compile(r"\s*\d{1,3}[.)]\s")

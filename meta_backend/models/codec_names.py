@@ -16,6 +16,7 @@ UNUSED_TENSORS = (
     "encoder.quantizer.acoustic_*.codebook.embed_sum",
     "encoder.quantizer.acoustic_*.codebook.cluster_usage",
     "encoder.quantizer.*.initialized",
+    "tok_enc.vq_*.initialized",
     # The encoder is a Mimi, whose own decoder the codec replaces.
     "encoder.decoder.*",
     "encoder.decoder_transformer.*",
