@@ -1,6 +1,8 @@
 """Real diffusers pipelines with tiny seeded parts: with our encoders, and with their own."""
 
 import copy
+import pickle
+import shutil
 
 import diffusers
 import numpy as np
@@ -8,6 +10,7 @@ import pytest
 import torch
 from doc_examples import run_with_stand_ins
 from file_forms import save, tensors_of
+from safetensors.torch import load_file
 from seeded_models import seeded
 from support import relative_error
 from tiny_tokenizers import clip_tokenizer, qwen_tokenizer
@@ -210,3 +213,165 @@ def test_textual_inversion_applies_before_and_is_refused_after(meshes, small):
     with pytest.raises(mb.InputError, match="textual inversion cannot change a sharded encoder"):
         pipeline.load_textual_inversion({"<new>": torch.ones(64)})
     assert len(pipeline.tokenizer) == tokens
+
+
+COPIES = {
+    "from_pipe": lambda pipeline: diffusers.FluxImg2ImgPipeline.from_pipe(pipeline),
+    "auto": lambda pipeline: diffusers.AutoPipelineForInpainting.from_pipe(pipeline),
+    "components": lambda pipeline: diffusers.FluxPipeline(**pipeline.components),
+    "assigned": lambda pipeline: with_encoders_of(pipeline, load_flux(pipeline.name_or_path, text_encoder_2=None)),
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+}
+
+
+@pytest.fixture(scope="module")
+def saved_flux(small, tmp_path_factory):
+    """The folder of a pipeline, and its embeddings. The tokenizer is tiny, because T5's own is slow to save."""
+    folder, pipeline = tmp_path_factory.mktemp("flux"), flux(small)
+    pipeline.register_modules(text_encoder_2=seeded("t5"), tokenizer_2=qwen_tokenizer())
+    pipeline.save_pretrained(folder)
+    return folder, embeddings(pipeline)
+
+
+def load_flux(folder, **options):
+    return diffusers.FluxPipeline.from_pretrained(folder, **options)
+
+
+def with_encoders_of(source, pipeline):
+    pipeline.text_encoder, pipeline.text_encoder_2 = source.text_encoder, source.text_encoder_2
+    return pipeline
+
+
+def contents(folder):
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def saved_tensors(folder):
+    files = list(folder.glob("*.safetensors"))
+    assert files
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+@pytest.mark.parametrize("way", COPIES)
+def test_a_copy_of_a_pipeline_behaves_as_the_original(meshes, saved_flux, tmp_path, way):
+    folder, expected = saved_flux
+    original = mb.shard_pipeline(load_flux(folder), meshes(2), "all")
+    other = COPIES[way](original)
+    assert_same(embeddings(other), expected)
+    with pytest.raises(mb.InputError, match="this LoRA changes text_encoder"):
+        other.load_lora_weights(FOR_DENOISER | FOR_CLIP)
+    assert not other.get_active_adapters()
+    other.save_pretrained(tmp_path)
+    assert_same(embeddings(load_flux(tmp_path)), expected)
+
+    other.load_lora_weights(FOR_DENOISER, "style")
+    assert other.get_active_adapters() == ["style"]
+    assert original.get_active_adapters() == ([] if way in ("assigned", "deepcopy") else ["style"])
+
+
+def test_a_copy_with_an_unsharded_encoder_takes_its_lora(meshes, saved_flux):
+    folder, expected = saved_flux
+    other = copy.copy(mb.shard_pipeline(load_flux(folder), meshes(2), "all"))
+    other.text_encoder = seeded("clip-l")
+    other.load_lora_weights(FOR_CLIP)
+    assert relative_error(embeddings(other)[1].numpy(), expected[1].numpy()) > 1e-2
+
+
+def test_pickling_is_refused_by_name(meshes, saved_flux):
+    pipeline = mb.shard_pipeline(load_flux(saved_flux[0]), meshes(2))
+    for part in (pipeline, pipeline.components, pipeline.text_encoder_2):
+        with pytest.raises(mb.InputError, match="text_encoder_2 is sharded, so it cannot be pickled"):
+            pickle.dumps(part)
+    with pytest.raises(mb.InputError, match="call save_pretrained on its pipeline"):
+        pipeline.text_encoder_2.save_pretrained("nowhere")
+
+
+@pytest.mark.parametrize("unloaded", [{}, {"text_encoder_2": None}], ids=["loaded", "never loaded"])
+def test_saving_over_its_own_folder_and_elsewhere(meshes, saved_flux, tmp_path, unloaded):
+    folder, expected = shutil.copytree(saved_flux[0], tmp_path / "own"), saved_flux[1]
+    pipeline = mb.shard_pipeline(load_flux(folder, **unloaded), meshes(2), "all")
+    for target in (folder, tmp_path / "other"):
+        pipeline.save_pretrained(target)
+        assert_same(embeddings(load_flux(target)), expected)
+    assert sharded(pipeline) == ["text_encoder", "text_encoder_2"]
+    pipeline.text_encoder_2._handle.encoder.sleep()  # so that it reads its files again
+    assert_same(embeddings(pipeline), expected)
+
+
+@pytest.mark.parametrize("options", [{"variant": "fp16"}, {"safe_serialization": False, "max_shard_size": "200KB"}])
+def test_saving_writes_what_the_unsharded_pipeline_would(meshes, saved_flux, tmp_path, options):
+    pipeline = load_flux(saved_flux[0])
+    pipeline.load_lora_weights(FOR_CLIP)
+    pipeline.fuse_lora(components=["text_encoder"])
+    pipeline.unload_lora_weights()
+    pipeline.save_pretrained(tmp_path / "before", **options)
+    mb.shard_pipeline(pipeline, meshes(2), "all", quantize="q8_0").save_pretrained(tmp_path / "after", **options)
+    before, after = contents(tmp_path / "before"), contents(tmp_path / "after")
+    assert before.keys() == after.keys()
+    assert all(before[file] == after[file] for file in before if file.name in ("config.json", "model_index.json"))
+    for name in ("text_encoder", "text_encoder_2"):
+        ours, theirs = (saved_tensors(tmp_path / when / name) for when in ("after", "before"))
+        torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_saving_an_encoder_from_another_file(meshes, saved_flux, tmp_path):
+    folder, expected = shutil.copytree(saved_flux[0], tmp_path / "own"), saved_flux[1]
+    other = {"text_encoder_2": save(tensors_of(seeded("t5", num_layers=1)), tmp_path / "t5.safetensors")}
+    pipeline = mb.shard_pipeline(load_flux(folder), meshes(2), other)
+    with pytest.warns(UserWarning, match="not as its sharded replacement"):
+        pipeline.save_pretrained(folder)
+    assert_same(embeddings(load_flux(folder)), expected)
+
+    without_files = mb.shard_pipeline(diffusers.FluxPipeline(**load_flux(folder).components), meshes(2), other)
+    before = contents(folder)
+    with pytest.raises(mb.InputError, match="nothing was written"):
+        without_files.save_pretrained(folder)
+    with pytest.raises(mb.InputError, match="nothing was written"):
+        without_files.save_pretrained(tmp_path / "new")
+    assert contents(folder) == before and not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("own", ["loaded", "in its files", "unknown"])
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("t5", {"d_model": 32}, "is 64 wide, but .* is 32"),
+        ("clip-l", {}, "must be T5, but .* is CLIP"),
+        ("qwen3", {}, "must be T5, but .* is Llama"),
+        ("umt5", {"vocab_size": 2560}, "vocabulary of 320 tokens, but .* has 2,560"),
+    ],
+    ids=["width", "clip", "decoder", "vocabulary"],
+)
+def test_an_encoder_that_does_not_fit_is_refused_at_once(meshes, saved_flux, tmp_path, own, name, settings, message):
+    seeded(name, **settings).save_pretrained(tmp_path)
+    pipeline = load_flux(saved_flux[0], **({} if own == "loaded" else {"text_encoder_2": None}))
+    if own == "unknown":
+        pipeline = diffusers.FluxPipeline(**pipeline.components)
+    for source in [tmp_path, mb.load(tmp_path, meshes(2))] if own == "loaded" else [tmp_path]:
+        with pytest.raises(mb.InputError, match=f"text_encoder_2 of FluxPipeline .*{message}"):
+            mb.shard_pipeline(pipeline, meshes(2), {"text_encoder": None, "text_encoder_2": source})
+    assert not sharded(pipeline)
+
+
+@pytest.mark.parametrize(
+    ("family", "slot", "name", "settings", "message"),
+    [
+        ("StableDiffusionXL", "text_encoder_2", "clip-g", {"projection_dim": 8}, "projects to 24, but .* to 8"),
+        ("Flux2Klein", "text_encoder", "qwen3", {}, "is read at layer 27, but .* has 3"),
+        ("ZImage", "text_encoder", "gemma3", {}, "must be Llama, but .* is Gemma 3"),
+    ],
+    ids=["projection", "depth", "kind"],
+)
+def test_other_misfits_are_refused_at_once(meshes, small, tmp_path, family, slot, name, settings, message):
+    seeded(name, **settings).save_pretrained(tmp_path)
+    with pytest.raises(mb.InputError, match=message):
+        mb.shard_pipeline(build(family, small), meshes(2), {slot: tmp_path})
+
+
+@pytest.mark.parametrize("family", ["QwenImageEdit", "QwenImageEditPlus", "QwenImageEditInpaint"])
+def test_a_pipeline_that_gives_its_encoder_images_is_refused_at_once(meshes, small, family):
+    pipeline = getattr(diffusers, f"{family}Pipeline")(**build("QwenImage", small).components, processor=None)
+    with pytest.raises(mb.InputError, match="is given an image with each prompt"):
+        mb.shard_pipeline(pipeline, meshes(2))
+    assert not sharded(pipeline)

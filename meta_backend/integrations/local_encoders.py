@@ -8,7 +8,8 @@ from meta_backend.errors import InputError
 from meta_backend.formats.checkpoint import TYPES, Checkpoint
 from meta_backend.formats.lazy_tensor import ArrayTensor
 from meta_backend.formats.model_source import Source, open_checkpoint
-from meta_backend.integrations.torch_encoder import ADAPTER_ADVICE, ShardedEncoder
+from meta_backend.integrations.slots import Slot
+from meta_backend.integrations.torch_encoder import ADAPTER_ADVICE, ModuleWeights
 from meta_backend.models.recognition import check_declared
 
 _TORCH_TYPES = {
@@ -20,32 +21,35 @@ _TORCH_TYPES = {
 }
 
 
-def checkpoint_for(pipeline: Any, name: str, source: Source | None) -> Checkpoint:
-    module = getattr(pipeline, name)
-    if isinstance(module, ShardedEncoder):
+def checkpoint_for(slot: Slot, source: Source | None) -> tuple[Checkpoint, ModuleWeights | None]:
+    """The weights to shard, and the same as torch's tensors if they are the loaded module's."""
+    name, files = slot.name, slot.pipeline.name_or_path
+    if slot.is_sharded:
         raise InputError(f"{name} is sharded already; load the pipeline again to change that")
     if source is not None:
-        return open_checkpoint(source, None, check_declared)
-    if module is None and not pipeline.name_or_path:
+        return open_checkpoint(source, None, check_declared), None
+    if slot.module is not None:
+        return _from_module(name, slot.module)
+    if not files:
         raise InputError(f"{name} is None, and the pipeline has no files; give one, as {{{name!r}: PATH}}")
-    return (
-        open_checkpoint(pipeline.name_or_path, name, check_declared) if module is None else _from_module(name, module)
-    )
+    return open_checkpoint(files, name, check_declared), None
 
 
-def _from_module(name: str, module: Any) -> Checkpoint:
+def _from_module(name: str, module: Any) -> tuple[Checkpoint, ModuleWeights]:
     """Its weights as they are now, with whatever was fused into them. Those on the CPU are not copied."""
     checkpoint = Checkpoint(name, module.config.to_dict())
     check_declared(checkpoint)
+    weights = ModuleWeights(type(module), module.config, {})
     for key, tensor in module.state_dict().items():
         if ".lora_" in key or ".base_layer." in key:
             raise InputError(f"{name} has a LoRA that is still separate from its weights; {ADAPTER_ADVICE}")
         if tensor.is_meta:
             raise InputError(f"{name} is offloaded; call shard_pipeline before enable_sequential_cpu_offload")
+        weights.tensors[key] = tensor = tensor.cpu()
         type_name = str(tensor.dtype).removeprefix("torch.")
         if type_name in _TORCH_TYPES and type(tensor) is torch.Tensor:
-            data = tensor.cpu().reshape(-1).view(torch.uint8).numpy()
+            data = tensor.reshape(-1).view(torch.uint8).numpy()
             checkpoint.tensors[key] = ArrayTensor.from_bytes(data, tuple(tensor.shape), TYPES[_TORCH_TYPES[type_name]])
         else:
             checkpoint.unsupported[key] = f"{type(tensor).__name__} of {type_name}"
-    return checkpoint
+    return checkpoint, weights

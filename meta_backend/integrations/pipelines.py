@@ -1,10 +1,9 @@
 """Replaces the text encoders of a diffusers pipeline with sharded ones."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from meta_backend.client.models import RemoteEncoder
 from meta_backend.errors import InputError, ModelFileError
@@ -20,23 +19,27 @@ try:
 except ImportError as error:
     raise ImportError('shard_pipeline needs diffusers; run `pip install "meta-backend[diffusers]"`') from error
 
-from meta_backend.integrations.lora_guard import guard_lora_loading
-from meta_backend.integrations.torch_encoder import Habits, ShardedEncoder
+from meta_backend.integrations.lora_guard import patch_lora_loading
+from meta_backend.integrations.saving import patch_saving
+from meta_backend.integrations.slots import Slot
+from meta_backend.integrations.torch_encoder import EncoderHandle, ModuleWeights, Origin, ShardedEncoder
 
+Pipeline = TypeVar("Pipeline")
 _USAGE = 'shard_pipeline takes a diffusers pipeline, and then a Mesh such as Mesh("2xcpu") or an encoder from connect'
-# By how a pipeline's class name starts. Any other gets all hidden states, for every token.
-_HABITS = {
-    "Flux2Klein": Habits((9, 18, 27)),
-    "Flux2": Habits((10, 20, 30)),
-    "QwenImage": Habits((-1,), drops_padding=True),
-    "StableDiffusion": Habits((-2, -1)),
-    "Wan": Habits(drops_padding=True),
-    "ZImage": Habits((-2,), drops_padding=True),
-}
+
+
+class _Candidate(NamedTuple):
+    """An encoder for a slot. Its weights reach the devices only when `load` is called."""
+
+    card: EncoderCard
+    load: Callable[[], Any]
+    on_gpu: bool = False
+    vocabulary: int | None = None
+    weights: ModuleWeights | None = None
 
 
 def shard_pipeline(
-    pipeline: Any,
+    pipeline: Pipeline,
     mesh: "Mesh | RemoteEncoder | None" = None,
     encoders: str | Sequence[str] | Mapping[str, Any] | None = None,
     *,
@@ -45,55 +48,64 @@ def shard_pipeline(
     quantize: str | None = None,
     precision: str = "default",
     kernel: str | None = None,
-) -> Any:
-    """Run a pipeline's text encoders on `mesh`, and return the pipeline. Its denoiser is not sharded.
+) -> Pipeline:
+    """Run a diffusers pipeline's text encoders on a mesh. Its denoiser is not sharded.
 
-    `encoders` is "all", names such as "text_encoder_2", or a dict from names to files or loaded encoders to
-    put in their place; by default, the largest. One that is None is read from the pipeline's own files.
-    `layers` are the hidden states that the pipeline reads, if not its usual ones. The rest is as for `load`.
+    Args:
+        pipeline: It is changed in place, and only if every encoder fits.
+        mesh: The devices, or an encoder from `connect`, which needs none.
+        encoders: "all", names such as "text_encoder_2", or a dict from names to what takes their place: a file, or
+            an encoder from `load` or `connect`. The default is the largest. One that the pipeline holds as None is
+            read from the pipeline's own files.
+        layers: The hidden states that the pipeline reads, if they are not its usual ones.
+        policy, quantize, precision, kernel: As for `load`.
 
-    An encoder from `connect` may take the place of `mesh`, or be in that dict. It needs no mesh.
+    Returns:
+        The same pipeline.
+
+    Raises:
+        InputError: An encoder is of the wrong kind or size for its place, has an unfused LoRA, or is given images.
+        ModelFileError: An encoder's files are missing, damaged or of an unsupported architecture.
+        DeviceError: The devices cannot hold the encoders.
+
+    Example:
+        >>> pipe = FluxPipeline.from_pretrained("black-forest-labs/FLUX.1-dev", text_encoder_2=None)
+        >>> mb.shard_pipeline(pipe, mb.Mesh("2xcpu"))
     """
     if not isinstance(pipeline, diffusers.DiffusionPipeline):
         raise InputError(_USAGE)
-    chosen, replacements = _chosen(pipeline, encoders), {}
+    chosen = _chosen(pipeline, encoders)
     if isinstance(mesh, RemoteEncoder):
         if list(chosen.values()) != [None]:
             raise InputError('one served encoder replaces one; for more, give encoders={"text_encoder": connect(...)}')
         chosen = dict.fromkeys(chosen, mesh)
-    for name, source in chosen.items():
-        old = getattr(pipeline, name)
-        if isinstance(source, RemoteEncoder):
-            card, load, on_gpu = source._card, None, False
-            _check_width(name, old, source)
-        else:
-            card, load, on_gpu = _local(pipeline, name, source, mesh, policy, layers, quantize, precision, kernel)
-        habits = _habits(pipeline, card.depth, layers or card.layers)
-        projects = "WithProjection" in (_declared_class(pipeline, name) if old is None else type(old).__name__)
-        if projects and not card.projection:
-            raise ModelFileError(f"{name} needs 'text_projection.weight', which its replacement lacks")
-        width, projection = card.width, card.projection if projects else card.width
-        config = getattr(old, "config", SimpleNamespace(hidden_size=width, d_model=width, projection_dim=projection))
-        like = torch.empty(0, dtype=_result_type(pipeline, old), device=getattr(old, "device", pipeline.device))
-        replacements[name] = ShardedEncoder(load() if load else source, card, habits, projects, config, like, on_gpu)
 
-    # Only now, so that a failure above leaves the pipeline as it was.
-    offloads = bool(getattr(pipeline, "_all_hooks", None))
-    if offloads:
-        pipeline.remove_all_hooks()
-    for name, replacement in replacements.items():
-        setattr(pipeline, name, replacement)
-    if offloads:
-        pipeline.enable_model_cpu_offload(device=pipeline._offload_device)
-    guard_lora_loading(pipeline)
+    checked = []
+    for name, source in chosen.items():
+        slot = Slot(pipeline, name)
+        slot.check_takes_only_text()
+        if isinstance(source, RemoteEncoder):
+            candidate = _served(source)
+        else:
+            candidate = _local(slot, source, mesh, policy, layers, quantize, precision, kernel)
+        if source is not None:
+            slot.check_fits(candidate.card, candidate.vocabulary, str(source))
+        if slot.projects and not candidate.card.projection:
+            raise ModelFileError(f"{name} needs 'text_projection.weight', which its replacement lacks")
+        checked.append((slot, candidate, source is not None))
+
+    _install(pipeline, {slot.name: _loaded(slot, candidate, given, layers) for slot, candidate, given in checked})
     return pipeline
 
 
+def _served(encoder: RemoteEncoder) -> _Candidate:
+    return _Candidate(encoder._card, lambda: encoder)
+
+
 def _local(
-    pipeline: Any, name: str, source: Any, mesh: Any, policy: "Policy", layers: Sequence[int] | None,
-    quantize: str | None, precision: str, kernel: str | None,
-) -> tuple[EncoderCard, Callable[[], Any] | None, bool]:  # fmt: skip
-    """Its card, what loads it if it is not loaded, and whether it is on a GPU."""
+    slot: Slot, source: Any, mesh: Any, policy: "Policy", layers: Sequence[int] | None, quantize: str | None,
+    precision: str, kernel: str | None,
+) -> _Candidate:  # fmt: skip
     # Imported here, so that a pipeline whose encoders are all on a server loads neither Ray nor ggml.
     from meta_backend.cluster.mesh import Mesh
     from meta_backend.device.matmul_kernels import KernelOptions
@@ -105,22 +117,42 @@ def _local(
 
     if not isinstance(mesh, Mesh):
         raise InputError(_USAGE)
-    options, on_gpu = KernelOptions(precision, kernel), set(mesh.devices) != {"cpu"}
+    options = KernelOptions(precision, kernel)
+    on_gpu = set(mesh.devices) != {"cpu"}
     if isinstance(source, TextEncoder):
-        return encoder_card(source._recipe), None, on_gpu
-    checkpoint = checkpoint_for(pipeline, name, source)
-    habits = _habits(pipeline, recognise(checkpoint, None, [0]).settings.layers, layers)
-    recipe = EncoderRecipe(checkpoint, layers=habits.layers, quantize=quantize, precision=precision)
-    return encoder_card(recipe), functools.partial(TextEncoder, recipe, mesh, policy, options), on_gpu
+        return _Candidate(encoder_card(source._recipe), lambda: source, on_gpu, source._recipe.architecture.vocabulary)
+    checkpoint, weights = checkpoint_for(slot, source)
+    depth = recognise(checkpoint, None, [0]).settings.layers
+    recipe = EncoderRecipe(
+        checkpoint, layers=slot.profile(depth, layers).layers, quantize=quantize, precision=precision
+    )
+    load = functools.partial(TextEncoder, recipe, mesh, policy, options)
+    return _Candidate(encoder_card(recipe), load, on_gpu, recipe.architecture.vocabulary, weights)
 
 
-def _check_width(name: str, old: Any, served: RemoteEncoder) -> None:
-    width = getattr(getattr(old, "config", None), "hidden_size", served._card.width)
-    if width != served._card.width:
-        raise InputError(
-            f"{name} is {width} wide, but {served!r} is {served._card.width}; choose another with connect's model=, "
-            "or name the encoder to replace"
-        )
+def _loaded(slot: Slot, candidate: _Candidate, is_replacement: bool, layers: Sequence[int] | None) -> ShardedEncoder:
+    """It takes over the old encoder's config, type and device, which the pipeline reads."""
+    pipeline, old, card = slot.pipeline, slot.module, candidate.card
+    projection = card.projection if slot.projects else card.width
+    sizes = SimpleNamespace(hidden_size=card.width, d_model=card.width, projection_dim=projection)
+    like = torch.empty(0, dtype=_result_type(pipeline, old), device=getattr(old, "device", pipeline.device))
+    files = str(pipeline.name_or_path) if pipeline.name_or_path else None
+    origin = Origin(slot.name, files, candidate.weights, is_replacement)
+    handle = EncoderHandle(candidate.load(), card, origin, candidate.on_gpu)
+    profile = slot.profile(card.depth, layers or card.layers)
+    return ShardedEncoder(handle, profile, slot.projects, getattr(old, "config", sizes), like)
+
+
+def _install(pipeline: Any, replacements: Mapping[str, ShardedEncoder]) -> None:
+    patch_saving()
+    patch_lora_loading(pipeline)
+    offloads = bool(getattr(pipeline, "_all_hooks", None))
+    if offloads:
+        pipeline.remove_all_hooks()
+    for name, replacement in replacements.items():
+        setattr(pipeline, name, replacement)
+    if offloads:
+        pipeline.enable_model_cpu_offload(device=pipeline._offload_device)
 
 
 def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Any]:
@@ -143,17 +175,6 @@ def _size(module: Any) -> float:
         if module is None or isinstance(module, ShardedEncoder)
         else sum(map(torch.numel, module.parameters()))
     )
-
-
-def _habits(pipeline: Any, total: int, layers: Sequence[int] | None) -> Habits:
-    names = [kind.__name__ for kind in type(pipeline).__mro__ if kind.__module__.startswith("diffusers.pipelines.")]
-    usual = next((habits for start, habits in _HABITS.items() if names[0].startswith(start)), Habits())
-    fitting = usual.layers if usual.layers and max(usual.layers) <= total else None
-    return Habits(fitting if layers is None else layers, usual.drops_padding)
-
-
-def _declared_class(pipeline: Any, name: str) -> str:
-    return str(inspect.signature(type(pipeline).__init__).parameters[name].annotation)
 
 
 def _result_type(pipeline: Any, old: Any) -> torch.dtype:

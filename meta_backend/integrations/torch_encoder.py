@@ -1,7 +1,7 @@
 """A sharded encoder that is called like transformers' own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any, NoReturn, Self
 
@@ -11,6 +11,7 @@ import torch
 from meta_backend.errors import InputError
 from meta_backend.formats.encoding import Encoding
 from meta_backend.formats.model_card import EncoderCard
+from meta_backend.integrations.profiles import PipelineProfile
 
 ADAPTER_ADVICE = (
     "apply it before shard_pipeline (for a LoRA: load_lora_weights, fuse_lora, unload_lora_weights), "
@@ -19,11 +20,43 @@ ADAPTER_ADVICE = (
 
 
 @dataclass(frozen=True)
-class Habits:
-    """What a pipeline reads of its encoder's results, so that the rest need not be computed."""
+class ModuleWeights:
+    """Enough to build one of transformers' encoders again. The tensors are on the CPU."""
 
-    layers: Sequence[int] | None = None
-    drops_padding: bool = False
+    kind: type
+    config: Any
+    tensors: dict[str, torch.Tensor] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a sharded encoder took the place of, which is what a saved pipeline holds instead of it."""
+
+    name: str
+    pipeline_files: str | None
+    weights: ModuleWeights | None
+    """Those that were sharded, if they came from the pipeline's loaded encoder."""
+    is_replacement: bool
+    """Whether the user gave a file, a loaded encoder or a served one."""
+
+
+@dataclass(frozen=True)
+class EncoderHandle:
+    """The part of a sharded encoder that never changes, and that its copies therefore share."""
+
+    encoder: Any
+    card: EncoderCard
+    origin: Origin
+    on_gpu: bool
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise InputError(
+            f"{self.origin.name} is sharded, so it cannot be pickled or sent to another process; call "
+            "save_pretrained on the pipeline, or shard_pipeline in that process"
+        )
 
 
 class _HiddenStates(tuple):
@@ -52,14 +85,21 @@ class ShardedEncoder(torch.nn.Module):
     """Its `dtype` and `device` are those of its results. The weights stay on the mesh, or on the server."""
 
     def __init__(
-        self, encoder: Any, card: EncoderCard, habits: Habits, projects: bool, config: Any, like: torch.Tensor,
-        on_gpu: bool,
-    ) -> None:  # fmt: skip
+        self, handle: EncoderHandle, profile: PipelineProfile, projects: bool, config: Any, like: torch.Tensor
+    ) -> None:
         super().__init__()
-        self.config, self._encoder, self._card = config, encoder, card
-        self._habits, self._projects, self._on_gpu = habits, projects, on_gpu
+        self.config = config
+        self._handle, self._profile, self._projects = handle, profile, projects
         # Offloading hooks and `to` look for a parameter.
         self.placeholder = torch.nn.Parameter(like.new_zeros(1), requires_grad=False)
+
+    @property
+    def card(self) -> EncoderCard:
+        return self._handle.card
+
+    @property
+    def origin(self) -> Origin:
+        return self._handle.origin
 
     @property
     def dtype(self) -> torch.dtype:
@@ -72,7 +112,7 @@ class ShardedEncoder(torch.nn.Module):
     @property
     def text_model(self) -> Any:
         """Stable Diffusion 1's clip skip applies the final norm itself."""
-        if (norm := self._card.final_norm) is None:
+        if (norm := self.card.final_norm) is None:
             raise AttributeError("text_model")
 
         def final_layer_norm(x: torch.Tensor) -> torch.Tensor:
@@ -97,17 +137,17 @@ class ShardedEncoder(torch.nn.Module):
             )
         ids, masked = input_ids.cpu().numpy(), attention_mask is not None
         mask = np.ones_like(ids) if attention_mask is None else attention_mask.cpu().long().numpy()
-        zeroed, count = masked and self._habits.drops_padding, self._card.depth + 1
+        zeroed, count = masked and self._profile.drops_padding, self.card.depth + 1
 
         def encode(layers: Sequence[int] | None) -> Encoding:
-            return self._encoder.encode(
+            return self._handle.encoder.encode(
                 input_ids=ids, attention_mask=mask, mask_padding=masked, zero_padding=zeroed, layers=layers
             )
 
         def tensor(array: np.ndarray | None) -> Any:
             return None if array is None else torch.from_numpy(array).to(input_ids.device, self.dtype)
 
-        layers = (self._habits.layers or range(count)) if output_hidden_states else ()
+        layers = (self._profile.layers or range(count)) if output_hidden_states else ()
         result, states = encode(layers or None), None
         if result.hidden_states is not None and output_hidden_states:
             known = {index % count: tensor(state) for index, state in zip(layers, result.hidden_states, strict=True)}
@@ -121,11 +161,21 @@ class ShardedEncoder(torch.nn.Module):
     def _apply(self, *arguments: Any, **options: Any) -> Self:
         before = self.device.type
         super()._apply(*arguments, **options)
-        if self._on_gpu and before not in ("cpu", "meta") and self.device.type == "cpu":
-            self._encoder.sleep()  # the pipeline is offloading it, to make room for the denoiser
+        if self._handle.on_gpu and before not in ("cpu", "meta") and self.device.type == "cpu":
+            self._handle.encoder.sleep()  # the pipeline is offloading it, to make room for the denoiser
         return self
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(f"a LoRA or textual inversion cannot change a sharded encoder; {ADAPTER_ADVICE}")
 
     load_adapter = add_adapter = get_input_embeddings = resize_token_embeddings = _refuse
+
+    def save_pretrained(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError("a sharded encoder cannot be saved alone; call save_pretrained on its pipeline")
+
+
+def sharded_encoders(pipeline: Any) -> dict[str, ShardedEncoder]:
+    """By name, also where `torch.compile` has wrapped one."""
+    modules = {name: part for name, part in vars(pipeline).items() if isinstance(part, torch.nn.Module)}
+    unwrapped = {name: getattr(part, "_orig_mod", part) for name, part in modules.items()}
+    return {name: part for name, part in unwrapped.items() if isinstance(part, ShardedEncoder)}

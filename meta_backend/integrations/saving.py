@@ -1,0 +1,105 @@
+"""Saves a pipeline that has sharded encoders, with transformers' own encoders in their places.
+
+diffusers would leave a sharded encoder out, and strike it from model_index.json: the folder would no longer load.
+"""
+
+import copy
+import functools
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from diffusers import DiffusionPipeline
+
+from meta_backend.errors import InputError
+from meta_backend.integrations.torch_encoder import ModuleWeights, ShardedEncoder, sharded_encoders
+
+_VARIANTS = (None, "bf16", "fp16")
+
+
+@functools.cache
+def patch_saving() -> None:
+    """On the base class, since `from_pipe` and `components` hand an encoder to pipelines that we never see."""
+    save = DiffusionPipeline.save_pretrained
+
+    @functools.wraps(save)
+    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
+        return save(_unsharded(self, Path(save_directory)), save_directory, *arguments, **options)
+
+    DiffusionPipeline.save_pretrained = save_pretrained
+
+
+def _unsharded(pipeline: Any, target: Path) -> Any:
+    """A copy that diffusers can save. Nothing is written until every encoder has been found."""
+    sharded = sharded_encoders(pipeline)
+    if not sharded:
+        return pipeline
+    result = copy.copy(pipeline)
+    result.register_modules(**{name: _module_to_save(name, encoder, target) for name, encoder in sharded.items()})
+    return result
+
+
+def _module_to_save(name: str, encoder: ShardedEncoder, target: Path) -> Any:
+    origin = encoder.origin
+    if origin.weights:
+        return _rebuilt(origin.weights)
+    kind = _stored_class(origin.pipeline_files, origin.name)
+    if kind is None:
+        raise InputError(
+            f"{name} is sharded from a file or a server, and its pipeline has no encoder of its own to save, so "
+            f"nothing was written; save before shard_pipeline, or set pipe.{name} = None to save the other parts"
+        )
+    assert origin.pipeline_files
+    if origin.is_replacement:
+        warnings.warn(
+            f"{name} is saved as it is in {origin.pipeline_files}, not as its sharded replacement; give that to "
+            "shard_pipeline again after loading",
+            stacklevel=1,
+        )
+    stored = Path(origin.pipeline_files, origin.name)
+    if stored.exists() and (target / name).exists() and stored.samefile(target / name):
+        return _already_saved(kind)
+    return _loaded(kind, origin.pipeline_files, origin.name)
+
+
+def _rebuilt(weights: ModuleWeights) -> Any:
+    with torch.device("meta"):
+        module = weights.kind(weights.config)
+    module.load_state_dict(weights.tensors, assign=True)
+    module.tie_weights()
+    return module
+
+
+def _stored_class(pipeline_files: str | None, name: str) -> Any:
+    """The class that the pipeline's model_index.json gives for an encoder, or None."""
+    if not pipeline_files or os.path.isfile(pipeline_files):
+        return None
+    try:
+        library, class_name = DiffusionPipeline.load_config(pipeline_files).get(name, (None, None))
+    except (OSError, ValueError):
+        return None
+    return getattr(transformers, class_name, None) if library == "transformers" else None
+
+
+def _already_saved(kind: Any) -> Any:
+    """Keeps its entry in model_index.json, and leaves its files alone: the devices may be reading them."""
+    module = kind.__new__(kind)
+    torch.nn.Module.__init__(module)
+    module.save_pretrained = lambda folder: None
+    return module
+
+
+def _loaded(kind: Any, pipeline_files: str, name: str) -> Any:
+    failures = []
+    for variant in _VARIANTS:
+        try:
+            return kind.from_pretrained(pipeline_files, subfolder=name, variant=variant, dtype="auto")
+        except OSError as error:
+            failures.append(error)
+    raise InputError(
+        f"cannot read {name} from {pipeline_files} to save it, so nothing was written ({failures[0]}); set "
+        f"pipe.{name} = None to save the other parts"
+    )
