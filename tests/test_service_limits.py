@@ -2,16 +2,19 @@
 
 import contextlib
 import http.client
+import json
 import select
 import socket
 import time
 
+import numpy as np
 import psutil
 import pytest
 from playwright.sync_api import expect
+from sentence_models import save_sentence_model
 from servers import serve
 from service_callers import AUTHORISED, Server, browser_page, private_network, try_examples
-from support import ROOT, eventually, run_python, save_seeded_t5
+from support import ROOT, eventually, relative_error, run_python, save_seeded_t5
 
 REQUEST_SECONDS, CALLERS, WIDTH = 5, 20, 512
 CONFIG = f"""
@@ -19,7 +22,7 @@ version = 1
 limits = {{ queue = 2, request_seconds = {REQUEST_SECONDS} }}
 models = [
     {{ source = "wide", devices = "cpu", threads = 1 }},
-    {{ source = "other", devices = "cpu", threads = 1 }},
+    {{ source = "sentences", devices = "cpu", threads = 1 }},
 ]
 """
 LARGE_ANSWER = {"model": "wide", "input": [[3]] * 2, "pad_to": 8192, "zero_padding": True}
@@ -30,9 +33,17 @@ ANSWER_BYTES = 2 * 8192 * WIDTH * 4
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     save_seeded_t5(folder / "wide", d_model=WIDTH)
-    save_seeded_t5(folder / "other")
     (folder / "service.toml").write_text(CONFIG)
     return folder
+
+
+@pytest.fixture(scope="module")
+def sentence_model(folder):
+    """It has a prompt of its own, pools the last token, and has a dense layer and normalising."""
+    model = save_sentence_model(folder / "sentences", prompts={"query": "find: "}, default_prompt_name="query")
+    model.max_seq_length = 16
+    model.save(str(folder / "sentences"), create_model_card=False)
+    return model
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +60,7 @@ def proxy_settings(proxy):
 
 
 @pytest.fixture(scope="module")
-def server(folder, proxy):
+def server(folder, sentence_model, proxy):
     with serve("--config", folder / "service.toml", META_BACKEND_API_KEY="", **proxy_settings(proxy)) as program:
         program.says("(ready) at")
         yield Server(program)
@@ -61,6 +72,26 @@ def test_loopback_traffic_does_not_go_to_the_proxy(server, proxy, monkeypatch):
     assert server.connect("wide").encode(input_ids=[3, 1]).last_hidden_state.shape == (1, 2, WIDTH)
     assert run_python(ROOT / "docker/healthcheck.py", server.address[1]).returncode == 0
     assert not select.select([proxy], [], [], 0)[0], proxy.accept()[0].recv(200)
+
+
+def test_embeddings_equal_sentence_transformers(server, sentence_model):
+    prompts = ["a fox", "snow", "the old lighthouse keeper climbed the stairs at dusk " * 5]
+    for dimensions in (None, 8):
+        expected = sentence_model.encode(prompts, truncate_dim=dimensions, normalize_embeddings=True)
+        answer = server.post(
+            "/v1/embeddings", {"model": "sentences", "input": prompts, "dimensions": dimensions}
+        ).json()
+        assert relative_error(np.array([entry["embedding"] for entry in answer["data"]]), expected) < 1e-4
+        assert answer["truncated"] == [2]
+
+
+def test_the_clients_embed_equals_sentence_transformers(server, sentence_model):
+    encoder, prompts = server.connect("sentences"), ["a fox", "red snow " * 20] * 100  # more than one batch
+    with pytest.warns(UserWarning, match="100 of 200 prompts were truncated"):
+        assert relative_error(encoder.embed(prompts), np.tile(sentence_model.encode(prompts[:2]), (100, 1))) < 1e-4
+    tokens = sentence_model.tokenizer(["find: a fox", "find: a"], padding=True, return_tensors="np")
+    found = encoder.embed(input_ids=tokens["input_ids"], attention_mask=tokens["attention_mask"])
+    assert relative_error(found, sentence_model.encode(["a fox", "a"])) < 1e-4
 
 
 def test_stalled_callers_hold_nothing_past_the_deadline(server, record_property):
@@ -93,7 +124,7 @@ def test_stalled_callers_hold_nothing_past_the_deadline(server, record_property)
         assert server.post("/v1/encode", {"model": "wide", "input": [3]}).status == 200
 
         assert senders[-1].recv(12) == b"HTTP/1.1 503"
-        eventually(lambda: held() - idle < ANSWER_BYTES, 2)
+        eventually(lambda: held() - idle < ANSWER_BYTES / 4, 2)
         after = held()
         record_property("megabytes", {"peak": (peak - idle) / 1e6, "after": (after - idle) / 1e6})
         record_property("seconds", time.monotonic() - last)
@@ -120,7 +151,7 @@ def test_with_two_encoders_openais_name_is_refused_and_each_has_an_example(serve
     assert (refused.status, "this `name` in the config" in refused.json()["error"]["message"]) == (404, True)
     statuses = try_examples(server.url, {}, AUTHORISED)
     assert set(statuses.values()) == {200}
-    assert {("/v1/encode", "wide"), ("/v1/embeddings", "other")} <= statuses.keys()
+    assert {("/v1/encode", "wide"), ("/v1/embeddings", "sentences")} <= statuses.keys()
     assert not [path for path, _ in statuses if "audio" in path]
 
 
@@ -148,6 +179,8 @@ def test_the_pages_follow_a_server_that_stops_and_restarts_with_other_models(ser
         assert "Traceback" not in server.program.output
 
         save_seeded_t5(folder / "again" / "wide", d_model=64)
+        modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}, {"path": "", "type": "my.Module"}]
+        (folder / "again" / "wide" / "modules.json").write_text(json.dumps(modules))
         arguments = (folder / "again" / "wide", "--devices", "cpu", "--port", server.address[1])
         with serve(*arguments, META_BACKEND_API_KEY="") as again:
             again.says("(ready) at")
@@ -157,3 +190,8 @@ def test_the_pages_follow_a_server_that_stops_and_restarts_with_other_models(ser
             wide.get_by_role("button", name="Encode").click()
             expect(wide.locator("output")).to_contain_text("64 dimensions")
             assert wide.locator("img").get_attribute("src") != old_plan
+
+            # Its module is not supported, so the page has tried /v1/encode instead.
+            refused = server.post("/v1/embeddings", {"input": [3]}).json()["error"]["message"]
+            assert "my.Module" in refused
+            assert str(folder) not in refused

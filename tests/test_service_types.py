@@ -22,6 +22,7 @@ encoder = connect("http://127.0.0.1:8000", "t5")
 encoder.encode("a red fox").last_hidden_state
 encoder.encode(["a red fox"], pad_to=16, layers=[-2]).hidden_states
 encoder.encode(input_ids=np.ones((1, 3), int)).attention_mask.sum()
+encoder.embed(["a red fox"]).shape
 voice: RemoteVoice = connect("http://127.0.0.1:8000", "john")
 connect("").speak("A fox.", sentence_pause=0.2).shape, next(connect("").stream("A fox.", speed=2)).max()
 codec = connect("http://127.0.0.1:8000", "codec")

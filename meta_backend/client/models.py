@@ -1,5 +1,6 @@
 """`connect`, and the stand-ins for local models that it returns."""
 
+import base64
 import io
 import json
 import os
@@ -51,13 +52,14 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, t
                 raise InputError(f"{connection.url} serves {names}; choose one with model=")
             (model,) = names
         entry = json.loads(connection.read(f"/v1/models/{quote(str(model))}"))
+        name = entry["id"]  # `model` may be one of OpenAI's names for it
         card: Any = pydantic.TypeAdapter(Card).validate_python(entry["card"])
     except InputError:
         raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{connection.url} is not a meta-backend server, or is a newer one; check the url") from None
     kind: Any = {"encoder": RemoteEncoder, "voice": RemoteVoice, "codec": RemoteCodec}[card.kind]
-    return kind(connection, model, card)
+    return kind(connection, name, card)
 
 
 class _Remote:
@@ -110,14 +112,9 @@ class RemoteEncoder(_Remote):
             >>> encoder.encode(["a red fox"], pad_to=256).last_hidden_state.shape
             (1, 256, 768)
         """
-        if (prompts is None) == (input_ids is None) or not isinstance(prompts, Iterable | None):
-            raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
-        texts = [prompts] if isinstance(prompts, str) else list(prompts if prompts is not None else ())
-        if not all(isinstance(text, str) for text in texts):
-            raise InputError("a prompt is not a str; ids go in input_ids=")
         request = {
             "model": self._name,
-            "input": texts if input_ids is None else input_ids,
+            "input": _input(prompts, input_ids),
             "attention_mask": attention_mask,
             "pad_to": pad_to,
             "mask_padding": bool(mask_padding),
@@ -132,6 +129,38 @@ class RemoteEncoder(_Remote):
             fix = "the model takes no more" if tokens == self._card.max_tokens else "raise pad_to to keep them whole"
             warnings.warn(f"{cut} of {count} prompts were truncated to {tokens} tokens; {fix}", stacklevel=2)
         return result
+
+    def embed(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        chat: bool | Mapping[str, Any] = False,
+    ) -> np.ndarray:
+        """Make one vector of each prompt, as a local encoder does. The arguments are those of `encode`.
+
+        A sentence-transformers model cuts a prompt that is too long, with a warning. Any other model refuses it.
+
+        Returns:
+            float32 [prompts, dimensions].
+
+        Example:
+            >>> encoder.embed(["a red fox", "snow"]).shape
+            (2, 768)
+        """
+        request = {
+            "model": self._name,
+            "input": _input(prompts, input_ids),
+            "attention_mask": attention_mask,
+            "chat": chat,
+            "encoding_format": "base64",
+        }
+        answer = json.loads(self._connection.read("/v1/embeddings", request))
+        vectors = [np.frombuffer(base64.b64decode(entry["embedding"]), "<f4") for entry in answer["data"]]
+        if cut := len(answer.get("truncated", ())):
+            warnings.warn(f"{cut} of {len(vectors)} prompts were truncated; the model takes no more", stacklevel=2)
+        return np.stack(vectors)
 
 
 class RemoteVoice(_Remote):
@@ -312,6 +341,18 @@ if TYPE_CHECKING:
 
 else:
     RemoteModel = RemoteEncoder | RemoteVoice | RemoteCodec
+
+
+def _input(prompts: str | Iterable[str] | None, input_ids: ArrayLike | None) -> Any:
+    """The `input` field of a request."""
+    if (prompts is None) == (input_ids is None) or not isinstance(prompts, Iterable | None):
+        raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
+    if prompts is None:
+        return input_ids
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not all(isinstance(text, str) for text in texts):
+        raise InputError("a prompt is not a str; ids go in input_ids=")
+    return texts
 
 
 def _floats(chunks: Iterator[bytes]) -> Iterator[np.ndarray]:

@@ -19,10 +19,10 @@ from meta_backend.service.arrays import BINARY
 from meta_backend.service.refusal import BrokenStream, invalid
 
 MEDIA_TYPES = {
+    "mp3": "audio/mpeg",
     "wav": "audio/wav",
     "pcm": "audio/pcm",
     "f32": BINARY,
-    "mp3": "audio/mpeg",
     "flac": "audio/flac",
     "opus": "audio/ogg",
     "aac": "audio/aac",

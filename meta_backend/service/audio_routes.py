@@ -22,7 +22,7 @@ _CHARACTERS_PER_SECOND = 15
 # It finds every end of a sentence, in any script, and some other punctuation too.
 _MAY_END_A_SENTENCE = re.compile(r"[^\w ,'\u2019-]+(?!$)")
 _BYTES_PER_SAMPLE = 4
-_AUDIO = "The audio. X-Sample-Rate gives its rate."
+_AUDIO = "The audio, in the format that `response_format` names, whatever Accept says. X-Sample-Rate gives its rate."
 _FILE_BODY = {"required": True, "content": {arrays.BINARY: {"schema": {"type": "string", "format": "binary"}}}}
 
 router = APIRouter(responses=schemas.ERRORS)

@@ -37,7 +37,7 @@ class BoundedConnection(HttpToolsProtocol):
         if not self._is_receiving or self._header_bytes == 0:  # the first bytes of a request
             self._begin_request()
         super().data_received(data)
-        if self._header_bytes is not None:
+        if self._header_bytes is not None and not self.transport.is_closing():
             self._header_bytes += len(data)
             if self._header_bytes > _MOST_HEADER_BYTES:
                 self.send_400_response(f"The headers are over the limit of {_MOST_HEADER_BYTES} bytes.")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from meta_backend.errors import ModelFileError
 from meta_backend.formats.model_card import Card, CodecCard, VoiceCard
+from meta_backend.service.config import ModelConfig
 from meta_backend.sharding.explanation import Explanation
 from meta_backend.tasks.codec import Codec
 from meta_backend.tasks.encoder_card import encoder_card
@@ -26,11 +27,13 @@ class Introduction(NamedTuple):
     recipe: EncoderRecipe | None = None
     """With it the gateway tokenizes and checks requests, and needs no files."""
     no_tokenizer: bool = False
+    no_embeddings: str | None = None
+    """Why an encoder gives no embeddings, such as a module that is not supported."""
     encodes_audio: bool = False
     """Whether it is a codec that has its encoder."""
 
 
-def introduce(model: Any) -> Introduction:
+def introduce(model: Any, config: ModelConfig) -> Introduction:
     recipe = model._recipe
     if isinstance(model, Voice):
         voice = VoiceCard(sample_rate=model.sample_rate, speakers=model.speakers)
@@ -43,7 +46,12 @@ def introduce(model: Any) -> Introduction:
     with contextlib.suppress(ModelFileError):
         no_tokenizer = recipe.tokenizer is None
     example = _TOKEN_IDS if no_tokenizer else _PROMPT
-    return Introduction(encoder_card(recipe), model.explain().svg(), example, recipe, no_tokenizer)
+    no_embeddings = None
+    try:
+        _ = recipe.modules  # they are kept in the recipe, so the gateway need not read them
+    except ModelFileError as error:
+        no_embeddings = str(error).replace(config.source, config.name)  # callers should not learn paths
+    return Introduction(encoder_card(recipe), model.explain().svg(), example, recipe, no_tokenizer, no_embeddings)
 
 
 def _plan_of_stages(model: Voice | Codec) -> str:

@@ -61,6 +61,8 @@ def _fits(model: ServedModel, path: str) -> bool:
     known = model.introduction
     if known is None or model.kind != _KIND_OF_ROUTE[path]:
         return False
+    if path == "/v1/embeddings":
+        return known.no_embeddings is None
     return known.encodes_audio or path != "/v1/audio/encode"
 
 

@@ -74,6 +74,7 @@ def _state(model: ServedModel, instance: str, with_plan: bool) -> dict[str, Any]
         "kind": known and known.card.kind,
         "plan": known.plan if known and with_plan else None,
         "example": known and known.example,
+        "embeds": known and known.no_embeddings is None,
         "encodes_audio": known and known.encodes_audio,
         "ready": model.ready,
         "waiting": model.queue.waiting,

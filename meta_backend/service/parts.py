@@ -7,13 +7,16 @@ import numpy as np
 from meta_backend.tasks.joint import Arrays, Order
 from meta_backend.tasks.token_batch import TokenBatch
 
+_ZEROS_PER_TOKEN = 16
+
 
 def tokens_by_prompt(order: Order) -> np.ndarray:
-    """The tokens that are computed. Padding counts unless it is both masked and zeroed."""
+    """The work in each prompt. Padding that is masked and zeroed is not computed, but it still has to be sent."""
     prompts, width = order.batch.ids.shape
-    if order.mask_padding and order.zero_padding:
-        return np.asarray(order.batch.mask.sum(1))
-    return np.full(prompts, width)
+    if not (order.mask_padding and order.zero_padding):
+        return np.full(prompts, width)
+    least = 0 if order.embed else width // _ZEROS_PER_TOKEN
+    return np.asarray(np.maximum(order.batch.mask.sum(1), least))
 
 
 def split(order: Order, batch_tokens: int) -> Iterator[tuple[slice, Order]]:

@@ -50,7 +50,7 @@ class Replica:
         )
         try:
             self._model = load(config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options)
-            self._introduction = introduce(self._model)
+            self._introduction = introduce(self._model, config)
             self._warm_up()
         except BaseException:
             self._mesh.close()

@@ -133,11 +133,13 @@ class TokenUsage(pydantic.BaseModel):
     total_tokens: int
 
 
-class Embeddings(pydantic.BaseModel):
+class Embeddings(pydantic.BaseModel, use_attribute_docstrings=True):
     object: Literal["list"]
     model: str
     data: list[Embedding]
     usage: TokenUsage
+    truncated: list[int] = []
+    """The prompts that were cut to a sentence-transformers model's length. It is left out if none was."""
 
 
 class ModelEntry(pydantic.BaseModel, use_attribute_docstrings=True):

@@ -137,7 +137,8 @@ async def _await_models(gateway: Gateway, names: list[str], seconds: float, read
                 raise DeviceError(f"{models[name].name} did not start: {_last_error(said)}")
             if time.monotonic() > deadline:
                 raise DeviceError(f"{models[name].name} did not start in limits.start_seconds, {seconds:g} s. {said}")
-            if "to be scheduled" in said:  # shown once for each text
+            # Our own Ray has room, so there it only means a slow start. It is shown once for each text.
+            if "to be scheduled" in said and uses_users_ray():
                 warnings.warn(f"{models[name].name} is waiting for room on the cluster. {said}", stacklevel=1)
         await asyncio.sleep(0.25)
     gc.collect()

@@ -117,10 +117,10 @@ class _Exchange:
         body = message.get("body", b"")
         start = 0
         while len(body) - start > _SLICE_BYTES:
-            await self._send({**message, "body": body[start : start + _SLICE_BYTES], "more_body": True})
+            await self._send({**message, "body": bytes(body[start : start + _SLICE_BYTES]), "more_body": True})
             await asyncio.sleep(0)  # a fast reader never makes the server wait, which would shut others out
             start += _SLICE_BYTES
-        await self._send({**message, "body": body[start:]})
+        await self._send({**message, "body": bytes(body[start:])})
         self.is_complete = not message.get("more_body")
 
     async def _receive_body(self) -> Message | None:

@@ -1,6 +1,8 @@
 """The routes of text encoders. A request is tokenized and checked here, before it can meet others in a batch."""
 
 import base64
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -39,10 +41,10 @@ async def encode(body: schemas.EncodeRequest, request: Request, gateway: TheGate
     with checking("layers"):
         wanted = recipe.wanted(body.layers)
     with checking("pad_to"):
-        recipe.token_limit(body.pad_to)
+        tokenize = functools.partial(recipe.tokenize, limit=recipe.token_limit(body.pad_to))
     with model.queue.place(), checking("input"):
         options = (body.input, body.attention_mask, body.pad_to, body.chat)
-        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, *options)
+        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, tokenize, *options)
         states = len(wanted or ()) + (not wanted or recipe.architecture.settings.layers in wanted)
         numbers = states * batch.ids.size * recipe.architecture.settings.width
         _reserve_result(request, numbers, arrays.wants_json(request), limits)
@@ -52,10 +54,44 @@ async def encode(body: schemas.EncodeRequest, request: Request, gateway: TheGate
 
 @router.post("/v1/embeddings", response_model=schemas.Embeddings)
 async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway: TheGateway) -> Response:
-    """The model's pooled output, or else the mean over real tokens. Vectors are not normalised."""
+    """One vector for each prompt, as OpenAI's route.
+
+    A model with a modules.json gives the vectors of sentence-transformers. Otherwise a vector is CLIP's pooled output,
+    or the mean over the prompt's tokens, and is not normalised.
+    """
     model, limits = gateway.choose(request, body.model, "encoder"), gateway.limits
     recipe = _recipe(model)
-    width = recipe.architecture.settings.width
+    _check_embeddings(body, model)
+    with model.queue.place(), checking("input"):
+        tokenize = functools.partial(recipe.tokenize_to_embed, limit=recipe.embedding_limit)
+        options = (body.input, body.attention_mask, None, body.chat)
+        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, tokenize, *options)
+        truncated = np.flatnonzero(batch.truncated).tolist()
+        # sentence-transformers cuts a prompt to the length that its model declares. OpenAI refuses it.
+        if truncated and not (recipe.modules and recipe.modules.max_tokens):
+            message = f"prompt {truncated[0]} is over the model's {recipe.embedding_limit} tokens; shorten it"
+            raise invalid("input", message, _TOO_LONG)
+        _reserve_result(request, len(batch.ids) * recipe.embedding_width, True, limits)
+        answer = model.encode(Order(batch, zero_padding=True, embed=True), recipe.layers)
+
+    vectors: Any = _shortened((await answer)["embeddings"], body.dimensions or recipe.embedding_width)
+    if body.encoding_format == "base64":
+        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
+    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
+    tokens = int(batch.mask.sum())
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    document = {"object": "list", "model": model.name, "data": data, "usage": usage}
+    if truncated:
+        document["truncated"] = truncated
+    response = arrays.json_response(document)
+    response.headers.update(body.ignored_fields_header())
+    return response
+
+
+def _check_embeddings(body: schemas.EmbeddingsRequest, model: ServedModel) -> None:
+    if model.introduction and model.introduction.no_embeddings:
+        raise invalid("model", model.introduction.no_embeddings)
+    width = _recipe(model).embedding_width
     if body.dimensions and body.dimensions > width:
         raise invalid("dimensions", f"{model.name} gives {width} dimensions; ask for at most that many")
     if body.model not in (None, model.name) and not isinstance(_rows(body.input)[0], str):
@@ -64,24 +100,6 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
             "In LangChain, give OpenAIEmbeddings check_embedding_ctx_length=False"
         )
         raise invalid("input", message)
-    with model.queue.place(), checking("input"):
-        options = (body.input, body.attention_mask, None, body.chat)
-        batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, *options)
-        if batch.truncated.any():
-            most = recipe.architecture.max_tokens
-            message = f"prompt {batch.truncated.argmax()} is over the model's {most} tokens; shorten it"
-            raise invalid("input", message, _TOO_LONG)
-        _reserve_result(request, len(batch.ids) * width, True, limits)
-        answer = model.encode(Order(batch, zero_padding=True, embed=True), recipe.layers)
-    vectors: Any = _shortened((await answer)["embeddings"], body.dimensions or width)
-    tokens = int(batch.mask.sum())
-    if body.encoding_format == "base64":
-        vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
-    data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    response = arrays.json_response({"object": "list", "model": model.name, "data": data, "usage": usage})
-    response.headers.update(body.ignored_fields_header())
-    return response
 
 
 def _shortened(vectors: np.ndarray, dimensions: int) -> np.ndarray:
@@ -105,10 +123,17 @@ def _recipe(model: ServedModel) -> EncoderRecipe:
 
 
 def _tokenize(
-    model: ServedModel, limits: Limits, given: Any, mask: Any = None, pad_to: int | None = None, chat: Any = False
+    model: ServedModel,
+    limits: Limits,
+    tokenize: Callable[..., Any],
+    given: Any,
+    mask: Any,
+    pad_to: int | None,
+    chat: Any,
 ) -> TokenBatch:
+    """As the recipe's `batch` and `embedding_batch`, but it stops at the first prompt that passes a limit."""
     recipe = _recipe(model)
-    rows, limit = _rows(given), recipe.token_limit(pad_to)
+    rows = _rows(given)
     if len(rows) > limits.prompts:
         raise InputError(f"there are {len(rows)} prompts, and the limit is {limits.prompts}; send several requests")
     if not isinstance(rows[0], str):
@@ -128,7 +153,7 @@ def _tokenize(
         raise invalid("input", message, _TOO_LONG)
     tokenized, longest = [], 0
     for index, text in enumerate(rows):
-        tokenized.append(recipe.tokenize(text, f"prompt {index}", limit, chat))
+        tokenized.append(tokenize(text, f"prompt {index}", chat=chat))
         _check_tokens(len(rows), longest := max(longest, pad_to or len(tokenized[-1][0])), limits)
     return token_batch.from_tokens(tokenized, pad_to, recipe.text_pad_id)
 

@@ -38,6 +38,7 @@ SwaggerUIBundle({
   url: "openapi.json",
   dom_id: "#docs",
   deepLinking: true,
+  defaultModelsExpandDepth: 0,
   validatorUrl: null,
   requestInterceptor(request) {
     if (request.loadSpec && /^[ -~]+$/.test(key)) request.headers.Authorization = `Bearer ${key}`;

@@ -16,10 +16,14 @@ function encoderTrial(model, call) {
     example: takesIds ? model.example.join(", ") : model.example,
     async run({ text }) {
       const input = takesIds ? text.split(/[\s,]+/).filter(Boolean).map(Number) : text;
-      const { data, usage } = await (await call("v1/embeddings", { model: model.name, input })).json();
-      const vector = data[0].embedding;
+      const route = model.embeds ? "v1/embeddings" : "v1/encode";
+      const answer = await (await call(route, { model: model.name, input })).json();
+      // Without embeddings, the first token's hidden state is shown.
+      const vector = model.embeds ? answer.data[0].embedding : (answer.last_hidden_state ?? answer.hidden_states[0])[0][0];
+      const tokens = model.embeds ? answer.usage.prompt_tokens : answer.input_ids[0].length;
+      const cut = model.embeds && answer.truncated ? " (the rest was cut)" : "";
       const start = vector.slice(0, SHOWN_NUMBERS).map((x) => (x ?? NaN).toFixed(4)).join(", ");
-      return { summary: `${usage.prompt_tokens} tokens, ${vector.length} dimensions: ${start}, …`, subject: echo(text) };
+      return { summary: `${tokens} tokens${cut}, ${vector.length} dimensions: ${start}, …`, subject: echo(text) };
     },
   };
 }
