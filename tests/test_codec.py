@@ -363,3 +363,5 @@ def test_the_commands(meshes, made, tmp_path, capsys):
     assert "decoding" in capsys.readouterr().err
     np.testing.assert_allclose(soundfile.read(out)[0], codec.decode(np.load(codes)), atol=1e-4)
     assert main(["decode-audio", str(folder), clip, "-o", out]) == 2
+    assert main(["decode-audio", "en_US-john-medium", codes, "-o", out]) == 2
+    assert "use `meta-backend speak`" in capsys.readouterr().err

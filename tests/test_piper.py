@@ -55,6 +55,7 @@ MENDED_TEXTS = {
     "Dr. Smith is here. Mr. Jones too.": "Dr Smith is here. Mr Jones too.",
     "Ask Prof.\nLee in St. Louis.": "Ask Prof Lee in St Louis.",
     "J. K. Rowling met John F. Kennedy.": "J K Rowling met John F Kennedy.",
+    "Dr. Who met Mr. He.": "Dr Who met Mr He.",
     "See Fig. 5 now.": "See Fig 5 now.",
 }
 # Another value for each key of a voice's config.

@@ -12,6 +12,7 @@ from meta_backend.formats import audio_file
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.model_source import open_checkpoint
 from meta_backend.formats.output_file import check_writable, write_atomically
+from meta_backend.formats.piper_voice import is_voice
 from meta_backend.models import codec_names
 from meta_backend.tasks.codec_recipe import CodecRecipe
 
@@ -22,6 +23,8 @@ def open_codec(arguments: argparse.Namespace) -> CodecRecipe:
             raise ModelFileError(f"{checkpoint.source} is {checkpoint.declared!r}, not the Qwen3-TTS 12 Hz codec")
         return checkpoint
 
+    if is_voice(arguments.model) and not Path(arguments.model).expanduser().exists():
+        raise ModelFileError(f"{arguments.model} names a Piper voice, not the codec; use `meta-backend speak`")
     return CodecRecipe(accept(open_checkpoint(arguments.model, None, accept)))
 
 

@@ -16,10 +16,11 @@ _TITLES = {
     "pt": "Sr Sra Srta Dra Eng",
 }
 _BEFORE_NUMBERS = "No Nos Nr Fig Vol Ch Eq Art p pp ca approx Jan Feb Mar Apr Aug Sep Sept Oct Nov Dec"
-# After one of these, the dot did end a sentence: "on Elm St. Then we left".
+_STREETS = ("Dr", "St")
+# Before one of these, the dot of a street or a capital does end a sentence: "on Elm St. Then we left".
 _SENTENCE_OPENERS = re.compile(
     r"(The|A|An|I|It|He|She|We|They|You|This|That|These|Those|There|Then|But|And|So|If|In|On|At|As|When|What|Why|How"
-    r"|Who|Where|My|His|Her|Our|Their|Your|Now|No|Yes|Please)\b(?!\.)"
+    r"|Where|My|His|Her|Our|Their|Your|Now|Yes|Please)\b(?!\.)"
 )
 # A word such as "Dr" or "e.g" with its dot, and the next word of the same paragraph.
 _DOTTED_WORD = re.compile(r"(?<![\w.])([^\W\d_]+(?:\.[^\W\d_]+)*)\.(?=[^\S\n]*+\n?[^\S\n]*+(?<=\s)(\w+\.?))")
@@ -71,11 +72,12 @@ def _is_abbreviation(match: re.Match[str], language: str) -> bool:
     word, following = match.groups()
     if following[0].isdigit():
         return word in _BEFORE_NUMBERS.split()
-    if not following[0].isupper() or _SENTENCE_OPENERS.match(following):
+    if not following[0].isupper():
         return False
+    opens_sentence = _SENTENCE_OPENERS.match(following)
     if word in _titles(language):
-        return True
-    if word == "I" or not (word.isupper() and _INITIALS.fullmatch(word)):
+        return not (opens_sentence and word in _STREETS)
+    if opens_sentence or word == "I" or not (word.isupper() and _INITIALS.fullmatch(word)):
         return False
     # One capital may be a word, as in "vitamin C.". It is an initial if it stands among names or other initials.
     before = match.string[max(match.start() - 30, 0) : match.start()].split()
