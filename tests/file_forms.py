@@ -110,7 +110,7 @@ def save_gguf(tensors, path, type_name="F32", architecture=None, metadata=(), re
     return values
 
 
-def save_llama_cpp_decoder(model, path, architecture):
+def save_llama_cpp_decoder(model, path, architecture, more_metadata=()):
     """With the changes that llama.cpp's converter makes to each family."""
     config, tensors = model.config.get_text_config(), {}
     for name, tensor in tensors_of(model).items():
@@ -133,7 +133,7 @@ def save_llama_cpp_decoder(model, path, architecture):
         tensors["rope_freqs.weight"] = plain / model.model.rotary_emb.inv_freq
     known = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
-    metadata = {f"{architecture}.{key}": value for key, value in metadata.items()}
+    metadata = {f"{architecture}.{key}": value for key, value in (metadata | dict(more_metadata)).items()}
     save_gguf(tensors, path, "F32", architecture, metadata, lambda n: names.get_name(n, (".weight", ".bias")) or n)
     return path
 

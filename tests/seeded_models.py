@@ -4,6 +4,8 @@ import numpy as np
 import torch
 import transformers as tf
 
+torch.set_num_threads(1)  # more are slower for models of this size, and spin on the cores of other tests
+
 VOCABULARY = 320
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
 _DECODER = _SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
@@ -30,6 +32,14 @@ def _qwen_vl(**more):
     return tf.Qwen2_5_VLForConditionalGeneration(tf.Qwen2_5_VLConfig(text_config=text | more, vision_config=vision))
 
 
+def _qwen3_vl(**more):
+    rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": [6, 5, 5], "mrope_interleaved": True}
+    text = _DECODER | {"head_dim": 32, "rope_parameters": rope}
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1, "out_hidden_size": 64}
+    vision |= {"deepstack_visual_indexes": [0], "num_position_embeddings": 4, "patch_size": 2}
+    return tf.Qwen3VLForConditionalGeneration(tf.Qwen3VLConfig(text_config=text | more, vision_config=vision))
+
+
 def _mistral(**more):
     text = tf.MistralConfig(**_DECODER | {"head_dim": 32, "rope_theta": 1e9, "sliding_window": None} | more)
     vision = tf.PixtralVisionConfig(**_VISION)
@@ -48,21 +58,27 @@ BUILDERS = {
     "clip-g": _clip(tf.CLIPTextModelWithProjection, eos_token_id=VOCABULARY - 1, hidden_act="gelu"),
     "llama": _decoder("Llama", rope_parameters=_LLAMA_3),
     "one-key-head": _decoder("Llama", num_key_value_heads=1),
+    "qwen2": _decoder("Qwen2", use_sliding_window=True, sliding_window=5, max_window_layers=1),
     "qwen3": _decoder("Qwen3", head_dim=32, rope_theta=1e6),
     "qwen2.5-vl": _qwen_vl,
+    "qwen3-vl": _qwen3_vl,
     "mistral": _mistral,
     "gemma3": _gemma,
+    "gemma3-text": lambda **more: tf.Gemma3TextModel(tf.Gemma3TextConfig(**_DECODER | _GEMMA | more)),
 }
 
 
 def seeded(name, **settings):
-    """Every norm and bias is random, and the matrices are large enough for each layer to matter."""
     torch.manual_seed(0)
-    model = BUILDERS[name](**settings).eval()
-    for key, parameter in model.named_parameters():
+    return randomised(BUILDERS[name](**settings))
+
+
+def randomised(model):
+    """Every norm and bias is random, and the matrices are large enough for each layer to matter."""
+    for key, parameter in model.eval().named_parameters():
         if parameter.ndim == 1 or "relative_attention_bias" in key:
             parameter.data.normal_(0 if key.endswith(".bias") else 1, 0.3)
-        elif "t5" not in name:
+        elif "t5" not in model.config.model_type:
             parameter.data.normal_(0, 0.7 * parameter.shape[-1] ** -0.5)
     return model
 

@@ -1,6 +1,7 @@
 """`encode --prompts` on many prompts: order, memory, truncation, and being killed."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -12,9 +13,10 @@ import pytest
 from safetensors.numpy import load_file
 from seeded_models import reference, seeded
 from support import eventually, relative_error
-from tiny_tokenizers import clip_tokenizer
+from tiny_tokenizers import clip_tokenizer, qwen_tokenizer
 
 from meta_backend.cli.main import main
+from meta_backend.formats.partial_output import PartialOutput
 from meta_backend.tasks import bulk
 from meta_backend.tasks.recipe import EncoderRecipe
 
@@ -88,6 +90,89 @@ def test_it_resumes_after_a_kill_and_spares_the_old_output(clip, tmp_path, capsy
     assert not list(tmp_path.glob("*partial*"))
 
 
+@pytest.fixture
+def interrupted(meshes, tmp_path, monkeypatch, capsys):
+    """`interrupted(**settings)` runs a job on a Qwen3 until Ctrl-C. It returns the model and the command."""
+
+    def run(**settings):
+        model = seeded("qwen3", **settings)
+        model.save_pretrained(tmp_path / "model")
+        qwen_tokenizer(tmp_path / "model")
+        command = ["encode", str(tmp_path / "model"), *prompts(8), "--devices", "cpu", "-o", str(tmp_path / "o.npy")]
+        write = PartialOutput.write
+
+        def write_and_stop(*arguments):
+            write(*arguments)
+            raise KeyboardInterrupt
+
+        meshes(1)  # Ray is up already
+        monkeypatch.setattr(bulk, "_BATCH_TOKENS", 60)
+        with monkeypatch.context() as patch:
+            patch.setattr(PartialOutput, "write", write_and_stop)
+            assert main(command) == 130
+        return model, command
+
+    return run
+
+
+def edit_json(path, **changes):
+    before = path.read_text()
+    path.write_text(json.dumps({key: x for key, x in (json.loads(before) | changes).items() if x is not None}))
+    return before
+
+
+def test_ctrl_c_says_that_a_rerun_resumes_but_not_with_other_settings(interrupted, tmp_path, capsys):
+    model, command = interrupted()
+    assert re.search(r"interrupted; [1-7] of 8 prompts are done, .* again resumes", capsys.readouterr().err)
+
+    config = tmp_path / "model/config.json"
+    for key, change in (("rope_theta", {"rope_parameters": {"rope_theta": 50.0}}), ("is_causal", {"is_causal": False})):
+        original = edit_json(config, **change)
+        assert main(command) == 2
+        assert re.search(f"another value of .*'{key}'", capsys.readouterr().err)
+        config.write_text(original)
+
+    edit_json(config, transformers_version="9.0", use_cache=False)
+    assert main(command) == 0
+    assert "resuming" in capsys.readouterr().err
+    tokens = qwen_tokenizer()(prompts(8), padding=True)
+    expected = reference(model, tokens.input_ids, tokens.attention_mask)["last_hidden_state"]
+    assert relative_error(np.load(tmp_path / "o.npy"), expected) < 1e-5
+
+
+def test_rows_that_were_computed_wrongly_or_by_a_newer_version_are_not_resumed(interrupted, tmp_path, capsys):
+    _, command = interrupted(is_causal=False)
+    for version, message in ((1, "computed this model wrongly"), (3, "newer meta-backend")):
+        original = edit_json(tmp_path / "o.npy.partial.json", version=version)
+        assert main(command) == 2
+        assert message in capsys.readouterr().err
+        assert (tmp_path / "o.npy.partial").exists()
+        (tmp_path / "o.npy.partial.json").write_text(original)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A folder with room for 64 KiB."""
+    (folder := tmp_path / "disk").mkdir()
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=64k", "tmpfs", folder], timeout=30).returncode:
+        pytest.skip("needs the privileges to mount a file system")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], timeout=30, check=True)
+
+
+@pytest.mark.parametrize(
+    ("count", "message"),
+    [
+        (5000, r"cannot keep the prompts' tokens .* No space left on device \(it takes at least [\d.]+ kB, .* free"),
+        (100, r"o\.npy needs [\d.]+ [kM]B, but its disk has [\d.]+ kB free"),
+    ],
+)
+def test_a_full_disk_gets_a_message_with_its_sizes(clip, small_disk, capsys, count, message):
+    assert main(["encode", str(clip[2]), *prompts(count), "-o", str(small_disk / "o.npy")]) == 2
+    assert re.search(message, capsys.readouterr().err)
+    assert not list(small_disk.iterdir())
+
+
 def test_memory_does_not_grow_with_the_prompts_and_batches_are_of_like_length(clip, monkeypatch):
     recipe, texts = EncoderRecipe(clip[2], tokenizer=clip[2]), prompts(50)
     monkeypatch.setattr(bulk, "WINDOW", 500)
@@ -112,5 +197,5 @@ def test_a_disk_that_is_too_small_is_refused_at_once(small, tmp_path, capsys):
     (tmp_path / "p.txt").write_text("a\n" * 100_000)
     arguments = [str(small), "--prompts", str(tmp_path / "p.txt"), "--pad-to", "65536", "--layers", "0,1,2,3,4,5,6,7"]
     assert main(["encode", *arguments, "-o", str(tmp_path / "o.npy")]) == 2
-    assert "GB free" in capsys.readouterr().err
+    assert re.search(r"needs 107\.4 TB, but its disk has [\d.]+ .B free", capsys.readouterr().err)
     assert [path.name for path in tmp_path.iterdir()] == ["p.txt"]

@@ -1,12 +1,15 @@
 import json
 import os
 import re
+import shlex
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 from support import ROOT, relative_error, run_python, transformers_encoder, transformers_states
 
+import meta_backend as mb
+from meta_backend.cli import main as cli
 from meta_backend.cli.main import main
 
 
@@ -30,8 +33,6 @@ def test_encode_with_check_and_profile(small, tmp_path):
 
 
 def test_encode_to_npy(meshes, small_gguf, tmp_path):
-    import meta_backend as mb
-
     flags = ["--pad-to", "9", "--no-mask-padding", "--zero-padding", "--precision", "exact", "--kernel", "blas"]
     expected = mb.load(small_gguf, meshes(1), precision="exact").encode(
         "fox", pad_to=9, mask_padding=False, zero_padding=True
@@ -48,6 +49,7 @@ def test_encode_to_npy(meshes, small_gguf, tmp_path):
         (["a", "--devices", "two"], "not a supported device"),
         (["a", "--policy", "tensr"], "did you mean 'tensor'"),
         (["a", "--kernel", "fast"], "no kernel 'fast'"),
+        (["a", "--encoding", "cp1252"], "--encoding names the encoding of --prompts"),
         (["a", "-o", "out.txt"], "end its name in .npy"),
         (["a", "-o", "missing/out.npy"], "cannot write"),
     ],
@@ -59,6 +61,34 @@ def test_a_mistake_gets_one_line_and_spares_the_old_output(small, tmp_path, monk
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
     assert (tmp_path / "out.npy").read_text() == "old"
+
+
+def test_negative_layers_and_a_table_from_excel(meshes, small, tmp_path, capsys):
+    (tmp_path / "p.csv").write_text("id;prompt\n1;“café” €5\n", encoding="cp1252")
+    command = ["encode", str(small), "--prompts", str(tmp_path / "p.csv"), "--column", "prompt", "--layers", "-2,-1"]
+    command += ["--devices", "cpu", "-o", str(tmp_path / "out.npy")]
+    assert main(command) == 2
+    assert "--encoding" in capsys.readouterr().err
+
+    expected = mb.load(small, meshes(1)).encode("“café” €5", layers=[-2, -1]).hidden_states
+    assert main([*command, "--encoding", "cp1252"]) == 0
+    assert relative_error(np.load(tmp_path / "out.npy"), expected) < 1e-5
+
+
+def test_encode_points_an_audio_model_to_its_own_command(tmp_path, capsys):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_tts_tokenizer_12hz"}')
+    for model, command in (("en_US-john-medium", "speak"), (str(tmp_path), "encode-audio")):
+        assert main(["encode", model, "a fox", "-o", str(tmp_path / "out.npy")]) == 2
+        assert f"`meta-backend {command}`" in capsys.readouterr().err
+
+
+def test_each_help_has_an_example_that_its_command_accepts(capsys):
+    for name, parser in cli._commands().items():
+        with pytest.raises(SystemExit):
+            main([name, "--help"])
+        program, command, *arguments = shlex.split(capsys.readouterr().out.partition("example:")[2])
+        assert (program, command) == ("meta-backend", name)
+        parser.parse_intermixed_args(arguments)
 
 
 def test_plan_loads_neither_ray_nor_ggml_and_downloads_no_weights(tmp_path):

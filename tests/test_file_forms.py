@@ -99,6 +99,7 @@ def test_iq_types(meshes, tmp_path, type_name):
         assert error_of(meshes(2), tmp_path / "m.gguf", with_weights(model, values), precision=precision) < bound
 
 
+@pytest.mark.filterwarnings("ignore:.*has no settings")
 def test_clips_without_settings_alone_and_in_an_sdxl_checkpoint(meshes, tmp_path):
     small = seeded("clip-l", hidden_size=128, num_attention_heads=2)
     large = seeded("clip-g", hidden_size=832, num_attention_heads=13, num_hidden_layers=2)
@@ -128,13 +129,21 @@ _PUBLISHED = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads
 def test_decoders_without_settings(meshes, tmp_path, name, settings):
     model = seeded(name, **settings)
     layers = [3] if name == "mistral" else [-1]  # taken for the first layers of Mistral Small's 40
-    found = mb.load(save(tensors_of(model), tmp_path / "m"), meshes(2), layers=layers).encode(input_ids=IDS)
+    with pytest.warns(UserWarning, match="sizes are not those of a known model. It is taken for"):
+        found = mb.load(save(tensors_of(model), tmp_path / "m"), meshes(2), layers=layers).encode(input_ids=IDS)
     assert relative_error(found.hidden_states, reference(model, IDS)["hidden_states"][layers]) < 1e-5
 
 
 @pytest.mark.parametrize(
     ("name", "architecture"),
-    [("llama", "llama"), ("mistral", "llama"), ("qwen3", "qwen3"), ("qwen2.5-vl", "qwen2vl"), ("gemma3", "gemma3")],
+    [
+        ("llama", "llama"),
+        ("mistral", "llama"),
+        ("qwen3", "qwen3"),
+        ("qwen2.5-vl", "qwen2vl"),
+        ("qwen3-vl", "qwen3vl"),
+        ("gemma3", "gemma3"),
+    ],
 )
 def test_decoders_from_llama_cpp(meshes, tmp_path, name, architecture):
     model = seeded(name, **{"num_hidden_layers": 6, "sliding_window_pattern": 6} if name == "gemma3" else {})

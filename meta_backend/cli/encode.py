@@ -6,6 +6,7 @@ import itertools
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
@@ -20,14 +21,16 @@ from meta_backend.cluster.devices import EACH, check_threads, parse_wishes
 from meta_backend.cluster.mesh import Mesh
 from meta_backend.device.executable import Timing
 from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.errors import InputError
+from meta_backend.errors import DeviceError, InputError
 from meta_backend.formats.array_file import ArrayFile
 from meta_backend.formats.output_file import check_writable, write_atomically
-from meta_backend.formats.partial_output import PartialOutput
+from meta_backend.formats.partial_output import PartialOutput, room_note
 from meta_backend.formats.prompts import read_prompts
 from meta_backend.tasks.bulk import BulkJob, BulkOptions
+from meta_backend.tasks.opening import open_encoder
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.text_encoder import TextEncoder
+from meta_backend.tasks.token_batch import TokenBatch
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -36,21 +39,21 @@ def run(arguments: argparse.Namespace) -> None:
     options = KernelOptions(arguments.precision, arguments.kernel)
     check_writable(output)
     check_threads(arguments.threads)
+    _check_flags(arguments)
     choices = {name: getattr(arguments, name) for name in ("component", "tokenizer", "layers", "quantize", "precision")}
-    recipe = EncoderRecipe(arguments.model, **choices)
+    recipe = EncoderRecipe(open_encoder(arguments.model, arguments.component), **choices)
     if not (arguments.address or any(wish.host == EACH for wish in wishes)):
         allowance = Allowance.of([wish.name for wish in wishes], arguments.ratios, arguments.memory, arguments.grid)
         recipe.sharding(arguments.policy, allowance.grid)
-    request = (not arguments.no_mask_padding, arguments.zero_padding, recipe.layers)
 
     with contextlib.ExitStack() as cleanup:
-        job = _job(arguments, recipe, cleanup.enter_context(tempfile.TemporaryFile(dir=output.parent)))
+        job = cleanup.enter_context(_spooled_job(arguments, recipe, output.parent))
         main_field, main_type = next(iter(job.arrays.items()))
         partial = PartialOutput(output, ArrayFile(output.suffix, job.arrays), job.identity(options.precision))
         cleanup.callback(partial.close)
         if partial.done:
             print(f"resuming: {partial.done} of {job.count} prompts are done", file=sys.stderr)
-        with show_progress() as progress:
+        with _saying_how_to_resume(partial, job.count), show_progress() as progress:
             started = time.perf_counter()
             progress("starting devices", 0, 0)
             mesh = cleanup.enter_context(start_mesh(arguments))
@@ -59,7 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
             loaded = time.perf_counter()
             progress("encoding", partial.done, job.count)
             for rows, batch in job.batches(partial.done):
-                partial.write(rows, vars(encoder._encode(batch, *request)))
+                partial.write(rows, _results(encoder, batch, arguments))
                 progress("encoding", partial.done, job.count)
             encoded = time.perf_counter()
         partial.finish()
@@ -68,34 +71,83 @@ def run(arguments: argparse.Namespace) -> None:
         print(
             f"started in {ready - started:.1f} s, loaded in {loaded - ready:.1f} s, encoded in {encoded - loaded:.3f} s"
         )
-        print(f"wrote {output}: hidden states of shape {main_type.shape}")
+        print(f"wrote {output}: {'embeddings' if arguments.embed else 'hidden states'} of shape {main_type.shape}")
         _, sample = next(job.batches())
         if arguments.profile:
             timings: list[list[Timing]] = [[] for _ in mesh.devices]
-            encoder._encode(sample, *request, timings)
+            _results(encoder, sample, arguments, timings)
             print_profile(timings)
             trace = output.with_suffix(".trace.json")
             write_atomically(trace, lambda new: new.write_bytes(perfetto_trace(timings)))
             print(f"wrote {trace}: open it in ui.perfetto.dev")
         if arguments.check:
-            found = getattr(encoder._encode(sample, *request), main_field)
+            found = _results(encoder, sample, arguments)[main_field]
             encoder.unload()
             # The first device again, with the same thread count, and so the same kernels.
             if arguments.address:
                 mesh.close()  # on a cluster, it holds the room that the other needs
             single = cleanup.enter_context(Mesh(mesh.devices[0], address=arguments.address, threads=mesh._threads))
-            expected = getattr(TextEncoder(recipe, single, "mirrored", options)._encode(sample, *request), main_field)
+            expected = _results(TextEncoder(recipe, single, "mirrored", options), sample, arguments)[main_field]
             relative, largest = np.linalg.norm(found - expected) / np.linalg.norm(expected), abs(found - expected).max()
             print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {largest:.3g}")
 
 
-def _job(arguments: argparse.Namespace, recipe: EncoderRecipe, spool: IO[bytes]) -> BulkJob:
+def _check_flags(arguments: argparse.Namespace) -> None:
     if arguments.column is not None and not arguments.prompts:
         raise InputError("--column names a column of --prompts FILE; give that too")
-    given = ((f"prompt {index}", text) for index, text in enumerate(arguments.text))
-    prompts = itertools.chain(given, read_prompts(arguments.prompts, arguments.column) if arguments.prompts else ())
-    options = BulkOptions(arguments.pad_to, not arguments.no_mask_padding, arguments.zero_padding)
-    return BulkJob(recipe, prompts, dict(arguments.chat_option) or arguments.chat, options, spool)
+    if arguments.encoding is not None and not arguments.prompts:
+        raise InputError("--encoding names the encoding of --prompts FILE; give that too")
+    if arguments.embed and arguments.no_mask_padding:
+        raise InputError("--no-mask-padding does not go with --embed, which pools only real tokens; leave it out")
+
+
+@contextlib.contextmanager
+def _spooled_job(arguments: argparse.Namespace, recipe: EncoderRecipe, folder: Path) -> Iterator[BulkJob]:
+    """The job, with its tokens in a nameless file in `folder`."""
+    prompts: Iterator[tuple[str, str]] = ((f"prompt {index}", text) for index, text in enumerate(arguments.text))
+    if arguments.prompts:
+        prompts = itertools.chain(prompts, read_prompts(arguments.prompts, arguments.column, arguments.encoding))
+    options = BulkOptions(
+        pad_to=arguments.pad_to,
+        mask_padding=not arguments.no_mask_padding,
+        zero_padding=arguments.zero_padding or arguments.embed,
+        embed=arguments.embed,
+    )
+    spool: IO[bytes] | None = None
+    try:
+        try:
+            spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+            job = BulkJob(recipe, prompts, dict(arguments.chat_option) or arguments.chat, options, spool)
+        except OSError as error:
+            sizes = room_note(error, folder, spool.tell() if spool else 0)
+            raise InputError(
+                f"cannot keep the prompts' tokens in {folder}: {error.strerror}{sizes}; "
+                "make room there, or choose an output on another disk"
+            ) from None
+        yield job
+    finally:
+        if spool:
+            with contextlib.suppress(OSError):  # closing tries again to write what did not fit
+                spool.close()
+
+
+@contextlib.contextmanager
+def _saying_how_to_resume(partial: PartialOutput, count: int) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, DeviceError) as stop:
+        stop.add_note(f"{partial.done} of {count} prompts are done, and running the same command again resumes")
+        raise
+
+
+def _results(
+    encoder: TextEncoder, batch: TokenBatch, arguments: argparse.Namespace, timings: list[list[Timing]] | None = None
+) -> dict[str, np.ndarray]:
+    """The rows of the output's arrays for one batch."""
+    if arguments.embed:
+        return {"embeddings": encoder._embed(batch, timings), "truncated": batch.truncated}
+    mask_padding = not arguments.no_mask_padding
+    return vars(encoder._encode(batch, mask_padding, arguments.zero_padding, encoder._recipe.layers, timings))
 
 
 def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:

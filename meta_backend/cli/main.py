@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import importlib.metadata
 import json
 import os
 import re
@@ -11,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
+import meta_backend
 from meta_backend.errors import DeviceError, MetaBackendError
 
 
@@ -182,6 +182,10 @@ def _with_layers_attached(argv: Sequence[str]) -> list[str]:
     return words
 
 
+def _with_notes(message: str, error: BaseException) -> str:
+    return "; ".join([message, *getattr(error, "__notes__", ())])
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     commands = _commands()
     # Not subparsers: they cannot take prompts that come after an option.
@@ -197,7 +201,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     chosen = parser.parse_args(argv[:1])
     if chosen.version:
-        print(f"meta-backend {importlib.metadata.version('meta-backend')}")
+        print(f"meta-backend {meta_backend.__version__}")
         return 0
     if chosen.command is None:
         parser.print_help(sys.stderr)
@@ -209,10 +213,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             importlib.import_module(f"meta_backend.cli.{chosen.command.replace('-', '_')}").run(arguments)
     except MetaBackendError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_with_notes(str(error), error)}", file=sys.stderr)
         return 1 if isinstance(error, DeviceError) else 2
     except KeyboardInterrupt as interrupt:
-        print("; ".join(["interrupted", *getattr(interrupt, "__notes__", ())]), file=sys.stderr)
+        print(_with_notes("interrupted", interrupt), file=sys.stderr)
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too

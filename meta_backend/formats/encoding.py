@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
+@dataclass(frozen=True, eq=False, kw_only=True, repr=False)
 class Encoding:
     """Floats are float32. A field that the model lacks, or that needs a layer which did not run, is None."""
 
@@ -23,3 +23,8 @@ class Encoding:
     """int64 [batch, tokens]: 0 for padding, whether or not it was masked."""
     truncated: np.ndarray
     """bool [batch]"""
+
+    def __repr__(self) -> str:
+        arrays = {name: array for name, array in vars(self).items() if array is not None}
+        described = (f"{name}={array.dtype}{list(array.shape)}" for name, array in arrays.items())
+        return f"Encoding({', '.join(described)})"

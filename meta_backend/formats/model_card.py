@@ -22,6 +22,8 @@ class EncoderCard(pydantic.BaseModel, use_attribute_docstrings=True):
     projection: int | None
     """The width of `text_embeds`, if it has them."""
     max_tokens: int | None
+    embedding_width: int | None = None
+    """The width of the vectors of `embed` and /v1/embeddings. None if the model's modules are not supported."""
     final_norm: LayerNorm | None = None
     """CLIP's, which a pipeline with clip skip applies itself. The list of models leaves it out."""
 

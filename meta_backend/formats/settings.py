@@ -71,11 +71,26 @@ def read_settings(
         settings = kind.model_validate({**(defaults or {}), **given})
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        raise bad_setting(source, ".".join(map(str, fault["loc"])), fault["msg"]) from None
+        place = tuple(map(str, fault["loc"]))  # it goes on into the value, and names the types of a union
+        path = max((path for path in fields if place[: len(path)] == path), key=len, default=place)
+        raise bad_setting(source, ".".join(path), fault["msg"]) from None
 
     if unknown:
         warnings.warn(f"{source} has the unknown setting {named(unknown)}, which is not used", stacklevel=2)
     return settings
+
+
+def differing_keys(old: Mapping[str, Any], new: Mapping[str, Any], kind: type[Settings] = Settings) -> list[str]:
+    """The keys at any depth whose values differ, but for those that `kind` knows to be harmless."""
+    used = {path[0] for name, field in kind.model_fields.items() for path in _paths(name, field)}
+    found = []
+    for key in sorted(old.keys() | new.keys()):
+        before, after = old.get(key), new.get(key)
+        if before == after or (key not in used and matches(key, kind.HARMLESS)):
+            continue
+        is_nested = isinstance(before, Mapping) and isinstance(after, Mapping)
+        found += differing_keys(old[key], new[key], kind) if is_nested else [key]
+    return found
 
 
 def key_of(kind: type[Settings], field: str, document: Mapping[str, Any]) -> str:

@@ -3,10 +3,10 @@
 import datetime
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 
 from meta_backend.errors import InputError, ModelFileError
 
@@ -24,6 +24,12 @@ class TextTokenizer:
 
     def special_id(self, name: str) -> int | None:
         return self.backend.token_to_id(self.special[name]) if name in self.special else None
+
+    def lower_casing(self) -> "TextTokenizer":
+        """A copy that puts text in lower case first. Special tokens keep theirs."""
+        backend = Tokenizer.from_str(self.backend.to_str())
+        backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        return replace(self, backend=backend)
 
     def encode(self, prompt: str, label: str, limit: int | None, chat: Chat = False) -> tuple[list[int], int]:
         """At most `limit` ids, still with those around the text, and how many there were before the cut."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
@@ -10,7 +11,7 @@ from gguf.constants import TokenType
 from tokenizers import Tokenizer, pre_tokenizers
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats import signature, vocabularies
+from meta_backend.formats import signature, tekken, vocabularies
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.converted_tensor import read_bytes
 from meta_backend.formats.folder import Folder
@@ -19,7 +20,9 @@ from meta_backend.formats.model_source import Source, locate
 from meta_backend.formats.tokenizer import TextTokenizer
 
 Style = Literal["t5", "clip", "decoder"]
-_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json")
+_FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "tekken.json")
+# ComfyUI keeps a tokenizer's file among the weights, as bytes.
+TOKENIZER_TENSORS = ("spiece_model", "tekken_model", "tokenizer_json")
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
 _CLIP_SPECIAL = {"bos_token": "<|startoftext|>", "eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>"}
 _ADVICE = "give one with tokenizer= (--tokenizer), as a hub name, a folder or a file, or pass input_ids instead of text"
@@ -61,8 +64,8 @@ def _own(checkpoint: Checkpoint, style: Style) -> TextTokenizer | None:
     if "tokenizer.ggml.tokens" in checkpoint.settings:
         return _from_gguf(checkpoint.source, checkpoint.settings)
     for name, tensor in checkpoint.tensors.items():
-        if name.endswith("spiece_model") and style != "clip":
-            return _from_sentencepiece(read_bytes(tensor))
+        if name.endswith(TOKENIZER_TENSORS) and style != "clip":
+            return _from_bytes(read_bytes(tensor))
     # A loose file without settings may lie among the files of other models.
     if not (folder := checkpoint.folder) or not checkpoint.settings:
         return None
@@ -88,14 +91,8 @@ def _from_folder(folder: Folder, style: Style, name: str | None = None) -> TextT
         merges = [merge for merge in merges if merge and not merge.startswith("#version")]
         family = "clip" if style == "clip" else "qwen2" if "Qwen" in config.get("tokenizer_class", "") else "gpt-2"
         found = TextTokenizer(vocabularies.byte_bpe(folder.json(path.name) or {}, merges, family))
-    elif data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
-        backend = Tokenizer.from_str(data.decode("utf-8-sig"))
-        backend.no_padding()
-        sample = backend.encode("a")
-        text_at = [index for index, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
-        found = TextTokenizer(backend, sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :])
     else:
-        found = _from_sentencepiece(data)
+        found = _from_bytes(data)
 
     found.special |= _CLIP_SPECIAL if style == "clip" else {}
     for role, token in ((folder.json("special_tokens_map.json") or {}) | config).items():
@@ -108,6 +105,20 @@ def _from_folder(folder: Folder, style: Style, name: str | None = None) -> TextT
     if style == "decoder":
         found.chat_template = _chat_template(folder, config)
     return found
+
+
+def _from_bytes(data: bytes) -> TextTokenizer:
+    """From a tokenizer.json, Mistral's tekken.json or a SentencePiece model."""
+    if not data.lstrip(b"\xef\xbb\xbf \r\n").startswith(b"{"):
+        return _from_sentencepiece(data)
+    text = data.decode("utf-8-sig")
+    if '"token_bytes"' in text and "model" not in (document := json.loads(text)):
+        return tekken.read_tekken(document)
+    backend = Tokenizer.from_str(text)
+    backend.no_padding()
+    sample = backend.encode("a")
+    text_at = [index for index, added in enumerate(sample.special_tokens_mask) if not added] or [len(sample.ids)]
+    return TextTokenizer(backend, sample.ids[: text_at[0]], sample.ids[text_at[-1] + 1 :])
 
 
 def _chat_template(folder: Folder, config: Mapping[str, Any]) -> str | None:

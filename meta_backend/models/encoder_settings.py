@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import pydantic
@@ -41,8 +41,16 @@ _VISION = (
 class EncoderSettings(Settings):
     """Each field names its key in config.json first, and then its key in a GGUF."""
 
-    HARMLESS = (*_BOOKKEEPING, *_TRAINING, *_EXECUTION, *_SHOWN_BY_TENSORS, *_AFTER_THE_ENCODER, *_VISION)
+    HARMLESS: ClassVar[tuple[str, ...]] = (
+        *_BOOKKEEPING,
+        *_TRAINING,
+        *_EXECUTION,
+        *_SHOWN_BY_TENSORS,
+        *_AFTER_THE_ENCODER,
+        *_VISION,
+    )
 
+    model_type: str | None = None
     layers: PositiveInt
     width: PositiveInt
     eps: float
@@ -57,7 +65,7 @@ class EncoderSettings(Settings):
 class _WrapperSettings(Settings):
     """What a model of several parts has around its `text_config`."""
 
-    HARMLESS = (*EncoderSettings.HARMLESS, "projection_dim", "hidden_size")
+    HARMLESS = (*EncoderSettings.HARMLESS, "text_config*", "is_causal", "projection_dim", "hidden_size")
 
     transformers_weights: None = None
 
@@ -73,8 +81,7 @@ def read_encoder_settings(kind: type[E], checkpoint: Checkpoint, defaults: Mappi
         return read_settings(kind, document, source, defaults=defaults, strict=True)
 
     if "text_config" in found:
-        outer = {key: value for key, value in found.items() if key not in document and not key.startswith("text_conf")}
-        read_settings(_WrapperSettings, outer, source)
+        _check_wrapper(found, document, source)
     if isinstance(own_code := found.get("auto_map"), dict) and "AutoModel" in own_code:
         warnings.warn(
             f"{source} names code of its own in 'auto_map', which is not run; "
@@ -82,6 +89,14 @@ def read_encoder_settings(kind: type[E], checkpoint: Checkpoint, defaults: Mappi
             stacklevel=2,
         )
     return read_settings(kind, document, source, defaults=defaults)
+
+
+def _check_wrapper(outer: Mapping[str, Any], inner: Mapping[str, Any], source: str) -> None:
+    # transformers obeys the outer one only in calls without a mask.
+    if outer.get("is_causal") not in (None, inner.get("is_causal", True)):
+        raise bad_setting(source, "is_causal", "it must be in 'text_config'")
+    own = {key: value for key, value in outer.items() if key not in inner}
+    read_settings(_WrapperSettings, own, source)
 
 
 def text_document(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -96,8 +111,7 @@ def text_document(checkpoint: Checkpoint) -> dict[str, Any]:
         return found
     if not isinstance(found[key], dict):
         raise bad_setting(checkpoint.source, key, "it must be a JSON object")
-    passed_down = {name: found[name] for name in ("is_causal",) if name in found}
-    return found[key] | passed_down
+    return found[key]
 
 
 def text_model_type(checkpoint: Checkpoint) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, field_validator
 
 from meta_backend.formats.settings import keys
 from meta_backend.graph import ops
@@ -18,6 +18,7 @@ _HF_NORMS = ("post_attention_layernorm", "pre_feedforward_layernorm", "post_feed
 _HF = HF | dict(zip(_NORMS, _HF_NORMS, strict=True))
 _LLAMA_CPP = LLAMA_CPP | {"post_attention_norm": "post_attention_norm", "post_ffn_norm": "post_ffw_norm"}
 _LAYERS_OF_27B, _SCALAR_OF_27B, _WIDTH_OF_4B = 62, 168, 2560
+_LAYER_TYPES = ("full_attention", "sliding_attention")
 _FAMILY = Family({"window": 4096, "query_scalar": 256, "attention_bias": False}, head_norms=True, windows="always")
 
 
@@ -27,13 +28,19 @@ class GemmaSettings(LlamaSettings):
 
     theta: PositiveFloat = keys("rope_theta", "rope.freq_base", "rope.global.freq_base", default=1e6)
     local_theta: PositiveFloat = keys("rope_local_base_freq", "rope.freq_base_swa", "rope.local.freq_base", default=1e4)
-    rope_parameters: dict[Literal["full_attention", "sliding_attention"], dict[str, Any]] = Field(default={})  # type: ignore[assignment]
     pattern: PositiveInt | list[bool] = keys("sliding_window_pattern", "attention.sliding_window_pattern", default=6)
     """Every so many layers there is a global one. A GGUF may list the local ones instead."""
     query_scalar: PositiveFloat = keys("query_pre_attn_scalar")
     use_bidirectional_attention: bool = False
     hidden_activation: Literal["gelu_pytorch_tanh", "gelu_new"] = "gelu_pytorch_tanh"
     hidden_act: Literal["gelu_pytorch_tanh", "gelu"] = "gelu_pytorch_tanh"  # type: ignore[assignment]
+
+    @field_validator("rope_parameters")
+    @classmethod
+    def _is_by_layer_type(cls, parameters: dict[str, Any]) -> dict[str, Any]:
+        if not all(key in _LAYER_TYPES and isinstance(value, dict) for key, value in parameters.items()):
+            raise ValueError(f"it must have an object for each of {' and '.join(_LAYER_TYPES)}")
+        return parameters
 
     def rope(self, is_local: bool) -> dict[str, Any]:
         if is_local:
@@ -50,6 +57,11 @@ class Gemma3(Llama):
         Naming(r"^blk\.0\.post_(ffw|attention)_norm\.", "blk.{}.", _LLAMA_CPP, is_llama_cpp=True),
     )
     settings: GemmaSettings
+
+    def configure(self) -> None:
+        super().configure()
+        if self.settings.use_bidirectional_attention and "text_config" in self.checkpoint.settings:
+            raise self.bad_setting("use_bidirectional_attention", "transformers obeys it only in a text-only model")
 
     def defaults(self, family: Family | None, sizes: published.Sizes) -> Mapping[str, Any]:
         if family and not self.checkpoint.is_gguf:

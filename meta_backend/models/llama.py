@@ -183,14 +183,14 @@ class Llama(Architecture):
 
     def attend(self, index: int, w: Weights, h: Tensor, packed: Packed, scale: float) -> Tensor:
         window, lengths = self.window(index), packed.lengths
-        rotation = self._rotations[self.is_local(index)]
+        is_local = self.is_local(index)
 
         def make_turns() -> Tensor:
-            speeds = rotation.frequencies(self.head_dim) / self._slowed
+            speeds = self._rotations[is_local].frequencies(self.head_dim) / self._slowed
             return ops.constant(rotary.turns(packed.positions(), speeds), h)
 
-        turns = packed.once(rotation, make_turns)
-        bias = packed.once(window, lambda: head_ops.causal_bias(h, lengths, self.heads, window, self.causal))
+        turns = packed.once(("turns", is_local), make_turns)
+        bias = packed.once(("bias", window), lambda: head_ops.causal_bias(h, lengths, self.heads, window, self.causal))
         q, k, v = (linear(h, w, part) for part in "qkv")
         if self._norms_heads:
             q = head_ops.head_norm(q, self.gain(w["q_norm"]), self.settings.eps)

@@ -1,7 +1,7 @@
 """The settings of Llama-style decoders, and how the families among them differ."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from pydantic import PositiveFloat, PositiveInt
 
@@ -48,7 +48,12 @@ FAMILIES = {
 
 class LlamaSettings(EncoderSettings):
     # These qualify a kind of RoPE scaling that is refused by its own name.
-    HARMLESS = (*EncoderSettings.HARMLESS, "rope.scaling.finetuned", "rope.scaling.original_*", "rope.scaling.yarn_*")
+    HARMLESS: ClassVar[tuple[str, ...]] = (
+        *EncoderSettings.HARMLESS,
+        "rope.scaling.finetuned",
+        "rope.scaling.original_*",
+        "rope.scaling.yarn_*",
+    )
 
     layers: PositiveInt = keys("num_hidden_layers", "block_count")
     width: PositiveInt = keys("hidden_size", "embedding_length")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.settings import matches
+from meta_backend.formats.tokenizer_source import TOKENIZER_TENSORS
 from meta_backend.models.architecture import Architecture, Naming
 from meta_backend.models.clip import Clip
 from meta_backend.models.encoder_settings import text_document, text_model_type
@@ -29,9 +30,8 @@ _WRAPPERS = re.compile(r"((?<![^.])(model|transformer|language_model|text_model)
 _HEADS = ("*_head.*", "output.*", "score.*", "classifier.*", "cls.*", "qa_outputs.*", "mtp.*", "logit_*")
 _PROJECTIONS = ("text_projection", "custom_text_proj.*", "text_embedding_projection.*")
 _OTHER_HALVES = ("decoder.*", "dec.*", "visual*", "vision_*", "multi_modal_projector.*", "image_newline", "v.*", "mm.*")
-_TOKENIZERS = ("spiece_model", "tekken_model", "tokenizer_json")
 _PIPELINE_PARTS = ("diffusion_model.*", "vae.*", "first_stage_model.*")
-_HARMLESS = (*_HEADS, *_PROJECTIONS, *_OTHER_HALVES, *_TOKENIZERS, *_PIPELINE_PARTS)
+_HARMLESS = (*_HEADS, *_PROJECTIONS, *_OTHER_HALVES, *TOKENIZER_TENSORS, *_PIPELINE_PARTS)
 
 
 def check_declared(checkpoint: Checkpoint, candidates: Sequence[type[Architecture]] = ARCHITECTURES) -> None:

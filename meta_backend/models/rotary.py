@@ -8,7 +8,7 @@ from pydantic import PositiveFloat
 from meta_backend.formats.settings import Settings, keys
 
 
-class Rotation(Settings, frozen=True):
+class Rotation(Settings):
     """The `rope_parameters` of transformers."""
 
     # Text has the same position on every axis of M-RoPE, which makes it the default kind.

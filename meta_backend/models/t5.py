@@ -6,7 +6,7 @@ import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.settings import keys
+from meta_backend.formats.settings import bad_setting, keys
 from meta_backend.graph import head_ops, ops
 from meta_backend.graph.tracing import Tensor
 from meta_backend.models.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
@@ -63,6 +63,8 @@ class T5(Architecture):
     settings: T5Settings
 
     def configure(self) -> None:
+        if self.checkpoint.settings.get("is_decoder"):  # first, because a decoder's tensors have other names
+            raise bad_setting(self.checkpoint.source, "is_decoder", "only T5's encoder is supported")
         shape = self.checkpoint.shape
         (buckets, heads), (width, hidden) = shape(self.name("bias_table", 0), 2), shape(self.name("down", 0), 2)
         is_plain = self.name("wi", 0) in self.checkpoint and self.name("gate", 0) not in self.checkpoint
@@ -97,7 +99,10 @@ class T5(Architecture):
             raise self.bad_setting("max_distance", f"it must be over a quarter of the {s.buckets} buckets")
 
     def _unsupported_activation(self, field: str, name: str | None) -> ModelFileError:
-        return self.bad_setting(field, f"unsupported activation {name!r}; supported: {', '.join(_ACTIVATIONS)}")
+        supported = " and ".join(f"{kind} with {names[0]}" for kind, names in _ACTIVATIONS.items())
+        return self.bad_setting(
+            field, f"unsupported activation {name!r}; 'feed_forward_proj' and 'dense_act_fn' may be {supported}"
+        )
 
     def spare_tensors(self) -> list[str]:
         return [*super().spare_tensors(), self.name("tokens")]  # a file may hold the token table twice

@@ -3,16 +3,19 @@
 import functools
 import hashlib
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
 from meta_backend.errors import InputError
 from meta_backend.formats.array_file import ArrayType
 from meta_backend.formats.converted_tensor import ConvertedTensor
+from meta_backend.formats.partial_output import JobIdentity
 from meta_backend.formats.tokenizer import Chat
+from meta_backend.models.llama import Llama, deepstack_tensor
 from meta_backend.tasks import token_batch
 from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
@@ -28,6 +31,8 @@ class BulkOptions:
     pad_to: int | None = None
     mask_padding: bool = True
     zero_padding: bool = False
+    embed: bool = False
+    """Save one vector for each prompt. `pad_to` then only truncates."""
 
 
 class BulkJob:
@@ -42,11 +47,17 @@ class BulkJob:
         spool: IO[bytes],
     ) -> None:
         self._recipe, self._options, self._spool = recipe, options, spool
-        self._digest, limit = hashlib.sha256(), recipe.token_limit(options.pad_to)
+        self._digest = hashlib.sha256()
+        limit = recipe.token_limit(options.pad_to)
+        tokenize, most = recipe.tokenize, recipe.architecture.max_tokens
+        if options.embed:
+            tokenize, most = recipe.tokenize_to_embed, recipe.embedding_limit
+            limit = min(filter(None, (limit, most)), default=None)
+
         self.count = longest = truncated = 0
         first_cut = None
         for label, prompt in prompts:
-            ids, length = recipe.tokenize(prompt, label, limit, chat)
+            ids, length = tokenize(prompt, label, limit, chat)
             record = np.array([len(ids), length, *ids], np.int32).tobytes()
             spool.write(record)
             self._digest.update(record)
@@ -56,11 +67,26 @@ class BulkJob:
         if not self.count:
             raise InputError("there are no prompts; give them as arguments, or with --prompts FILE")
         if first_cut:
-            token_batch.warn_of_truncation(truncated, self.count, first_cut, limit, recipe.architecture.max_tokens)
+            token_batch.warn_of_truncation(truncated, self.count, first_cut, limit, most)
+        spool.flush()
         self.tokens = options.pad_to or longest
 
-    def identity(self, precision: str) -> str:
-        """Equal for jobs that give the same result, on whichever devices."""
+    def identity(self, precision: str) -> JobIdentity:
+        model = self._recipe.architecture
+        # A GGUF holds its own settings, so its stamp covers them.
+        settings: dict[str, Any] = {} if model.checkpoint.is_gguf else dict(model.checkpoint.settings)
+        if self._options.embed:
+            settings["modules"] = self._recipe.modules.files if self._recipe.modules else {}
+        was_wrong = isinstance(model, Llama) and (not model.causal or deepstack_tensor(model.checkpoint) is not None)
+        return JobIdentity(
+            self._fingerprint(precision),
+            json.loads(json.dumps(settings)),  # as it will be read back
+            kind=type(model.settings),
+            resumes_version_1=not was_wrong,
+        )
+
+    def _fingerprint(self, precision: str) -> str:
+        """Unfinished outputs store this, so the same job must always give the same one."""
         recipe, options = self._recipe, self._options
         weights = []
         for name, weight in sorted(recipe.weights.items()):
@@ -78,8 +104,11 @@ class BulkJob:
 
     @functools.cached_property
     def arrays(self) -> dict[str, ArrayType]:
-        """The fields of an Encoding of all the prompts, with the main one first."""
+        """The results for all the prompts, with the main one first."""
         recipe, rows = self._recipe, (self.count, self.tokens)
+        if self._options.embed:
+            vectors = ArrayType((self.count, recipe.embedding_width), _FLOAT)
+            return {"embeddings": vectors, "truncated": ArrayType((self.count,), _BOOL)}
         arrays = {}
         if recipe.layers:
             arrays["hidden_states"] = ArrayType(

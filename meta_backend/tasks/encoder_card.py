@@ -1,5 +1,6 @@
 """Describes a text encoder to those who call it."""
 
+from meta_backend.errors import ModelFileError
 from meta_backend.formats.converted_tensor import read_floats
 from meta_backend.formats.model_card import EncoderCard, LayerNorm
 from meta_backend.tasks.recipe import EncoderRecipe
@@ -18,5 +19,13 @@ def encoder_card(recipe: EncoderRecipe) -> EncoderCard:
         layers=recipe.layers,
         projection=results["text_embeds"].shape[1] if "text_embeds" in results else None,
         max_tokens=model.max_tokens,
+        embedding_width=_embedding_width(recipe),
         final_norm=norm,
     )
+
+
+def _embedding_width(recipe: EncoderRecipe) -> int | None:
+    try:
+        return recipe.embedding_width
+    except ModelFileError:  # the model still encodes, and a call for embeddings gets this error
+        return None

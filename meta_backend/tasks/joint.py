@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from meta_backend.errors import DeviceError
-from meta_backend.models.architecture import LAST
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.text_encoder import POOLED, TextEncoder
+from meta_backend.tasks.text_encoder import TextEncoder, sequences_of
 from meta_backend.tasks.token_batch import TokenBatch
 
 Arrays = dict[str, np.ndarray]
@@ -20,7 +19,7 @@ class Order(NamedTuple):
     mask_padding: bool = True
     zero_padding: bool = False
     embed: bool = False
-    """Return only "embeddings": the pooled output, or else the mean over real tokens."""
+    """Return only "embeddings", with the vectors of `TextEncoder.embed`."""
 
 
 def encode_jointly(
@@ -28,11 +27,10 @@ def encode_jointly(
 ) -> list[Arrays]:
     """For each order, the fields of the Encoding that it would have got alone."""
     sequences, results = _sequences(encoder, orders, wanted, abandoned), []
-    deepest = encoder._recipe.architecture.state_name(max(wanted)) if wanted else LAST
     for batch, _, zero_padding, embed in orders:
         own = itertools.islice(sequences, len(batch.ids))
         if embed:
-            vectors = [_embedding(found, deepest, mask) for found, mask in zip(own, batch.mask, strict=True)]
+            vectors = [encoder._recipe.embedding(found, mask) for found, mask in zip(own, batch.mask, strict=True)]
             results.append({"embeddings": np.stack(vectors)})
         else:
             fields = vars(encoder._encoding(_padded(own, batch.ids.shape), batch, zero_padding, wanted))
@@ -58,17 +56,9 @@ def _sequences(
     planned, named = itertools.tee((encoder._compiled(c.lengths, wanted), c) for c in calls if not abandoned())
     results = encoder._model.run_each((compiled, call.inputs) for compiled, call in planned)
     for arrays, (compiled, call) in zip(results, named, strict=True):
-        found = dict(zip(compiled.returned, arrays, strict=True))
-        for index, span in enumerate(itertools.pairwise(itertools.accumulate(call.lengths, initial=0))):
-            yield {name: packed[index if name in POOLED else slice(*span)] for name, packed in found.items()}
+        yield from sequences_of(call, dict(zip(compiled.returned, arrays, strict=True)))
     if abandoned():
         raise DeviceError("the callers have left")
-
-
-def _embedding(found: Arrays, state: str, mask: np.ndarray) -> np.ndarray:
-    if "pooler_output" in found:
-        return found["pooler_output"].copy()  # or it would keep its whole call's results alive
-    return np.asarray(found[state][np.flatnonzero(mask)].mean(0))
 
 
 def _padded(sequences: Iterator[Arrays], shape: tuple[int, ...]) -> Arrays:

@@ -1,5 +1,8 @@
 """Tells which kind of model a source holds. Importing this does not import Ray."""
 
+from pathlib import Path
+
+from meta_backend.errors import ModelFileError
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.model_source import Source, open_checkpoint
 from meta_backend.formats.piper_voice import is_voice, read_voice
@@ -12,6 +15,26 @@ from meta_backend.tasks.voice_recipe import VoiceRecipe
 def _accept(checkpoint: Checkpoint) -> None:
     if not codec_names.is_codec(checkpoint):
         check_declared(checkpoint)
+
+
+def open_encoder(model: Source, component: str | None) -> Checkpoint:
+    """For a caller that needs a text encoder. An audio model is refused before it is downloaded."""
+
+    def refuse_codec(checkpoint: Checkpoint) -> None:
+        if codec_names.is_codec(checkpoint):
+            raise ModelFileError(
+                f"{model} is an audio codec, not a text encoder; use `meta-backend encode-audio` or `decode-audio`"
+            )
+
+    def accept(checkpoint: Checkpoint) -> None:
+        refuse_codec(checkpoint)
+        check_declared(checkpoint)
+
+    if is_voice(model) and not Path(model).expanduser().exists():
+        raise ModelFileError(f"{model} names a Piper voice, not a text encoder; use `meta-backend speak`")
+    checkpoint = open_checkpoint(model, component, accept)
+    refuse_codec(checkpoint)
+    return checkpoint
 
 
 def open_model(

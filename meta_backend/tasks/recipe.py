@@ -1,23 +1,26 @@
 """A text encoder as far as it can be known without devices: enough to plan it."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
 from meta_backend.formats.checkpoint import Checkpoint
 from meta_backend.formats.converted_tensor import ConvertedTensor, Weight, converted
 from meta_backend.formats.model_source import Source, open_checkpoint
+from meta_backend.formats.sentence_modules import SentenceModules
 from meta_backend.formats.tokenizer import Chat, TextTokenizer
 from meta_backend.formats.tokenizer_source import open_tokenizer
 from meta_backend.graph.dtypes import F32, I32, QUANT_TYPES, TensorType
 from meta_backend.graph.ir import Graph, Role
 from meta_backend.graph.tracing import trace
+from meta_backend.models.architecture import LAST
 from meta_backend.models.recognition import check_declared, recognise
 from meta_backend.sharding.policy import Policy, Sharding
-from meta_backend.tasks import token_batch
+from meta_backend.tasks import embedding, token_batch
 from meta_backend.tasks.token_batch import TokenBatch
 
 _TYPICAL_TOKENS = 256
@@ -68,7 +71,10 @@ class EncoderRecipe:
         return pad_to or self.architecture.max_tokens
 
     def tokenize(self, prompt: str, label: str, limit: int | None, chat: Chat) -> tuple[list[int], int]:
-        ids, length = self.tokenizer.encode(prompt, label, limit, chat)
+        return self._checked(self.tokenizer.encode(prompt, label, limit, chat), label)
+
+    def _checked(self, tokens: tuple[list[int], int], label: str) -> tuple[list[int], int]:
+        ids, _ = tokens
         if not ids:
             raise InputError(f"{label} has no tokens, and this model adds none of its own; give it text, or use chat")
         token_batch.check_length(len(ids), f"the length of {label}")
@@ -77,7 +83,7 @@ class EncoderRecipe:
                 f"the tokenizer gave id {largest} for {label}, but the model has only {self.architecture.vocabulary}; "
                 "give its own tokenizer with tokenizer= (--tokenizer)"
             )
-        return ids, length
+        return tokens
 
     def batch(
         self,
@@ -90,15 +96,75 @@ class EncoderRecipe:
         limit = self.token_limit(pad_to)
         if prompts is None and input_ids is not None and chat is False:
             return token_batch.from_ids(input_ids, attention_mask, pad_to, self.architecture)
-        if input_ids is not None or attention_mask is not None or not isinstance(prompts, Iterable):
-            raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
-        texts = [prompts] if isinstance(prompts, str) else list(prompts)
-        if not texts:
-            raise InputError("there are no prompts; give at least one")
+        texts = _texts(prompts, input_ids, attention_mask)
         rows = [self.tokenize(text, f"prompt {index}", limit, chat) for index, text in enumerate(texts)]
-        if cut := [(f"prompt {index}", length) for index, (ids, length) in enumerate(rows) if length > len(ids)]:
-            token_batch.warn_of_truncation(len(cut), len(rows), cut[0], limit, self.architecture.max_tokens)
+        token_batch.warn_if_truncated(rows, limit, self.architecture.max_tokens)
         return token_batch.from_tokens(rows, pad_to, self.text_pad_id)
+
+    @functools.cached_property
+    def modules(self) -> SentenceModules | None:
+        """How the model's files say to embed a prompt. They are read late, so a fault in them spares `encode`."""
+        return embedding.declared_modules(self.architecture)
+
+    @property
+    def embedding_width(self) -> int:
+        return self.modules.width if self.modules else self.architecture.settings.width
+
+    @property
+    def embedding_limit(self) -> int | None:
+        """The most tokens of a prompt that are embedded."""
+        limits = [self.architecture.max_tokens, self.modules and self.modules.max_tokens]
+        return min((limit for limit in limits if limit and limit <= token_batch.MAX_TOKENS), default=None)
+
+    def tokenize_to_embed(self, prompt: str, label: str, limit: int | None, chat: Chat) -> tuple[list[int], int]:
+        """Like `tokenize`, with the prompt, the case and the chat template that the modules ask for."""
+        modules = self.modules
+        if modules is None or not isinstance(prompt, str):
+            return self.tokenize(prompt, label, limit, chat)
+        if modules.chat:
+            given = chat if isinstance(chat, Mapping) else {}
+            chat = {"add_generation_prompt": False, "system": modules.prompt or None, **given}
+        else:
+            prompt = modules.prompt + prompt
+        return self._checked(self._embedding_tokenizer.encode(prompt, label, limit, chat), label)
+
+    def embedding_batch(
+        self,
+        prompts: str | Iterable[str] | None,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        chat: Chat = False,
+    ) -> TokenBatch:
+        limit = self.embedding_limit
+        if prompts is None and input_ids is not None and chat is False:
+            return token_batch.from_ids(input_ids, attention_mask, None, self.architecture)
+        texts = _texts(prompts, input_ids, attention_mask)
+        rows = [self.tokenize_to_embed(text, f"prompt {index}", limit, chat) for index, text in enumerate(texts)]
+        token_batch.warn_if_truncated(rows, limit, limit)
+        return token_batch.from_tokens(rows, None, self.text_pad_id)
+
+    def embedding(self, results: Mapping[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
+        """The vector of one sequence, from the results of its call."""
+        deepest = self.architecture.state_name(max(self.layers)) if self.layers else LAST
+        if self.modules:
+            return embedding.embedding(
+                self.modules, results[LAST if LAST in results else deepest], mask, self._unpooled
+            )
+        if "pooler_output" in results:
+            return results["pooler_output"].copy()  # or it would keep its whole call's results alive
+        return np.asarray(results[deepest][np.flatnonzero(mask)].mean(0))
+
+    @functools.cached_property
+    def _embedding_tokenizer(self) -> TextTokenizer:
+        return self.tokenizer.lower_casing() if self.modules and self.modules.lower_case else self.tokenizer
+
+    @functools.cached_property
+    def _unpooled(self) -> int:
+        """How many tokens at the start of each sequence are the modules' prompt, if that is not pooled."""
+        if not self.modules or self.modules.pools_prompt or not self.modules.prompt:
+            return 0
+        tokenizer = self._embedding_tokenizer
+        return tokenizer.encode(self.modules.prompt, "the model's prompt", None)[1] - len(tokenizer.suffix)
 
     @property
     def typical_batch(self) -> int:
@@ -138,3 +204,12 @@ class EncoderRecipe:
             if fitting and self.types[name].dtype.block == 1:
                 result[name] = converted(self.weights[name], fitting[0])
         return result
+
+
+def _texts(prompts: str | Iterable[str] | None, input_ids: object, attention_mask: object) -> list[str]:
+    if input_ids is not None or attention_mask is not None or not isinstance(prompts, Iterable):
+        raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not texts:
+        raise InputError("there are no prompts; give at least one")
+    return texts

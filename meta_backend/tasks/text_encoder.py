@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,13 @@ POOLED = ("pooler_output", "text_embeds")
 
 
 class TextEncoder(ModelHandle):
-    """What `load` returns."""
+    """A text encoder whose weights are on a mesh. `load` returns it, and any thread may call it.
+
+    Example:
+        >>> encoder = mb.load("google/flan-t5-small", mesh)
+        >>> encoder.encode("a red fox").last_hidden_state.shape
+        (1, 6, 512)
+    """
 
     def __init__(
         self,
@@ -43,6 +49,12 @@ class TextEncoder(ModelHandle):
         self._typical = self._compiled((recipe.typical_tokens,), recipe.layers)
         self._model.load(self._typical, progress)
 
+    def __repr__(self) -> str:
+        model = self._recipe.architecture
+        total = model.settings.layers
+        layers = f"{total} layers" if model.depth == total else f"{model.depth} of {total} layers"
+        return f"<TextEncoder {model.checkpoint.source!r}: {model.NAME}, {layers}, width {model.settings.width}>"
+
     def encode(
         self,
         prompts: str | Iterable[str] | None = None,
@@ -57,16 +69,63 @@ class TextEncoder(ModelHandle):
     ) -> Encoding:
         """Encode `prompts`, or `input_ids` with an optional `attention_mask`.
 
-        Rows are padded to `pad_to` tokens, or else to the longest. A longer prompt is truncated, with a
-        warning. With `mask_padding`, no token attends to padding. With `zero_padding`, the padding's own
-        hidden states are zeros; otherwise they are what transformers computes.
+        Args:
+            pad_to: Pad each row to this many tokens, and truncate longer prompts with a warning. The default is the
+                longest row.
+            mask_padding: No token attends to padding.
+            zero_padding: The padding's own hidden states are zeros. Otherwise they are what transformers computes.
+            layers: Indices into transformers' `hidden_states`. No layer past the last of them runs.
+            chat: Put each prompt in the chat template, as the user's turn. A dict gives `system` or the
+                template's options.
 
-        `layers` indexes transformers' `hidden_states`, and no layer past the last of them runs. `chat` puts
-        each prompt in the chat template, as the user's turn; a dict gives `system` or the template's options.
+        Returns:
+            An `Encoding`, with the hidden states and the ids that they belong to.
+
+        Raises:
+            InputError: An argument cannot be used.
+            ModelFileError: There are prompts, but the model has no tokenizer.
+            DeviceError: A device failed, and so did its replacement.
+
+        Example:
+            >>> encoder.encode(["a red fox"], pad_to=256, layers=[-2]).hidden_states.shape
+            (1, 1, 256, 512)
         """
         wanted = self._recipe.wanted(layers)
         batch = self._recipe.batch(prompts, input_ids, attention_mask, pad_to, chat)
         return self._encode(batch, mask_padding, zero_padding, wanted)
+
+    def embed(
+        self,
+        prompts: str | Iterable[str] | None = None,
+        *,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        chat: Chat = False,
+    ) -> np.ndarray:
+        """Make one vector of each prompt. The arguments are those of `encode`.
+
+        A folder with a modules.json gives the vectors of sentence-transformers, and a GGUF with a pooling type is
+        pooled in that way. Otherwise a vector is CLIP's pooled output, or the mean over the prompt's tokens.
+
+        Returns:
+            float32 [prompts, dimensions].
+
+        Raises:
+            ModelFileError: The folder declares a module or a setting that is not supported.
+            InputError, DeviceError: As for `encode`.
+
+        Example:
+            >>> encoder.embed(["a red fox", "snow"]).shape
+            (2, 512)
+        """
+        return self._embed(self._recipe.embedding_batch(prompts, input_ids, attention_mask, chat))
+
+    def _embed(self, batch: TokenBatch, timings: list[list[Timing]] | None = None) -> np.ndarray:
+        recipe, vectors = self._recipe, []
+        for call, results in self._run(batch, True, True, recipe.layers, timings):
+            for index, sequence in enumerate(sequences_of(call, results), call.first):
+                vectors.append(recipe.embedding(sequence, batch.mask[index]))
+        return np.stack(vectors)
 
     def _encode(
         self,
@@ -76,16 +135,28 @@ class TextEncoder(ModelHandle):
         wanted: Sequence[int] | None = None,
         timings: list[list[Timing]] | None = None,
     ) -> Encoding:
-        (ids, mask, _), (lengths, pooled) = batch, self._rows(batch, mask_padding, zero_padding)
         found: dict[str, np.ndarray] = {}
-        keys = mask if mask_padding else np.ones_like(mask)
-        calls = list(token_batch.pack(ids, keys, lengths, pooled, self._rows_per_call(sum(lengths))))
+        for call, results in self._run(batch, mask_padding, zero_padding, wanted, timings):
+            for name, packed in results.items():
+                _unpack(found, name, packed, call, batch.ids.shape)
+        return self._encoding(found, batch, zero_padding, wanted)
+
+    def _run(
+        self,
+        batch: TokenBatch,
+        mask_padding: bool,
+        zero_padding: bool,
+        wanted: Sequence[int] | None,
+        timings: list[list[Timing]] | None,
+    ) -> Iterator[tuple[token_batch.PackedCall, dict[str, np.ndarray]]]:
+        """Each call that the batch takes, with its results by name."""
+        lengths, pooled = self._rows(batch, mask_padding, zero_padding)
+        keys = batch.mask if mask_padding else np.ones_like(batch.mask)
+        calls = list(token_batch.pack(batch.ids, keys, lengths, pooled, self._rows_per_call(sum(lengths))))
         planned, named = itertools.tee((self._compiled(call.lengths, wanted), call.inputs) for call in calls)
         results = (self._model.run(*each, timings) for each in planned) if timings else self._model.run_each(planned)
         for call, (compiled, _), arrays in zip(calls, named, results, strict=True):
-            for name, packed in zip(compiled.returned, arrays, strict=True):
-                _unpack(found, name, packed, call, ids.shape)
-        return self._encoding(found, batch, zero_padding, wanted)
+            yield call, dict(zip(compiled.returned, arrays, strict=True))
 
     def _rows(self, batch: TokenBatch, mask_padding: bool, zero_padding: bool) -> tuple[list[int], np.ndarray | None]:
         """How many rows of each sequence to compute, and which one is pooled."""
@@ -122,6 +193,13 @@ class TextEncoder(ModelHandle):
     def _compiled(self, lengths: tuple[int, ...], wanted: Sequence[int] | None) -> Compiled:
         states = tuple(sorted(set(wanted or ())))
         return self._model.compiled((lengths, states), functools.partial(self._recipe.trace, lengths, states))
+
+
+def sequences_of(call: token_batch.PackedCall, results: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:
+    """Each sequence's own rows of the results of one call."""
+    spans = itertools.pairwise(itertools.accumulate(call.lengths, initial=0))
+    for index, (start, stop) in enumerate(spans):
+        yield {name: packed[index] if name in POOLED else packed[start:stop] for name, packed in results.items()}
 
 
 def _unpack(

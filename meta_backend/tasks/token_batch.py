@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
+from meta_backend.graph.arrays import as_numpy
 from meta_backend.graph.ops import check_ids
 from meta_backend.models.architecture import Architecture
 
@@ -44,7 +45,14 @@ def _within(lengths: list[int], tokens: int) -> np.ndarray:
 def warn_of_truncation(count: int, total: int, first: tuple[str, int], limit: int | None, most: int | None) -> None:
     fix = "the model takes no more" if limit == most else "raise pad_to (--pad-to) to keep them whole"
     message = f"{count} of {total} prompts were truncated to {limit} tokens ({first[0]} has {first[1]}); {fix}"
-    warnings.warn(message, stacklevel=4)
+    warnings.warn(message, stacklevel=5)
+
+
+def warn_if_truncated(rows: Sequence[tuple[Sequence[int], int]], limit: int | None, most: int | None) -> None:
+    """Each row is its ids, and their number before any cut."""
+    cut = [(f"prompt {index}", length) for index, (ids, length) in enumerate(rows) if length > len(ids)]
+    if cut:
+        warn_of_truncation(len(cut), len(rows), cut[0], limit, most)
 
 
 def from_tokens(rows: Sequence[tuple[Sequence[int] | np.ndarray, int]], pad_to: int | None, pad_id: int) -> TokenBatch:
@@ -56,7 +64,7 @@ def from_tokens(rows: Sequence[tuple[Sequence[int] | np.ndarray, int]], pad_to: 
 
 def _rows(name: str, batch: ArrayLike) -> list[np.ndarray]:
     try:
-        rows = [np.asarray(row) for row in batch]  # type: ignore[union-attr]
+        rows = [as_numpy(row, name) for row in batch]  # type: ignore[union-attr]
         if rows and rows[0].ndim == 0:
             rows = [np.array(rows)]
     except (TypeError, ValueError):
