@@ -1,5 +1,6 @@
 """The package as users get it: built by pip."""
 
+import importlib.metadata
 import os
 import subprocess
 import sys
@@ -8,6 +9,8 @@ import zipfile
 
 import pytest
 from support import ROOT, run_python
+
+import meta_backend as mb
 
 
 def pip(*arguments):
@@ -23,6 +26,10 @@ def test_installs_and_encodes_without_torch(tmp_path, route):
         pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
         (source,) = tmp_path.glob("*.whl")
         assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(source).namelist()} == {"meta_backend"}
+        (metadata,) = importlib.metadata.distributions(path=[str(source)])
+        assert metadata.version == mb.__version__
+        assert "Typing :: Typed" in metadata.metadata.get_all("Classifier")
+        assert metadata.metadata["Description"].startswith("# meta-backend")
 
     # A new environment that borrows this one's dependencies, but neither its copy of the package nor torch.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True, timeout=60)
