@@ -1,5 +1,7 @@
 """The shared-memory collectives, with a thread for each rank."""
 
+import os
+import resource
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +9,7 @@ import numpy as np
 import pytest
 
 import meta_backend as mb
+from meta_backend.collectives import segment
 from meta_backend.collectives.segment import Segment, new_segment
 from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
 from meta_backend.device.cpu_backend import CpuBackend
@@ -57,3 +60,24 @@ def test_a_wait_yields_the_core_and_ends_at_its_deadline():
     with pytest.raises(mb.DeviceError, match="device 1 did not join a collective within 1 s"):
         all_reduce(member, 2, np.ones(4, np.float32))
     assert time.thread_time() - before < 0.2
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_a_limit_on_file_sizes_is_met_or_named(monkeypatch, has_memfd):
+    if not has_memfd:
+        monkeypatch.setattr(segment, "_nameless_file", lambda: -1)
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200 << 20, before[1]))
+    try:
+        with new_segment() as path:
+            writer, reader = Segment(path, 2), Segment(path, 2)
+        sizes = (10, 3 << 20, 70_000, 1 << 20)
+        for size in sizes:
+            writer.outbox(0, size)[:size], writer.outbox(1, size)[:size] = size % 251, 252
+            assert (reader.outbox(1, size)[:size] == 252).all()
+            assert (reader.outbox(0, size)[:size] == size % 251).all()
+        with pytest.raises(mb.DeviceError, match="raise `ulimit -f`"):
+            writer.inbox(200 << 20)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert not os.path.exists(path) or has_memfd
