@@ -36,7 +36,7 @@ def test_a_query_that_sees_no_key_gives_zeros(meshes):
 
 def test_a_mask_of_integers_is_refused_because_it_could_mean_either(meshes):
     as_input = meshes(1).compile(lambda w, q, mask: ops.attention(q, q, q, mask), {})
-    with pytest.raises(mb.InputError, match="mask holds integers.*mask != 0"):
+    with pytest.raises(mb.InputError, match=r"mask holds integers.*mask != 0"):
         as_input(QUERY, SEEN.astype(int))
     with pytest.raises(mb.InputError, match="mask holds integers"):
         meshes(1).compile(lambda w, q: ops.attention(q, q, q, SEEN.astype(int).tolist()), {})(QUERY)
@@ -209,7 +209,7 @@ def test_a_weight_of_integers_is_ids(meshes):
 
 
 def test_a_tensor_without_data_is_refused_by_name(meshes):
-    with pytest.raises(mb.InputError, match="weight 'w' is not an array.*meta tensor"):
+    with pytest.raises(mb.InputError, match=r"weight 'w' is not an array.*meta tensor"):
         meshes(1).compile(lambda w: w["w"], {"w": torch.empty(2, device="meta")})
 
 

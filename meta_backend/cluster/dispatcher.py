@@ -1,6 +1,7 @@
 """The one thread that talks to a mesh's actors, so that they all see requests in the same order."""
 
 import contextlib
+import os
 import queue
 import threading
 import time
@@ -13,8 +14,9 @@ import ray
 
 from meta_backend.cluster.calls import Usage
 from meta_backend.cluster.devices import parse_wishes
+from meta_backend.cluster.forks import forked_error
 from meta_backend.cluster.group import TIMEOUT_NOTE, ActorGroup
-from meta_backend.cluster.local_ray import ray_session, uses_users_ray
+from meta_backend.cluster.local_ray import ray_session, refuse_forked_child, uses_users_ray
 from meta_backend.cluster.site import Site
 from meta_backend.device.executable import Reply
 from meta_backend.errors import DeviceError
@@ -38,7 +40,8 @@ class Settings(NamedTuple):
 
 class Dispatcher:
     def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+        refuse_forked_child()
+        self.settings, self._pid = settings, os.getpid()
         self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
@@ -82,7 +85,20 @@ class Dispatcher:
 
     @property
     def is_up(self) -> bool:
-        return bool(self._group and self._group.is_whole)
+        return bool(not self.is_forked and self._group and self._group.is_whole)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    @property
+    def is_forked(self) -> bool:
+        """Whether this is a forked child's copy, which has no thread behind it."""
+        return os.getpid() != self._pid
+
+    def refuse_forked_child(self) -> None:
+        if self.is_forked:
+            raise forked_error(f"this mesh belongs to process {self._pid}, and a forked child cannot use it")
 
     def account(self, replies: Mapping[int, Reply]) -> None:
         if group := self._group:
@@ -112,12 +128,13 @@ class Dispatcher:
         """Takes no lock, so a finalizer may call it."""
         future: Future[T] = Future()
         self._queue.put((future, job))
-        if self._closed:
+        if self._closed or self.is_forked:
             future.cancel()
         return future
 
     def call(self, job: Callable[[], T], deadline: float | None = None) -> T:
         """The job's own waits have deadlines too."""
+        self.refuse_forked_child()
         future = self.submit(job)
         try:
             return future.result(deadline and min(deadline + self._grace - time.monotonic(), threading.TIMEOUT_MAX))
@@ -136,7 +153,7 @@ class Dispatcher:
     def close(self, wait: bool = True) -> None:
         self._closed = True
         self._queue.put(None)
-        if wait and threading.current_thread() is not self._thread:
+        if wait and not self.is_forked and threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_SECONDS)
 
     def _is_abandoned(self) -> bool:

@@ -20,23 +20,43 @@ import ray
 from ray._private import node, ray_constants, services, worker
 from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from meta_backend.cluster import forks, ray_environment
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 
 _START_SECONDS = 120
 _STOP_SECONDS = 30
 _CONNECT_SECONDS = 5
-# Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
-_OBJECT_STORE_BYTES = 1 << 30
 
 _lock = threading.Lock()
 _users = 0
 _owner: "_Owner | None" = None
+_has_run = False
+"""Ray has run in this process, or in one that it was forked from."""
+_is_forked = False
+"""It was in one that it was forked from. gRPC's threads outlive Ray, so even a stopped Ray cannot start again here."""
+
+
+def _after_fork() -> None:
+    global _is_forked
+    _is_forked = _has_run or ray.is_initialized()
+    if _owner:
+        _owner.disown()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def refuse_forked_child() -> None:
+    if _is_forked:
+        raise forks.forked_error("a mesh cannot be opened in the forked child of a process that has opened one")
 
 
 @contextlib.contextmanager
 def ray_session(devices: int, address: str | None = None) -> Iterator[None]:
-    global _users, _owner
+    global _users, _owner, _has_run
+    refuse_forked_child()
     with _lock:
+        _has_run = True
         if not ray.is_initialized():
             if _owner:  # someone else shut our Ray down
                 _owner.stop(shut_down=False)
@@ -48,11 +68,17 @@ def ray_session(devices: int, address: str | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        with _lock:
-            _users -= 1
-            if _owner and not _users:
-                _owner.stop()
-                _owner = None
+        if not _is_forked:
+            _leave()
+
+
+def _leave() -> None:
+    global _users, _owner
+    with _lock:
+        _users -= 1
+        if _owner and not _users:
+            _owner.stop()
+            _owner = None
 
 
 def uses_users_ray() -> bool:
@@ -120,6 +146,7 @@ class _Owner:
         self._started: Future[None] = Future()
         self._stopping = threading.Event()
         self._shut_down = True
+        self._reaper: subprocess.Popen[bytes] | None = None
         self._thread = threading.Thread(target=self._keep, name="meta-backend-ray", daemon=True)
         self._thread.start()
         try:
@@ -135,15 +162,23 @@ class _Owner:
         self._stopping.set()
         self._thread.join(_STOP_SECONDS)
 
+    def disown(self) -> None:
+        """Call this in a forked child."""
+        if self._reaper and self._reaper.stdin:
+            self._reaper.stdin.close()  # the reaper acts once every copy of this pipe is closed
+        forks.disown_ray()
+
     def _keep(self) -> None:
         with contextlib.ExitStack() as stack:
             try:
+                stack.enter_context(ray_environment.environment(ray_environment.proxy_exemption()))
                 if self.address:
                     _join(self.address)
                 elif not _user_named_a_cluster():
                     stack.enter_context(_quiet_environment())
-                    _start_on_loopback(self._devices)
-                    stack.enter_context(_start_reaper())
+                    _start_on_loopback(self._devices, stack.enter_context(ray_environment.temporary_folder()))
+                    self._reaper = _start_reaper()
+                    stack.callback(_dismiss, self._reaper)
                 else:
                     ray.init(logging_level=logging.ERROR)
                 self._started.set_result(None)
@@ -166,13 +201,11 @@ def _quiet_environment() -> Iterator[None]:
     if "RAY_AUTH_TOKEN_PATH" not in os.environ:
         wanted["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     added = {name: value for name, value in wanted.items() if name not in os.environ}
-    os.environ.update(added)
-    _reread_auth_settings()
     try:
-        yield
+        with ray_environment.environment(added):
+            _reread_auth_settings()
+            yield
     finally:
-        for name in added:
-            os.environ.pop(name, None)
         _reread_auth_settings()
 
 
@@ -186,14 +219,22 @@ def _start_reaper() -> subprocess.Popen[bytes]:
     (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
     pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
     command = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "reaper.py"), *pids]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True)
+    return subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
+    )
+
+
+def _dismiss(reaper: subprocess.Popen[bytes]) -> None:
+    """By a byte, because a child that native code forked may still hold the pipe open."""
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        reaper.communicate(b"\n", _CONNECT_SECONDS)
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
     pass
 
 
-def _start_on_loopback(devices: int) -> None:
+def _start_on_loopback(devices: int, folder: str | None = None) -> None:
     loopback = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
     with (
         # Ray read these two when it was imported.
@@ -209,7 +250,8 @@ def _start_on_loopback(devices: int) -> None:
             include_dashboard=False,
             # Ray starts a worker for each CPU ahead of time. Later devices fit too: they reserve a token share.
             num_cpus=devices,
-            object_store_memory=_OBJECT_STORE_BYTES,
+            object_store_memory=ray_environment.object_store_bytes(),
+            _temp_dir=folder,
             logging_level=logging.ERROR,
             log_to_driver=False,
         )

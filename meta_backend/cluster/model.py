@@ -95,6 +95,7 @@ class ShardedModel:
 
     def explanation(self) -> Explanation:
         """Of the plan that was last used."""
+        self._dispatcher.refuse_forked_child()
         with self._planning:
             if not self._compiled:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
@@ -102,6 +103,7 @@ class ShardedModel:
             return Explanation(plan, names, self.sharding.preset, self.sharding.reason)
 
     def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
+        self._dispatcher.refuse_forked_child()  # where the lock may be held for good
         with self._planning:
             if key not in self._compiled:
                 graph, returned = trace()

@@ -1,0 +1,73 @@
+"""Fits a Ray that we start to the host's proxy, temporary folder and limits."""
+
+import contextlib
+import os
+import re
+import resource
+import tempfile
+from collections.abc import Iterator, Mapping
+
+from ray._common.utils import get_default_ray_temp_dir
+
+from meta_backend.errors import DeviceError
+
+_LOOPBACK = "127.0.0.1,localhost,::1"
+# Ray puts sockets 64 characters below its folder, a socket's path has at most 107, and Ray takes only ASCII.
+_USABLE_FOLDER = re.compile(r"/[A-Za-z0-9_./-]{1,40}")
+# Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
+_STORE_BYTES = 1 << 30
+_LEAST_STORE_BYTES = 80 << 20
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set `variables` for the duration. One that the user changes meanwhile keeps the user's value."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if os.environ.get(name) != variables[name]:
+                continue
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def proxy_exemption() -> dict[str, str]:
+    """The variable that keeps Ray's metrics, which go to loopback over gRPC, away from a proxy. Only gRPC reads it."""
+    if not any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        return {}
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy"))  # noqa: SIM112
+    return {"no_grpc_proxy": f"{exempt},{_LOOPBACK}" if exempt else _LOOPBACK}
+
+
+@contextlib.contextmanager
+def temporary_folder() -> Iterator[str | None]:
+    """Another path to Ray's temporary folder if Ray cannot use its real one, and otherwise None."""
+    if _USABLE_FOLDER.fullmatch(get_default_ray_temp_dir()) or not os.path.isdir("/proc/self/fd"):
+        yield None
+        return
+    folder = os.path.join(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")
+    os.makedirs(folder, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield f"/proc/{os.getpid()}/fd/{descriptor}"
+    finally:
+        os.close(descriptor)
+
+
+def object_store_bytes() -> int:
+    """The store is one file, which each of Ray's processes maps."""
+    size = _STORE_BYTES
+    for kind, flag, share in ((resource.RLIMIT_FSIZE, "-f", 2), (resource.RLIMIT_AS, "-v", 16)):
+        limit = resource.getrlimit(kind)[0]
+        if limit == resource.RLIM_INFINITY:
+            continue
+        if limit < share * _LEAST_STORE_BYTES:
+            needed = share * _LEAST_STORE_BYTES
+            raise DeviceError(f"`ulimit {flag}` allows {limit >> 20:,} MiB, but Ray needs {needed >> 20:,}; raise it")
+        size = min(size, limit // share)
+    return size
