@@ -13,8 +13,10 @@ import sys
 import threading
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from compatibility.models import write_json, write_llama
+from safetensors.numpy import save_file
 
 COMMIT = "a" * 40
 GATED, NO_REPOSITORY, NO_FILE = (401, "GatedRepo"), (401, "RepoNotFound"), (404, "EntryNotFound")
@@ -169,7 +171,7 @@ def test_a_failure_is_named_and_a_later_fetch_mends_it(run, model, file, fault, 
 def test_a_failure_is_named_for_a_file_that_may_not_exist(run, model):
     assert run("fetch", model.name).code == 0
     absent = set(model.asked) - model.cached()
-    assert {"special_tokens_map.json"} <= absent
+    assert {"special_tokens_map.json", "modules.json"} <= absent
     for file in absent:
         shutil.rmtree(model.cache)
         model.faults = {file: (503, None)}
@@ -218,7 +220,7 @@ def test_a_cached_model_loads_while_the_hub_is_away(run, model, fault, revision)
     outcome = run("fetch", model.name + revision)
     assert outcome[:2] == (0, pinned)
     assert outcome.errors.count("may lack optional files") == 1
-    assert len(model.asked) <= 2, "it must not retry for each optional file"
+    assert set(model.asked) == {"config.json"}, "it must not retry for each optional file"
 
 
 def test_a_cached_pipeline_loads_offline(run, run_offline, model):
@@ -249,3 +251,40 @@ def test_a_fetch_that_was_cut_off_does_not_succeed_while_the_hub_is_away(run, mo
     assert run("fetch", model.name).code == 2
     model.faults = {"*": DROPPED}
     assert f"{file} is not in the hub's cache, and the connection" in run("fetch", model.name).error
+
+
+def add_sentence_modules(folder, last="Normalize"):
+    """Returns the names of the files."""
+    paths = {"Transformer": "", "Pooling": "1_Pooling", "Dense": "2_Dense", last: "3_Last"}
+    documents = {
+        "modules.json": [
+            {"path": path, "type": f"sentence_transformers.models.{kind}"} for kind, path in paths.items()
+        ],
+        "sentence_bert_config.json": {"max_seq_length": 16},
+        "config_sentence_transformers.json": {"prompts": {}},
+        "1_Pooling/config.json": {"word_embedding_dimension": 32, "pooling_mode_lasttoken": True},
+        "2_Dense/config.json": {"in_features": 32, "out_features": 8, "bias": False},
+    }
+    for name, document in documents.items():
+        write_json(folder / name, document)
+    save_file({"linear.weight": np.ones((8, 32), np.float32)}, folder / "2_Dense/model.safetensors")
+    return {*documents, "2_Dense/model.safetensors"}
+
+
+def test_fetch_brings_the_modules_of_sentence_transformers(run, run_offline, model):
+    files = add_sentence_modules(model.folder)
+    for file in sorted(files):
+        shutil.rmtree(model.cache, ignore_errors=True)
+        model.faults = {file: (429, None)}
+        assert f"{file}: the hub is limiting requests" in run("fetch", model.name).error
+    model.faults.clear()
+    outcome = run("fetch", model.name)
+    assert files <= model.cached()
+    assert run_offline("fetch", model.name) == (0, outcome.output, "")
+
+
+def test_fetch_warns_of_modules_that_cannot_run(run, model):
+    add_sentence_modules(model.folder, last="Router")
+    outcome = run("fetch", model.name)
+    assert outcome.code == 0
+    assert re.search("warning: .* gives no embeddings: .*'Router'", outcome.errors)

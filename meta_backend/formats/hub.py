@@ -156,9 +156,13 @@ class HubFolder(Folder):
     @property
     def commit(self) -> str:
         """What to pin the model to. There is none once a file has failed to arrive, even an optional one."""
+        self.check_complete()
+        return self._snapshot.path.name
+
+    def check_complete(self) -> None:
+        """Raise again the hub's failure to send any of the model's files, which a caller may have taken for damage."""
         if self._snapshot.failure:
             raise ModelFileError(self._snapshot.failure)
-        return self._snapshot.path.name
 
     def get(self, name: str) -> Path | None:
         if not super().get(name):
