@@ -29,6 +29,11 @@ def mesh(workplace):
         yield opened
 
 
+@pytest.fixture(scope="package")
+def voice(mesh):
+    return mb.load(models.VOICE, mesh)
+
+
 @pytest.fixture(autouse=True)
 def in_the_workplace(workplace, monkeypatch):
     monkeypatch.chdir(workplace)

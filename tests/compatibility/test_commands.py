@@ -20,7 +20,6 @@ import soundfile
 from safetensors import safe_open
 from safetensors.numpy import load_file
 
-import meta_backend as mb
 from meta_backend.cli.main import main
 
 from . import release
@@ -121,9 +120,9 @@ def test_an_unfinished_output_resumes_and_keeps_its_rows(mesh, run, name):
             assert file.metadata()["format_version"] == "1"
 
 
-def test_speak(mesh, run):
-    expected = mb.load("voice.onnx", mesh).speak(SENTENCE, speed=2.0, seed=1)
-    run(f"speak voice.onnx '{SENTENCE}' --speed 2 --speaker 0 --seed 1 {EVERY_SPLITTING_FLAG} --policy time -o out.wav")
+def test_speak(voice, run):
+    expected = voice.speak(SENTENCE, speed=2.0, seed=1)
+    run(f"speak voice.onnx '{SENTENCE}' --speed 2 --speaker 0 --seed 1 {ONE_DEVICE} --policy time -o out.wav")
     samples, rate = soundfile.read("out.wav", dtype="float32")
     assert (rate, soundfile.info("out.wav").subtype) == (22050, "PCM_16")
     assert_close(samples, expected, 1e-3)

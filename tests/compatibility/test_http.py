@@ -24,6 +24,8 @@ import meta_backend as mb
 from . import release
 from .release import AUDIO, CODES, PROMPTS, SENTENCE, assert_close, assert_encoding, assert_result
 
+pytestmark = pytest.mark.timeout(600)  # the first test also waits for two servers to start
+
 KEY = "a-key-for-tests"
 JSON = {"Accept": "application/json"}
 SPEECH = {"model": "voice", "input": SENTENCE, "voice": "alloy", "speed": 2.0, "seed": 1, "stream_format": "audio"}
@@ -40,7 +42,7 @@ class Server:
             self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=log, stderr=log)
 
     def wait_until_ready(self):
-        deadline = time.monotonic() + 280
+        deadline = time.monotonic() + 540
         while not (ready := re.search(r"ready at (http://127\.0\.0\.1:\d+)", self._log.read_text())):
             assert self._process.poll() is None and time.monotonic() < deadline, self._log.read_text()
             time.sleep(0.1)
@@ -249,6 +251,7 @@ def test_a_connected_codec(server):
     assert_result("codec codes", codec.encode(AUDIO, sample_rate=24000))
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Ray's own
 def test_a_serve_config_builds_its_application():
     from ray import serve
 

@@ -13,7 +13,6 @@ import meta_backend as mb
 from meta_backend import ops
 
 from . import release
-from .models import VOICE
 from .release import AUDIO, CODES, PROMPTS, SENTENCE, assert_close, assert_encoding, assert_result
 
 RANDOM = np.random.RandomState(0)
@@ -290,8 +289,7 @@ def test_chat(mesh):
     assert_encoding("llama system", encoder.encode(PROMPTS, chat={"system": "at dusk", "enable_thinking": False}))
 
 
-def test_a_voice(mesh):
-    voice = mb.load(VOICE, mesh)
+def test_a_voice(voice):
     release.assert_signatures("voice", voice)
     assert (voice.sample_rate, voice.speakers) == (22050, {})
     ids = release.document("phonemes.json")[SENTENCE]
