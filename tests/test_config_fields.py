@@ -98,6 +98,11 @@ def changed(document, path, value):
         del part[path[-1]]
     else:
         part[path[-1]] = value
+    # transformers would refuse the change unless these follow it.
+    if path[-1] == "num_hidden_layers":
+        part.pop("layer_types", None)
+    if path[-1] == "rope_scaling" and (sections := part.get("rope_parameters", {}).get("mrope_section")):
+        part["rope_scaling"] = value | {"mrope_section": sections}
     return document
 
 

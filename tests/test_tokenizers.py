@@ -144,3 +144,17 @@ def test_a_wrong_tokenizer_is_refused(small, decoder, tmp_path):
     escaping = bpe_metadata(qwen_tokenizer(), "qwen2") | {"tokenizer.chat_template": "{{ ''.__class__.__mro__ }}"}
     with pytest.raises(mb.ModelFileError, match=r"chat template failed.*unsafe"):
         EncoderRecipe(add_vocabulary(decoder, tmp_path / "m.gguf", escaping)).batch("a", chat=True)
+
+
+def test_the_tokenizers_own_settings_for_added_tokens_and_truncation(tmp_path):
+    seeded("qwen3").save_pretrained(tmp_path)
+    qwen_tokenizer(tmp_path)
+    (tmp_path / "tokenizer.json").unlink()
+    config = json.loads((tmp_path / "tokenizer_config.json").read_text())
+    (tmp_path / "tokenizer_config.json").write_text(
+        json.dumps(config | {"add_eos_token": True, "truncation_side": "left"})
+    )
+    with pytest.warns(UserWarning, match="truncated"):
+        found = EncoderRecipe(tmp_path).batch(TEXTS, pad_to=6).ids
+    expected = AutoTokenizer.from_pretrained(tmp_path)(TEXTS, padding=True, truncation=True, max_length=6)
+    assert found.tolist() == expected.input_ids

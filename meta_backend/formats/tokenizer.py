@@ -21,6 +21,8 @@ class TextTokenizer:
     special: dict[str, str] = field(default_factory=dict)
     """The text of bos_token, eos_token and pad_token."""
     chat_template: str | None = None
+    keeps_end: bool = False
+    """A prompt that is too long loses its start instead of its end."""
 
     def special_id(self, name: str) -> int | None:
         return self.backend.token_to_id(self.special[name]) if name in self.special else None
@@ -43,8 +45,11 @@ class TextTokenizer:
             (prompt, self.prefix, self.suffix) if chat is False else (self._chat(prompt, chat), [], [])
         )
         # One at a time: a batch would start a thread pool on the cores that the devices are using.
-        ids = prefix + self.backend.encode(text, add_special_tokens=False).ids
-        return ids[: limit and limit - len(suffix)] + suffix, len(ids) + len(suffix)
+        ids = self.backend.encode(text, add_special_tokens=False).ids
+        length = len(prefix) + len(ids) + len(suffix)
+        if self.keeps_end and limit:
+            ids = ids[max(length - limit, 0) :]
+        return (prefix + ids)[: limit and limit - len(suffix)] + suffix, length
 
     def _chat(self, prompt: str, chat: Chat) -> str:
         if not isinstance(chat, bool | Mapping):

@@ -102,9 +102,21 @@ def _from_folder(folder: Folder, style: Style, name: str | None = None) -> TextT
     known = {token.content for token in found.backend.get_added_tokens_decoder().values()}
     whole = [*(token["content"] for _, token in added), *found.special.values()]
     vocabularies.add_whole_tokens(found.backend, [text for text in whole if text not in known])
+    found.keeps_end = config.get("truncation_side") == "left"
     if style == "decoder":
         found.chat_template = _chat_template(folder, config)
+    if style == "decoder" and path.name in ("tokenizer.model", "vocab.json"):  # a tokenizer.json says this itself
+        found.prefix = _added(found, config, "bos_token", found.prefix)
+        found.suffix = _added(found, config, "eos_token", found.suffix)
     return found
+
+
+def _added(tokenizer: TextTokenizer, config: Mapping[str, Any], role: str, default: list[int]) -> list[int]:
+    """The ids that `add_bos_token` or `add_eos_token` asks for."""
+    is_added, token_id = config.get(f"add_{role}"), tokenizer.special_id(role)
+    if is_added is None or token_id is None:
+        return default
+    return [token_id] if is_added else []
 
 
 def _from_bytes(data: bytes) -> TextTokenizer:

@@ -31,8 +31,7 @@ _ACTIVATIONS = {"relu": ("relu",), "gated-gelu": ("gelu_new", "gelu_pytorch_tanh
 
 
 class T5Settings(EncoderSettings):
-    # llama.cpp writes the same epsilon twice.
-    HARMLESS = (*EncoderSettings.HARMLESS, "attention.layer_norm_epsilon", "scalable_attention")
+    HARMLESS = (*EncoderSettings.HARMLESS, "scalable_attention")  # a note on how UMT5 was trained
 
     # transformers also answers to the names that most of its models use, and prefers them.
     layers: PositiveInt = keys("num_hidden_layers", "num_layers", "block_count")
@@ -42,9 +41,11 @@ class T5Settings(EncoderSettings):
     kv_heads: PositiveInt | None = keys("attention.head_count_kv", default=None)
     head_dim: PositiveInt = keys("head_dim", "d_kv", "attention.key_length")
     value_dim: PositiveInt | None = keys("attention.value_length", default=None)
-    eps: float = keys("layer_norm_epsilon", "attention.layer_norm_rms_epsilon", default=1e-6, ge=0)
+    eps: float = keys(
+        "layer_norm_epsilon", "attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon", default=1e-6, ge=0
+    )
     buckets: int = keys("relative_attention_num_buckets", "attention.relative_buckets_count", ge=4)
-    max_distance: PositiveInt = keys("relative_attention_max_distance", default=128)
+    max_distance: PositiveInt = keys("relative_attention_max_distance", "attention.relative_max_distance", default=128)
     pad_id: NonNegativeInt = keys("pad_token_id", default=0)
     projection: str = keys("feed_forward_proj")
     dense_act_fn: str | None = None
