@@ -111,8 +111,11 @@ def seconds_of(audio):
 def execute(page, path, file=None):
     """Press Try it out and Execute on /docs. Returns the answer's row of the page."""
     operation = page.locator(f'.opblock:has([data-path="{path}"])')
-    operation.locator(".opblock-summary-control").click()
-    operation.locator(".try-out__btn").click()
+    # Each open route makes the page slower, and so does a pointer, for which Playwright waits for every animation.
+    for shown in page.locator(".opblock.is-open .opblock-summary-control").all():
+        shown.dispatch_event("click")
+    operation.locator(".opblock-summary-control").dispatch_event("click")
+    operation.locator(".try-out__btn").dispatch_event("click")
     if file:
         operation.locator("input[type=file]").set_input_files(file)
     operation.locator(".execute").click()

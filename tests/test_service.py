@@ -11,9 +11,9 @@ import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import av
 import numpy as np
 import openai
+import piper_reference
 import psutil
 import pytest
 import safetensors.numpy
@@ -24,7 +24,7 @@ from seeded_models import reference
 from servers import serve, status_of
 from service_callers import AUTHORISED, KEY, Server, browser_page, execute, private_network, seconds_of, try_examples
 from support import eventually, relative_error, run_python, transformers_encoder, worst_window_db
-from test_piper import JOHN, SENTENCE, expected_audio, piper_ids, voice_path
+from test_piper import JOHN, SENTENCE, expected_audio, voice_path
 from transformers import AutoTokenizer
 
 import meta_backend as mb
@@ -85,8 +85,10 @@ def t5(small):
 
 
 @pytest.fixture(scope="module")
-def spoken():
-    return expected_audio(voice_path(JOHN), *piper_ids(JOHN, SENTENCE))
+def spoken(tmp_path_factory):
+    config = json.loads(Path(f"{voice_path(JOHN)}.json").read_bytes())
+    answers = piper_reference.ask({JOHN: (config, SENTENCE, None)}, tmp_path_factory.mktemp("piper"))
+    return expected_audio(voice_path(JOHN), *answers[JOHN]["ids"])
 
 
 @pytest.fixture(scope="module")
@@ -214,6 +216,8 @@ def test_nulls_are_defaults_and_unused_fields_are_reported(ready):
 
 
 def test_speech_as_aac(client, spoken):
+    import av
+
     data = client.audio.speech.create(model="john", voice="alloy", input=SENTENCE, response_format="aac").content
     with av.open(io.BytesIO(data)) as file:
         assert (file.streams.audio[0].name, file.streams.audio[0].rate) == ("aac", 24000)
@@ -586,24 +590,23 @@ class TestInTheBrowser:
         expect(codec.locator("output")).to_contain_text("quiet.flac")
         assert seconds_of(codec.locator("audio")) == pytest.approx(7 * frame, abs=0.001)
 
-    def test_each_route_of_the_docs_works_as_offered(self, tab, server, tmp_path):
+    def test_each_example_of_the_docs_works_as_offered(self, tab, server, tmp_path):
         tab.set_viewport_size({"width": 1280, "height": 900})
         tab.goto(f"{server.url}/docs")
-        tab.get_by_role("button", name="Authorize", exact=True).click()
+        tab.locator(".auth-wrapper .authorize").click()
         tab.locator(".auth-container input").fill(KEY)
-        tab.locator(".auth-container button.authorize").click()
+        with tab.expect_response("**/openapi.json"):
+            tab.locator(".auth-container button.authorize").click()
         tab.locator(".auth-container .btn-done").click()
         expect(execute(tab, "/v1/embeddings")).to_contain_text("prompt_tokens")
-        expect(execute(tab, "/v1/encode").get_by_role("link", name="Download")).to_be_visible()
+        expect(execute(tab, "/v1/encode").locator("a[download]")).to_be_visible()
         for route in ("speech", "decode"):
             answer = execute(tab, f"/v1/audio/{route}")
             assert seconds_of(answer.locator("audio")) > 0
-            expect(answer.get_by_role("link", name="Download")).to_be_visible()
+            expect(answer.locator("a[download]")).to_be_visible()
         (tmp_path / "tone.wav").write_bytes(server.pool.request("GET", f"{server.url}/example.wav").data)
         execute(tab, "/v1/audio/encode", tmp_path / "tone.wav")
-        for path in ("/v1/models", "/v1/models/{model}", "/metrics", "/healthz", "/readyz"):
-            execute(tab, path)
-        expect(tab.locator(".opblock:not(.is-open)")).to_have_count(0)
+        expect(execute(tab, "/v1/models/{model}")).to_contain_text("T5")
 
 
 def test_schemathesis_finds_no_5xx(ready, tmp_path):

@@ -297,7 +297,7 @@ class RemoteCodec(_Remote):
 if TYPE_CHECKING:
     # Only the server knows a model's kind, so type checkers are shown the calls of all three.
 
-    class _EncodingOrCodes(Encoding, np.ndarray):  # type: ignore[misc]
+    class _EncodingOrCodes(Encoding, np.ndarray):
         """What `encode` gives for one string, which is a prompt to an encoder and a path to the codec."""
 
     class RemoteModel(RemoteEncoder, RemoteVoice, RemoteCodec):
@@ -305,7 +305,7 @@ if TYPE_CHECKING:
 
         _card: Any
 
-        @overload  # type: ignore[override]
+        @overload
         def encode(self, prompts: str | np.ndarray, /) -> _EncodingOrCodes: ...
         @overload
         def encode(
@@ -324,7 +324,7 @@ if TYPE_CHECKING:
         def encode(self, audio: ArrayLike | str | os.PathLike[str], sample_rate: int | None = None) -> np.ndarray: ...
         def encode(self, *arguments: Any, **options: Any) -> Any: ...
 
-        @overload  # type: ignore[override]
+        @overload
         def stream(
             self,
             text: str,

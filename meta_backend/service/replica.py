@@ -49,7 +49,9 @@ class Replica:
             config.devices, grid=config.grid, threads=config.threads, ratios=config.ratios, memory=config.memory
         )
         try:
-            self._model = load(config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options)
+            self._model: Any = load(
+                config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options
+            )
             self._introduction = introduce(self._model, config)
             self._warm_up()
         except BaseException:

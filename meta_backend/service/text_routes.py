@@ -80,7 +80,7 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
     tokens = int(batch.mask.sum())
     usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-    document = {"object": "list", "model": model.name, "data": data, "usage": usage}
+    document: dict[str, Any] = {"object": "list", "model": model.name, "data": data, "usage": usage}
     if truncated:
         document["truncated"] = truncated
     response = arrays.json_response(document)
