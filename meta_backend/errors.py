@@ -18,4 +18,4 @@ class ModelFileError(MetaBackendError, ValueError):
 
 
 class DeviceError(MetaBackendError, RuntimeError):
-    """A device is unavailable, died, stalled or ran out of memory."""
+    """A device is unavailable, died, stalled or ran out of memory, or its mesh is closed or another process's."""

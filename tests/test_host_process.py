@@ -5,6 +5,7 @@ Each driver is started once, and reports what it saw as JSON.
 
 import json
 import os
+import pickle
 import socket
 import textwrap
 
@@ -118,6 +119,16 @@ def test_a_forked_child_ends_quietly_and_leaves_the_parents_mesh_running(forks):
     assert forks["exit codes"] == [3, 1, 3]
     assert forks["the parent goes on"]
     assert "SIGTERM" not in forks["stderr"]
+
+
+def test_a_model_that_is_sent_to_a_pool_says_why_it_cannot_go(meshes):
+    for handle in (meshes(1), meshes(1).compile(add_one, {})):
+        with pytest.raises(TypeError, match="cannot be pickled, copied or sent to another process"):
+            pickle.dumps(handle)
+
+
+def add_one(w, x):
+    return x + 1
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import ray
 
 from meta_backend.cluster.calls import Usage
 from meta_backend.cluster.devices import parse_wishes
-from meta_backend.cluster.forks import forked_error
+from meta_backend.cluster.forks import UnpicklableError, forked_error
 from meta_backend.cluster.group import TIMEOUT_NOTE, ActorGroup
 from meta_backend.cluster.local_ray import ray_session, refuse_forked_child, uses_users_ray
 from meta_backend.cluster.site import Site
@@ -53,6 +53,9 @@ class Dispatcher:
         self._next_look, self._usage = 0.0, dict[int, Usage]()
         self._thread = threading.Thread(target=self._serve, name="meta-backend-dispatcher", daemon=True)
         self._thread.start()
+
+    def __reduce__(self) -> NoReturn:
+        raise UnpicklableError
 
     def site(self) -> Site:
         """For jobs."""

@@ -19,6 +19,16 @@ def forked_error(what: str) -> DeviceError:
     return DeviceError(f"{what}, because Ray does not survive a fork; {_ADVICE}")
 
 
+class UnpicklableError(DeviceError, TypeError):
+    """Also a TypeError, which is what `pickle` and `copy` raise for such objects."""
+
+    def __str__(self) -> str:
+        return (
+            "a mesh and its models cannot be pickled, copied or sent to another process; call them from this "
+            "process's threads, or open a mesh in a child that was started with multiprocessing's \"spawn\" method"
+        )
+
+
 def disown_ray() -> None:
     """Call this in a new child. However it then ends, it neither waits for Ray's threads nor stops the parent's Ray."""
     driver = worker.global_worker
@@ -27,7 +37,7 @@ def disown_ray() -> None:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
     # Ray's handles and its exception hook do nothing in a process that is not connected.
     driver.node = None
-    driver.set_mode(None)
+    driver.mode = None
     atexit.unregister(worker.shutdown)
     # Ray's own handler would print a stack trace when a Pool ends its workers.
     if (handler := signal.getsignal(signal.SIGTERM)) is not None:

@@ -24,9 +24,15 @@ _NO_DATA = np.empty(0, np.uint8)
 
 
 class GgmlFunction(ModelHandle):
-    """`set` its leaves, `compute`, and `get` its results, as often as you like.
+    """A ggml graph that `Mesh.compile_ggml` has spread over the devices.
 
-    A tensor is named by its ggml pointer or by its name. Keep the graph's context until the last `compute`.
+    `set` its leaves, `compute`, and `get` its results, as often as you like. A tensor is named by its ggml pointer
+    or by its name. Keep the graph's context until the last `compute`.
+
+    Example:
+        >>> run.set("x", np.ones((8, 32)))
+        >>> run.compute()
+        >>> result = run.get("y")
     """
 
     def __init__(self, program: GgmlProgram, policy: Policy, shard: Shard) -> None:
@@ -44,7 +50,16 @@ class GgmlFunction(ModelHandle):
         self._compiled()
 
     def set(self, tensor: object, data: object) -> None:
-        """Give a leaf its data, which is copied: an array, a QuantTensor, or bytes in ggml's layout."""
+        """Give a leaf its data, which is copied.
+
+        Args:
+            tensor: The leaf's pointer or name.
+            data: An array or torch tensor, which is converted to the leaf's type; a QuantTensor; or bytes in
+                ggml's layout.
+
+        Raises:
+            InputError: `tensor` is not a leaf, or `data` does not fit it.
+        """
         leaf = self._find(tensor, self._leaf_names, "is not a leaf of the graph, so it cannot be set")
         name = self._leaf_names[leaf]
         self._given[name] = _encoded(leaf, data)
@@ -52,7 +67,12 @@ class GgmlFunction(ModelHandle):
             self._stale.add(name)
 
     def compute(self) -> None:
-        """Run the graph. A leaf that was never `set` is read from the GGUF, or else from its own memory."""
+        """Run the graph. A leaf that was never `set` is read from the GGUF, or else from its own memory.
+
+        Raises:
+            InputError: A leaf has no data, or an id lies outside its table.
+            DeviceError: The mesh is closed, the weights do not fit, or a device failed.
+        """
         program = self._program
         if self._stale:
             self._weights.update({name: self._data(name) for name in self._stale})
@@ -68,7 +88,17 @@ class GgmlFunction(ModelHandle):
                 self._given[name] = data
 
     def get(self, tensor: object) -> np.ndarray:
-        """A result of the last `compute`, as float32 or int32. Its shape is its `ne` reversed, less outer 1s."""
+        """A result of the last `compute`.
+
+        Args:
+            tensor: The pointer or name of a node that nothing else uses, or that `ggml_set_output` marked.
+
+        Returns:
+            An array of float32 or int32. Its shape is the tensor's `ne` reversed, without outer 1s.
+
+        Raises:
+            InputError: `tensor` is not a result, or nothing has been computed yet.
+        """
         problem = "is not a result of the graph; call ggml_set_output on it before compile_ggml"
         result = self._find(tensor, self._program.results, problem)
         if not self._results:

@@ -5,10 +5,22 @@ from meta_backend.sharding.explanation import Explanation
 
 
 class ModelHandle:
+    """A model, function or tensor whose weights are on a mesh."""
+
     _model: ShardedModel
 
     def explain(self) -> Explanation:
-        """The plan of the last call: print it, show it in a notebook, or take its `svg()`."""
+        """Say which device holds what in the last call, and what moves between them.
+
+        Returns:
+            The plan. Print it, show it in a notebook, or take its `svg()`.
+
+        Raises:
+            InputError: Nothing has been planned yet.
+
+        Example:
+            >>> print(model.explain())
+        """
         return self._model.explanation()
 
     def sleep(self) -> None:
@@ -16,5 +28,8 @@ class ModelHandle:
         self._model.sleep()
 
     def unload(self) -> None:
-        """Free the weights on every device. Dropping the last reference does the same."""
+        """Free the weights on every device, after which calls raise InputError. Dropping the model does the same."""
         self._model.sleep(for_good=True)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__}: {self._model.summary()}>"

@@ -30,17 +30,34 @@ from meta_backend.sharding.capacity import Limit
 from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.placement import MIRRORED
 from meta_backend.sharding.policy import Policy
+from meta_backend.sharding.policy_forms import Answer
 
 
 class Mesh:
-    """One Ray actor for each of `devices`, such as "2xcpu" or "cuda:0,cuda:1". Any thread may use it.
+    """The devices that models run on, each in a process of its own.
 
-    `address` joins a Ray cluster, where "cpu@each" or "2xcuda@HOST" also say on which hosts. There, `wait` is the
-    most seconds that room for the devices may take to appear. `grid`, such as (2, 6), arranges the devices row by
-    row, for policies that place a tensor along each axis. `threads` is per CPU device; by default they share out
-    their host's cores. `ratios` are the devices' shares of a model; by default they follow speed and memory.
-    `memory` is a budget such as "6GB", for every device or as a list. A call whose device is lost runs again on new
-    ones, up to `retries` times. `timeout` is the most seconds that a call may take, with all of that.
+    A mesh holds any number of models, and any thread may use it. Close it, or use it in a `with` block.
+
+    Args:
+        devices: Such as "2xcpu", "cuda:0,cuda:1" or "cuda:0,cpu". "auto" is every GPU, or else one CPU device.
+            On a cluster, "cpu@each" and "2xcuda@HOST" also say on which hosts.
+        address: The HOST:PORT of a Ray cluster to join. By default the mesh uses the Ray that is running in this
+            process, or else starts a private one.
+        grid: Arranges the devices row by row, such as (2, 6), for policies that place a tensor along each axis.
+        threads: For each CPU device. By default they share out their host's cores.
+        ratios: The devices' shares of a model. By default they follow speed and memory.
+        memory: A budget such as "6GB", for every device or as a list.
+        timeout: The most seconds that a call may take, with its retries.
+        wait: The most seconds that room for the devices may take to appear on a cluster.
+        retries: How often a call whose device is lost runs again on new ones.
+
+    Raises:
+        InputError: An argument cannot be used.
+        DeviceError: A device is missing, Ray cannot be started or reached, or this is a forked child.
+
+    Example:
+        >>> with mb.Mesh("2xcpu") as mesh:
+        ...     encoder = mb.load("google/flan-t5-small", mesh)
     """
 
     def __init__(
@@ -99,7 +116,31 @@ class Mesh:
         precision: str = "default",
         kernel: str | None = None,
     ) -> CompiledFunction:
-        """Shard `function(weights, *inputs)`, written in `ops`. The weights reach the devices on the first call."""
+        """Spread a function of your own over the devices.
+
+        Args:
+            function: It takes the weights and then named inputs, computes with `mb.ops`, and returns a tensor,
+                or a tuple, list or dict of them.
+            weights: NumPy arrays, torch tensors or QuantTensors by name, such as a `state_dict()`. They are copied
+                now, and those that the function uses reach the devices on its first call.
+            policy: How to split the weights and inputs: a preset such as "auto", "tensor" or "batch", a dict from
+                globs to `mb.split(dim)` or `mb.MIRRORED`, a split function, or the path of a policy file. On a
+                grid, it may be a tuple with one for each axis.
+            precision: "exact" keeps the activations of every matmul in float32. "default" allows faster kernels.
+            kernel: The matmul kernel to use wherever it applies, instead of the fastest.
+
+        Returns:
+            A function of the inputs alone, which gives NumPy arrays.
+
+        Raises:
+            InputError: The function's signature, a weight or an option cannot be used.
+            PolicyError: The policy is malformed or does not fit the weights.
+
+        Example:
+            >>> run = mesh.compile(lambda w, x: x @ w["w"].T, {"w": np.ones((8, 4))}, {"w": mb.split(0)})
+            >>> run(np.ones((3, 4))).shape
+            (3, 8)
+        """
         copies = WeightCopies(weights)
         placed = {name: weight for name, weight in weights.items() if isinstance(weight, PlacedTensor)}
         if strays := [name for name, weight in placed.items() if weight._model.mesh is not self]:
@@ -117,15 +158,37 @@ class Mesh:
         precision: str = "default",
         kernel: str | None = None,
     ) -> GgmlFunction:
-        """Shard a graph that was built with ggml-python. `split_fn` is a split function, or any other policy.
+        """Spread a graph that was built with ggml-python over the devices.
 
-        Each device reads its part of the leaves whose names are in the file `gguf`.
+        Args:
+            cgraph: The `ggml_cgraph` pointer. Keep its context alive while you use the result.
+            split_fn: A function of `(tensor_info, n_devs)` that returns a SplitState, or any policy of `compile`.
+            gguf: A file with the data of leaves, by their names. Each device reads only its part.
+            precision: As for `compile`.
+            kernel: As for `compile`.
+
+        Returns:
+            An object with `set`, `compute` and `get`.
+
+        Raises:
+            InputError: The graph has an op that cannot run here.
+            ModelFileError: `gguf` is missing, or disagrees with the graph.
+            PolicyError: The policy does not fit the graph.
+
+        Example:
+            >>> run = mesh.compile_ggml(graph, "tensor", gguf="model.gguf")
+            >>> run.set(x, np.ones((8, 32)))
+            >>> run.compute()
+            >>> result = run.get(y)
         """
         shard = functools.partial(self._shard, options=KernelOptions(precision, kernel))
         return GgmlFunction(GgmlProgram(cgraph, gguf), split_fn, shard)
 
     def close(self) -> None:
-        """Stop the devices, and Ray too if this was the last mesh on a Ray that a mesh started."""
+        """Stop the devices, and Ray too if this was the last mesh on a Ray that a mesh started.
+
+        Its models then raise DeviceError. Closing it again, or in a forked child, does nothing.
+        """
         self._dispatcher.close()
 
     def __enter__(self) -> Self:
@@ -136,7 +199,8 @@ class Mesh:
 
     def __repr__(self) -> str:
         grid = f", grid={self.grid}" if self.grid[1:] else ""
-        return f"Mesh({','.join(self._names)!r}{grid}, threads={self._threads})"
+        state = ", closed" if self._dispatcher.is_closed else ""
+        return f"Mesh({','.join(self._names)!r}{grid}, threads={self._threads}{state})"
 
     def _shard(
         self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions,
@@ -144,7 +208,7 @@ class Mesh:
     ) -> ShardedModel:  # fmt: skip
         return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options, loans or {})
 
-    def _place(self, tensor: QuantTensor, placement: Any) -> PlacedTensor:
+    def _place(self, tensor: QuantTensor, placement: Answer | None) -> PlacedTensor:
         return PlacedTensor(
             tensor,
             MIRRORED if placement is None else placement,
@@ -162,7 +226,7 @@ class Mesh:
         return [pid for pid, _ in self._dispatcher.call(self._dispatcher.group).processes]
 
     def _usage(self) -> list[Usage]:
-        """So far. Neither this nor `_is_up` waits for the devices."""
+        """What each device has used so far. Neither this nor `_is_up` waits for the devices."""
         return self._dispatcher.usage()
 
     def _is_up(self) -> bool:

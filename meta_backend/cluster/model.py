@@ -9,13 +9,14 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from meta_backend.cluster.allowance import Allowance
 from meta_backend.cluster.calls import CACHED_PROGRAMS, Flight, Outcome
 from meta_backend.cluster.dispatcher import Dispatcher
+from meta_backend.cluster.forks import UnpicklableError
 from meta_backend.cluster.group import ActorGroup, GroupLost
 from meta_backend.cluster.residence import Loan, Progress, Residence
 from meta_backend.cluster.settling import settle
@@ -85,6 +86,9 @@ class ShardedModel:
         """The devices that `sharding` is settled for."""
         self._planning = threading.RLock()
         weakref.finalize(self, dispatcher.submit, residence.vacate).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise UnpicklableError
 
     def summary(self) -> str:
         """The weights, the policy and the devices in a few words, for a repr. It never waits."""

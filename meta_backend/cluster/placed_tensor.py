@@ -17,12 +17,16 @@ _NAME = "the tensor"
 
 
 class PlacedTensor(QuantTensor, ModelHandle):
-    """The driver keeps its bytes too, because devices repack theirs and may be restarted."""
+    """What `QuantTensor.to` returns: a QuantTensor that also has `explain`, `sleep` and `unload`.
+
+    Functions that take it as a weight share its one copy on the devices. The driver keeps its bytes too, because
+    devices repack theirs and may be restarted.
+    """
 
     def __init__(
         self, tensor: QuantTensor, placement: Any, shard: Callable[[Mapping[str, Loadable], Policy], ShardedModel]
     ) -> None:
-        self._stored = tensor._stored
+        self._stored, self._placement = tensor._stored, placement
         self._model = shard({_NAME: self._stored}, {_NAME: placement})
 
         def use(w: Mapping[str, Tensor], x: Tensor) -> Tensor:
@@ -34,3 +38,6 @@ class PlacedTensor(QuantTensor, ModelHandle):
         # Exact sizes, so that a function's graph cannot round them another way.
         answer = placement if compiled.plan.inner else compiled.plan.placements[_NAME]
         self._loan = Loan(self._model.residence, compiled.plan, answer)
+
+    def __repr__(self) -> str:
+        return f"QuantTensor({self.format}{list(self.shape)}, {self._placement!r} on {self._model.mesh!r})"

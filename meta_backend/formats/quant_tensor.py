@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
@@ -21,6 +21,14 @@ _Q4_1_BLOCK = np.dtype([("d", "<f2"), ("m", "<f2"), ("qs", "u1", 16)])
 # Below this, no type's F16 scales can overflow.
 _SAFE_MAGNITUDE = 1000
 
+_Placed = TypeVar("_Placed", covariant=True)
+
+
+class _Mesh(Protocol[_Placed]):
+    """`mb.Mesh`, which lies in a higher layer."""
+
+    def _place(self, tensor: "QuantTensor", placement: Any) -> _Placed: ...
+
 
 def _checked(format: str, shape: Sequence[int]) -> DType:
     if not isinstance(format, str) or format.upper() not in WEIGHT_TYPES:
@@ -37,7 +45,21 @@ def _checked(format: str, shape: Sequence[int]) -> DType:
 
 
 class QuantTensor:
-    """It never changes, and can be a weight of `Mesh.compile`. `data` is bytes as ggml and GGUF lay them out."""
+    """A tensor in one of ggml's formats. It never changes, and can be a weight of `Mesh.compile`.
+
+    Args:
+        data: Its bytes, as ggml and GGUF lay them out. They are copied. To start from floats, use `quantize`.
+        format: A name such as "q4_1", "q6_k" or "bf16".
+        shape: In NumPy order. Blocks lie along the last dimension.
+
+    Raises:
+        InputError: The format is unknown, or the shape does not fit its blocks or the bytes.
+
+    Example:
+        >>> q = mb.QuantTensor.quantize(np.ones((64, 256)), "q4_1")
+        >>> mb.QuantTensor(q.tobytes(), "q4_1", (64, 256))
+        QuantTensor(q4_1[64, 256])
+    """
 
     def __init__(self, data: Any, format: str, shape: Sequence[int]) -> None:
         dtype, shape = _checked(format, shape), tuple(map(int, shape))
@@ -51,7 +73,23 @@ class QuantTensor:
 
     @staticmethod
     def quantize(array: ArrayLike, format: str) -> "QuantTensor":
-        """With ggml's own quantizer, along the last dimension. `format` is a name such as "q4_1" or "q6_k"."""
+        """Quantize along the last dimension, with ggml's own quantizer.
+
+        Args:
+            array: A NumPy array, a torch tensor or nested lists, of one to four dimensions.
+            format: A name such as "q4_1" or "q6_k".
+
+        Returns:
+            A tensor of the same shape.
+
+        Raises:
+            InputError: The last dimension is no multiple of the format's block, the format needs an importance
+                matrix, or it cannot store a value, such as NaN.
+
+        Example:
+            >>> mb.QuantTensor.quantize(np.ones((64, 256)), "q4_1").nbytes
+            10240
+        """
         values = as_numpy(array, "the array to quantize")
         if not is_real(values) or values.dtype == bool:
             raise InputError(f"quantize takes an array of numbers, not of {values.dtype}")
@@ -72,18 +110,22 @@ class QuantTensor:
 
     @property
     def format(self) -> str:
+        """Its name in lower case, such as "q4_1"."""
         return self._stored.type.dtype.name.lower()
 
     @property
     def shape(self) -> Shape:
+        """Its sizes, in NumPy order."""
         return self._stored.type.shape
 
     @property
     def numel(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The length of `tobytes()`."""
         return self._stored.data.nbytes
 
     @property
@@ -102,17 +144,48 @@ class QuantTensor:
         return self._field("m")
 
     def tobytes(self) -> bytes:
+        """A copy of its bytes, as ggml and GGUF lay them out."""
         return self._stored.data.tobytes()
 
     def dequantize(self, dtype: DTypeLike = np.float32) -> np.ndarray:
+        """The values that it stands for.
+
+        Args:
+            dtype: A float type of NumPy.
+
+        Returns:
+            A new array of its shape.
+
+        Raises:
+            InputError: `dtype` is not a float type.
+
+        Example:
+            >>> error = np.abs(q.dequantize() - original).max()
+        """
         values = read_floats(self._stored) if self.numel else np.empty(self.shape)
         try:
             return values.astype(dtype, casting="same_kind")
         except TypeError:
             raise InputError(f"dequantize gives floats such as float32 or float16, not {dtype!r}") from None
 
-    def to(self, mesh: Any, placement: Any = None) -> "QuantTensor":
-        """Put it on the devices, mirrored by default. Functions that take it as a weight then use that one copy."""
+    def to(self, mesh: _Mesh[_Placed], placement: Any = None) -> _Placed:
+        """Put it on a mesh's devices. Functions that take the result as a weight share that one copy.
+
+        Args:
+            mesh: An `mb.Mesh`.
+            placement: `mb.split(dim)`, a SplitState, or on a grid a tuple of them. By default it is mirrored.
+
+        Returns:
+            A QuantTensor that keeps this placement whatever a policy says, and has `explain`, `sleep` and `unload`.
+
+        Raises:
+            InputError: `mesh` is not a Mesh.
+            PolicyError: The placement does not fit the tensor.
+            DeviceError: The devices lack the memory.
+
+        Example:
+            >>> placed = q.to(mesh, mb.split(0))
+        """
         if not hasattr(mesh, "_place"):
             raise InputError(f"to takes a Mesh, not {mesh!r}")
         return mesh._place(self, placement)

@@ -59,8 +59,11 @@ def _readable(value: Any, name: str) -> Any:
         return value if is_plain else [_readable(item, name) for item in value]
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise InputError(f"{name} is a masked array with hidden elements; give them values with its `filled`")
-    if not isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ())):
-        return value
-    if value.is_floating_point() and str(value.dtype) not in _SHARED_FLOATS:
-        value = value.detach().float()
-    return value.to_dense().numpy(force=True)
+    torch = sys.modules.get("torch")
+    return _from_torch(value) if isinstance(value, getattr(torch, "Tensor", ())) else value
+
+
+def _from_torch(tensor: Any) -> np.ndarray:
+    if tensor.is_floating_point() and str(tensor.dtype) not in _SHARED_FLOATS:
+        tensor = tensor.detach().float()
+    return tensor.to_dense().numpy(force=True)

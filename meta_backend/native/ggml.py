@@ -244,7 +244,7 @@ def quantize(rows: np.ndarray, ggml_type: int) -> np.ndarray:
     data = np.empty((count, gg.row_size(ggml_type, depth)), np.uint8)
     gg.quantize_chunk(ggml_type, source.ctypes.data, data.ctypes.data, 0, count, depth, None)
     if spoiled is not None:
-        data.reshape(len(spoiled), -1)[spoiled] = 0xFF  # in every format, this makes the F16 scale NaN
+        data.reshape(spoiled.size, -1)[spoiled] = 0xFF  # in every format, this makes the F16 scale NaN
     return data
 
 

@@ -19,6 +19,8 @@ Answer = AxisAnswer | Sequence[AxisAnswer]
 SplitFunction = Callable[[TensorInfo, int], Answer]
 AxisPolicy = str | os.PathLike[str] | Mapping[str, Answer] | SplitFunction | Mirrored | SplitRequest
 Policy = AxisPolicy | Sequence[AxisPolicy]
+"""How to split a model: a preset's name, the path of a policy file, a dict from globs to placements, a split
+function, or one placement for every weight. A sequence has one of these for each axis of the mesh's grid."""
 Choices = Choice | tuple[Choice, ...]
 """One for all the devices in a row, or one for each axis."""
 

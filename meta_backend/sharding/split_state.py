@@ -19,10 +19,17 @@ _INPUT_FLAG = 1
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """What a split function is told of a weight or input, in ggml's terms."""
+    """What a split function is told of a weight or input, in ggml's terms.
+
+    Example:
+        >>> def split_fn(tensor_info, n_devs):
+        ...     return mb.split(0) if tensor_info.name.endswith("up.weight") else mb.MIRRORED
+    """
 
     name: str
+    """A weight's name in its dict or file, or the name of an input."""
     type: GGMLQuantizationType
+    """ggml's number for its element type."""
     ne: tuple[int, ...]
     """Four sizes, innermost first."""
     op: int = 0
@@ -37,7 +44,15 @@ def tensor_info(name: str, found: TensorType, is_input: bool) -> TensorInfo:
 
 
 class SplitState(pydantic.BaseModel):
-    """A split function's answer, as in ggml."""
+    """A split function's answer for one tensor, as in ggml's meta backend. `split` is the short form.
+
+    It raises pydantic's ValidationError for an unknown axis or key. Sizes that do not fit the tensor raise
+    PolicyError when the policy is applied.
+
+    Example:
+        >>> mb.SplitState(axis=1, ne=[40, 24])  # 40 rows of a matrix on the first device, and 24 on the second
+        >>> mb.SplitState(axis=10)  # mirrored
+    """
 
     model_config = pydantic.ConfigDict(frozen=True, extra="forbid")
 
@@ -46,6 +61,7 @@ class SplitState(pydantic.BaseModel):
     ne: list[pydantic.NonNegativeInt] = []
     """Segment by segment, one size for each device."""
     n_segments: pydantic.NonNegativeInt = 1
+    """Parts that are each shared out, such as Q, K and V in one matrix."""
     nr: list[pydantic.NonNegativeInt] | None = None
     """How often each segment repeats; once by default."""
 
@@ -65,15 +81,33 @@ class SplitRequest:
     sizes: tuple[int, ...] | None = None
     ratios: tuple[float, ...] | None = None
 
+    def __repr__(self) -> str:
+        sizes = "" if self.sizes is None else f", sizes={list(self.sizes)}"
+        ratios = "" if self.ratios is None else f", ratios={list(self.ratios)}"
+        return f"split({self.dim}{sizes}{ratios})"
+
 
 Choice = Mirrored | Split | SplitRequest
 
 
 def split(dim: int, sizes: Sequence[int] | None = None, ratios: Sequence[float] | None = None) -> SplitRequest:
-    """Split a tensor along `dim`, in NumPy order.
+    """Say in a policy that a tensor is split across the devices.
 
-    `sizes` gives each device's exact share, and `ratios` its rough share. With neither, shares are
-    as even as whole heads and quantization blocks allow.
+    With neither `sizes` nor `ratios`, it takes the mesh's shares, in whole heads and quantization blocks.
+
+    Args:
+        dim: The dimension to cut, in NumPy order.
+        sizes: Each device's exact share. Zero is allowed.
+        ratios: Each device's rough share.
+
+    Returns:
+        A value for a policy's dict, an answer for a split function, or a whole policy for every weight.
+
+    Raises:
+        PolicyError: Both `sizes` and `ratios` are given, or one has a negative number.
+
+    Example:
+        >>> policy = {"*.up": mb.split(0), "*.down": mb.split(1, ratios=[3, 1])}
     """
     if not isinstance(dim, numbers.Integral):
         raise PolicyError(f"split: dim must be an integer, not {dim!r}")
