@@ -315,6 +315,16 @@ def test_saving_writes_what_the_unsharded_pipeline_would(meshes, saved_flux, tmp
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
 
 
+def test_a_saved_language_model_keeps_what_was_never_sharded(meshes, small, tmp_path):
+    pipeline = build("QwenImage", small)
+    model = pipeline.text_encoder
+    model.generation_config.max_new_tokens = 7
+    mb.shard_pipeline(pipeline, meshes(2)).save_pretrained(tmp_path)
+    saved = type(model).from_pretrained(tmp_path / "text_encoder")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), rtol=0, atol=0)
+    assert saved.generation_config.max_new_tokens == 7
+
+
 def test_saving_an_encoder_from_another_file(meshes, saved_flux, tmp_path):
     folder, expected = shutil.copytree(saved_flux[0], tmp_path / "own"), saved_flux[1]
     other = {"text_encoder_2": save(tensors_of(seeded("t5", num_layers=1)), tmp_path / "t5.safetensors")}

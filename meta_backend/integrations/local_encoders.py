@@ -39,7 +39,7 @@ def _from_module(name: str, module: Any) -> tuple[Checkpoint, ModuleWeights]:
     """Its weights as they are now, with whatever was fused into them. Those on the CPU are not copied."""
     checkpoint = Checkpoint(name, module.config.to_dict())
     check_declared(checkpoint)
-    weights = ModuleWeights(type(module), module.config, {})
+    weights = ModuleWeights(type(module), module.config, getattr(module, "generation_config", None), {})
     for key, tensor in module.state_dict().items():
         if ".lora_" in key or ".base_layer." in key:
             raise InputError(f"{name} has a LoRA that is still separate from its weights; {ADAPTER_ADVICE}")

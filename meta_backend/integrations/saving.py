@@ -70,6 +70,8 @@ def _rebuilt(weights: ModuleWeights) -> Any:
         module = weights.kind(weights.config)
     module.load_state_dict(weights.tensors, assign=True)
     module.tie_weights()
+    if weights.generation_config is not None:
+        module.generation_config = weights.generation_config
     return module
 
 

@@ -25,6 +25,7 @@ class ModuleWeights:
 
     kind: type
     config: Any
+    generation_config: Any
     tensors: dict[str, torch.Tensor] = field(repr=False)
 
 
