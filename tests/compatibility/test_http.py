@@ -24,7 +24,7 @@ import meta_backend as mb
 from . import release
 from .release import AUDIO, CODES, PROMPTS, SENTENCE, assert_close, assert_encoding, assert_result
 
-pytestmark = pytest.mark.timeout(600)  # the first test also waits for two servers to start
+pytestmark = pytest.mark.timeout(600)  # a test may have to wait for a server to start
 
 KEY = "a-key-for-tests"
 JSON = {"Accept": "application/json"}
@@ -62,7 +62,7 @@ class Server:
 
     def stop(self):
         """SIGTERM ends it with 0."""
-        assert self._process.poll() is None, self._log.read_text()
+        assert self._process.poll() is None, f"it ended by itself: {self._log.read_text()}"
         family = [psutil.Process(self._process.pid), *psutil.Process(self._process.pid).children(recursive=True)]
         self._process.terminate()
         try:
@@ -73,31 +73,25 @@ class Server:
                     process.kill()
 
 
-@pytest.fixture(scope="module")
-def servers(workplace):
-    with contextlib.ExitStack() as stack:
-        started = []
-        for arguments, key in [
-            ("--config service.toml", KEY),
-            (f"pipeline {FLAGS} --host 127.0.0.1 --allow-no-key", None),
-        ]:
-            started.append(Server(workplace, arguments, key))
-            stack.callback(started[-1].stop)
-        for each in started:
-            each.wait_until_ready()
+def serving(folder, arguments, key=None):
+    started = Server(folder, arguments, key)
+    try:
+        started.wait_until_ready()
         yield started
+    finally:
+        started.stop()
 
 
-@pytest.fixture
-def server(servers):
+@pytest.fixture(scope="module")
+def server(workplace):
     """Serves the stored config, with a key."""
-    return servers[0]
+    yield from serving(workplace, "--config service.toml", KEY)
 
 
 @pytest.fixture
-def clip_server(servers):
+def clip_server(workplace):
     """Serves one model that flags describe, to anyone."""
-    return servers[1]
+    yield from serving(workplace, f"pipeline {FLAGS} --host 127.0.0.1 --allow-no-key")
 
 
 def wav_of_the_audio():
@@ -105,9 +99,8 @@ def wav_of_the_audio():
     return file.getvalue()
 
 
-def test_the_models(server, clip_server):
+def test_the_models(server):
     release.assert_document("models.json", server.answer("/v1/models").json(), varying=["created"])
-    release.assert_document("model.json", clip_server.answer("/v1/models/pipeline").json(), varying=["created"])
 
 
 def test_encode(server):
@@ -134,6 +127,7 @@ def test_embeddings(server):
 
 
 def test_the_flags_of_serve(clip_server):
+    release.assert_document("model.json", clip_server.answer("/v1/models/pipeline").json(), varying=["created"])
     out = mb.connect(clip_server.url).encode(PROMPTS)
     assert out.hidden_states.shape == (2, 2, 7, 32)
     exact = release.results()["clip.pooler_output"]
