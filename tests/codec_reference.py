@@ -66,6 +66,7 @@ def _codec_module(site):
 def _run_variants(site, folder):
     import torch
 
+    torch.set_num_threads(1)  # these models are tiny, and threads would only wait for each other
     module, inputs, results = _codec_module(site), np.load(Path(folder, "inputs.npz")), {}
     codes, audio = torch.tensor(inputs["codes"][None]), torch.tensor(inputs["audio"][None])
     for variant in filter(Path.is_dir, Path(folder).iterdir()):

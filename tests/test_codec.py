@@ -75,10 +75,14 @@ def with_setting(folder, into, key, value):
     (config[outer] if outer else config)[inner] = value
     into.mkdir()
     (into / "config.json").write_text(json.dumps(config))
-    (into / "model.safetensors").symlink_to(folder / "model.safetensors")
+    (into / "model.safetensors").symlink_to((folder / "model.safetensors").resolve())
     return into
 
 
+EFFECTIVE_FIELDS = [
+    *(f"decoder_config.{name}" for name in ("rms_norm_eps", "rope_theta", "sliding_window")),
+    *(f"encoder_config.{name}" for name in ("norm_eps", "rope_theta", "sliding_window")),
+]
 OTHER_VALUES = {
     "_frame_rate": 25.0,
     "architectures": ["Other"],
@@ -126,36 +130,36 @@ def each_field_changed(config, outer=""):
 def test_each_field_of_the_config_is_followed_or_refused(meshes, made, tmp_path):
     folder, base = made("small")
     codes, audio = base["codes"][:12], base["audio"][: 8 * 1920]
-    followed = {}
+    # The changes that should make no difference are run together, which is far quicker than one by one.
+    followed = {"all the others": folder}
     for index, (key, value) in enumerate([*each_field_changed(config_of(folder)), *FURTHER_CHANGES]):
-        variant = with_setting(folder, tmp_path / str(index), key, value)
+        variant = with_setting(folder, tmp_path / f"alone {index}", key, value)
         try:
             open_model(variant, None)
         except mb.ModelFileError as error:
             assert (repr(value) if key == "model_type" else key.rpartition(".")[2]) in str(error), key
-            shutil.rmtree(variant)
-        else:
+            continue
+        if key in EFFECTIVE_FIELDS:
             followed[key] = variant
-    np.savez(tmp_path / "inputs.npz", codes=codes, audio=audio)
-    expected = codec_reference.run(str(base["site"]), tmp_path, "variants")
+        else:
+            followed["all the others"] = with_setting(followed["all the others"], tmp_path / str(index), key, value)
+    assert followed.keys() == {"all the others", *EFFECTIVE_FIELDS}
 
-    changed = set()
+    (asked := tmp_path / "asked").mkdir()
+    for key, variant in followed.items():
+        (asked / key).symlink_to(variant)
+    np.savez(asked / "inputs.npz", codes=codes, audio=audio)
+    expected = codec_reference.run(str(base["site"]), asked, "variants")
     for key, variant in followed.items():
         codec = mb.load(variant, meshes(1))
-        decoded, encoded = (expected[f"{variant.name} {result}"] for result in ("decoded", "encoded"))
+        decoded, encoded = expected[f"{key} decoded"], expected[f"{key} encoded"]
         if key == "encoder_config.sliding_window":
             encoded = mimi_codes(variant, audio)
         assert worst_window_db(codec.decode(codes), decoded) >= 60, key
         assert (codec.encode(audio) == encoded).mean() >= 0.99, key
-        if (
-            worst_window_db(decoded, base["whole"][: len(decoded)]) < 60
-            or (encoded != base["encoded"][:8]).mean() > 0.01
-        ):
-            changed.add(key)
-    assert changed == {
-        *(f"decoder_config.{name}" for name in ("rms_norm_eps", "rope_theta", "sliding_window")),
-        *(f"encoder_config.{name}" for name in ("norm_eps", "rope_theta", "sliding_window")),
-    }
+        same_audio = worst_window_db(decoded, base["whole"][: len(decoded)]) >= 60
+        same_codes = (encoded == base["encoded"][:8]).mean() >= 0.99
+        assert (same_audio and same_codes) == (key not in EFFECTIVE_FIELDS), key
 
 
 @pytest.mark.parametrize(
