@@ -25,6 +25,11 @@ function(add_kernels isa)
   install(TARGETS ${isa} LIBRARY DESTINATION meta_backend/native)
 endfunction()
 
+if(MB_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  # The same checks, as calls: inline, they double the time that this unrolled file takes to compile.
+  set_source_files_properties(${csrc}/conv.c PROPERTIES COMPILE_OPTIONS --param=asan-instrumentation-with-call-threshold=0)
+endif()
+
 add_kernels(generic)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
