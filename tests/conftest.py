@@ -10,6 +10,7 @@ import meta_backend as mb
 from meta_backend.native import ggml
 
 ggml.quieten()
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices
 LONGEST = ("test_t5.py", "test_cluster.py", "test_install.py", "test_lifecycle.py", "test_piper.py")
 
 

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import importlib
+import importlib.metadata
 import json
 import os
 import re
@@ -10,7 +11,6 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-import meta_backend
 from meta_backend.errors import DeviceError, MetaBackendError
 
 
@@ -201,7 +201,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     chosen = parser.parse_args(argv[:1])
     if chosen.version:
-        print(f"meta-backend {meta_backend.__version__}")
+        print(f"meta-backend {importlib.metadata.version('meta-backend')}")
         return 0
     if chosen.command is None:
         parser.print_help(sys.stderr)

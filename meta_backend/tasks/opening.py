@@ -1,5 +1,6 @@
 """Tells which kind of model a source holds. Importing this does not import Ray."""
 
+import warnings
 from pathlib import Path
 
 from meta_backend.errors import ModelFileError
@@ -42,6 +43,8 @@ def open_model(
 ) -> Checkpoint | VoiceRecipe | CodecRecipe:
     """An audio model's recipe, or else the checkpoint in which to look for a text encoder."""
     if is_voice(model):
+        if component is not None:
+            warnings.warn(f"{model} is a voice, which has no components, so {component!r} is not used", stacklevel=3)
         return VoiceRecipe(read_voice(model))
     checkpoint = open_checkpoint(model, component, _accept, headers_only)
     return CodecRecipe(checkpoint) if codec_names.is_codec(checkpoint) else checkpoint
