@@ -19,6 +19,9 @@ import pytest
 import safetensors.numpy
 import soundfile
 import soxr
+from openai.types import EmbeddingModel
+from openai.types.audio import SpeechModel
+from openai.types.audio.speech_create_params import Voice
 from playwright.sync_api import expect
 from seeded_models import reference
 from servers import serve, status_of
@@ -183,11 +186,11 @@ def test_openai_client(client, t5, spoken):
 
 def test_openais_model_names_mean_the_only_model_that_fits(client):
     expected = client.embeddings.create(model="t5", input="fox").data[0].embedding
-    for name in typing.get_args(openai.types.EmbeddingModel):
+    for name in typing.get_args(EmbeddingModel):
         answer = client.embeddings.create(model=name, input="fox")
         assert (answer.model, answer.data[0].embedding) == ("t5", expected)
         assert client.models.retrieve(name).id == "t5"
-    for name in typing.get_args(openai.types.audio.SpeechModel):
+    for name in typing.get_args(SpeechModel):
         assert client.audio.speech.create(model=name, voice="alloy", input="A.").content
 
 
@@ -200,7 +203,7 @@ def test_ids_for_one_of_openais_models_are_refused(client):
 def test_openais_voices_mean_the_default_speaker(ready, client):
     request = {"model": "john", "input": "A.", "response_format": "pcm"}
     expected = ready.post("/v1/audio/speech", request).data
-    _, names, _ = typing.get_args(openai.types.audio.speech_create_params.Voice)
+    _, names, _ = typing.get_args(Voice)
     for voice in (*typing.get_args(names), {"id": "voice_1234"}, {"id": "alloy"}, {"id": "0"}):
         assert client.audio.speech.create(**request, voice=voice).content == expected
 
