@@ -6,7 +6,7 @@ option(MB_SANITIZE "Build with AddressSanitizer" OFF)
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_VISIBILITY_PRESET hidden)
-set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/meta_backend/native/csrc)
+set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/meta_backend/backends/cpu/csrc)
 
 # One library per instruction set, chosen at run time, so a wheel runs on any CPU of its architecture.
 function(add_kernels isa)
@@ -22,7 +22,7 @@ function(add_kernels isa)
     target_compile_options(${isa} PRIVATE -O1 -g1 -fsanitize=address)
     target_link_options(${isa} PRIVATE -fsanitize=address)
   endif()
-  install(TARGETS ${isa} LIBRARY DESTINATION meta_backend/native)
+  install(TARGETS ${isa} LIBRARY DESTINATION meta_backend/backends/cpu)
 endfunction()
 
 if(MB_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)

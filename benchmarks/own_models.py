@@ -15,8 +15,8 @@ import numpy as np
 import meta_backend as mb
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from benchmarks.machine import cpu_name
-from meta_backend.cluster.local_ray import ray_session
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.runtime.ray.local_ray import ray_session
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 SIZE, ROUNDS = 2048, 21
 # A peer's idle threads spin for a while after its call.

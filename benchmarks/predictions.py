@@ -9,8 +9,8 @@ import numpy as np
 import meta_backend as mb
 from benchmarks.cluster import seconds
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
-from meta_backend.cluster.survey import survey
-from meta_backend.device.probe import work_of
+from meta_backend.backends.autotune.probe import work_of
+from meta_backend.runtime.profiling import survey
 from meta_backend.sharding.cost import predict
 
 

@@ -12,8 +12,8 @@ import numpy as np
 import meta_backend as mb
 from benchmarks import machine
 from benchmarks.files import DEFAULT_FOLDER
-from meta_backend.formats.piper_voice import read_voice
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.io.checkpoints.piper_voice import read_voice
+from meta_backend.tasks.voice_spec import VoiceRecipe
 from tests import codec_reference
 
 TEXT = (

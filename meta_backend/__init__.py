@@ -11,13 +11,13 @@ from meta_backend.errors import DeviceError, InputError, MetaBackendError, Model
 
 if TYPE_CHECKING:
     from meta_backend import ops
+    from meta_backend.api.mesh import Mesh
     from meta_backend.client.models import RemoteCodec, RemoteEncoder, RemoteModel, RemoteVoice, connect
-    from meta_backend.cluster.mesh import Mesh
-    from meta_backend.formats.encoding import Encoding
-    from meta_backend.formats.quant_tensor import QuantTensor
     from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
+    from meta_backend.io.outputs.encoding import Encoding
+    from meta_backend.io.tensors.quant_tensor import QuantTensor
     from meta_backend.sharding.placement import MIRRORED
-    from meta_backend.sharding.split_state import SplitState, TensorInfo, split
+    from meta_backend.sharding.policy.split_state import SplitState, TensorInfo, split
     from meta_backend.tasks.codec import Codec
     from meta_backend.tasks.loading import Model, load
     from meta_backend.tasks.text_encoder import TextEncoder
@@ -26,13 +26,13 @@ if TYPE_CHECKING:
     __version__: str
 
 _HOMES = {
-    "Mesh": "cluster.mesh",
-    "QuantTensor": "formats.quant_tensor",
+    "Mesh": "api.mesh",
+    "QuantTensor": "io.tensors.quant_tensor",
     "MIRRORED": "sharding.placement",
-    "SplitState": "sharding.split_state",
-    "TensorInfo": "sharding.split_state",
-    "split": "sharding.split_state",
-    "Encoding": "formats.encoding",
+    "SplitState": "sharding.policy.split_state",
+    "TensorInfo": "sharding.policy.split_state",
+    "split": "sharding.policy.split_state",
+    "Encoding": "io.outputs.encoding",
     "connect": "client.models",
     "RemoteModel": "client.models",
     "RemoteEncoder": "client.models",

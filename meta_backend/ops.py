@@ -1,8 +1,8 @@
 """The ops for functions given to `Mesh.compile`. Shapes and `dim` are in NumPy order."""
 
-from meta_backend.graph.attention_op import attention
-from meta_backend.graph.image_ops import avg_pool2d, conv2d, group_norm, max_pool2d, upsample
-from meta_backend.graph.layout_ops import (
+from meta_backend.ir.attention_op import attention
+from meta_backend.ir.image_ops import avg_pool2d, conv2d, group_norm, max_pool2d, upsample
+from meta_backend.ir.layout_ops import (
     broadcast_to,
     concatenate,
     pad,
@@ -13,7 +13,7 @@ from meta_backend.graph.layout_ops import (
     take,
     transpose,
 )
-from meta_backend.graph.math_ops import (
+from meta_backend.ir.math_ops import (
     abs,
     clip,
     cos,
@@ -39,7 +39,7 @@ from meta_backend.graph.math_ops import (
     var,
     where,
 )  # fmt: skip
-from meta_backend.graph.ops import (
+from meta_backend.ir.ops import (
     add,
     embedding,
     gelu,
@@ -53,7 +53,7 @@ from meta_backend.graph.ops import (
     rms_norm,
     silu,
 )  # fmt: skip
-from meta_backend.graph.signal_ops import elu, leaky_relu, sigmoid, tanh
+from meta_backend.ir.signal_ops import elu, leaky_relu, sigmoid, tanh
 
 __all__ = [
     "abs", "add", "attention", "avg_pool2d", "broadcast_to", "clip", "concatenate", "conv2d", "cos", "divide", "elu",

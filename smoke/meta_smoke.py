@@ -9,7 +9,7 @@ import sys
 import numpy as np
 
 import meta_backend as mb
-from meta_backend.native.gpus import usable_gpus
+from meta_backend.backends.gpus import usable_gpus
 
 # A weight of ne [32, 64] and an input of ne [32, 8]. NumPy lists the same sizes outermost first.
 WEIGHT_SHAPE, INPUT_SHAPE = (64, 32), (8, 32)

@@ -7,7 +7,7 @@ import pytest
 from support import download, write_gguf
 
 import meta_backend as mb
-from meta_backend.native import ggml
+from meta_backend.compat import ggml
 
 ggml.quieten()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices

@@ -4,7 +4,7 @@ import ctypes
 
 import numpy as np
 
-from meta_backend.native.ggml import _binding
+from meta_backend.compat.ggml import _binding
 
 ggml = _binding()  # a CUDA build imports only through the package
 F32, F16, I32, Q8_0 = ggml.GGML_TYPE_F32, ggml.GGML_TYPE_F16, ggml.GGML_TYPE_I32, ggml.GGML_TYPE_Q8_0

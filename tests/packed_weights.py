@@ -3,8 +3,8 @@
 import numpy as np
 from support import quantize
 
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph import dtypes
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
+from meta_backend.ir import dtypes
 
 
 def quantized(array, type_name):

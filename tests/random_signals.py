@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import meta_backend as mb
-from meta_backend.graph import signal_ops
+from meta_backend.ir import signal_ops
 
 
 class RandomSignalNetwork:

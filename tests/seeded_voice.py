@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.formats.piper_voice import VoiceFile, VoiceSettings
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.piper_voice import VoiceFile, VoiceSettings
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 
 
 def seeded_voice():

@@ -16,9 +16,9 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file
 from sentencepiece import sentencepiece_model_pb2
 
-from meta_backend.graph.dtypes import F32, I32, TensorType
-from meta_backend.graph.tracing import trace
-from meta_backend.sharding.policy import Sharding
+from meta_backend.ir.dtypes import F32, I32, TensorType
+from meta_backend.ir.tracing import trace
+from meta_backend.sharding.layout import Sharding
 
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from random_programs import RandomProgram
 from support import plan_of
 
-from meta_backend.sharding import planner
+from meta_backend.sharding.partition import planner
 from meta_backend.sharding.simulate import simulate
 
 GRIDS = [1, 2, 3, 4, 5, 6, 7, (2, 2), (2, 3), (3, 2), (1, 3), (2, 1, 3)]

@@ -13,7 +13,7 @@ from support import download, relative_error
 import meta_backend as mb
 from meta_backend.sharding.simulate import simulate
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -11,11 +11,11 @@ from support import relative_error, run_python, transformers_encoder, transforme
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.cluster import calls
-from meta_backend.cluster.devices import parse_wishes
-from meta_backend.cluster.reservation import claims_in, pack
-from meta_backend.formats.file_copies import Original, find_copy
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.io.tensors.file_copies import Original, find_copy
+from meta_backend.runtime import calls
+from meta_backend.runtime.devices import parse_wishes
+from meta_backend.runtime.ray.reservation import claims_in, pack
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 CORE = "{ kind = 'cpu', gflops = 100 }"
 
@@ -148,7 +148,7 @@ def test_a_host_downloads_a_hub_file_once(tmp_path):
     (tmp_path / "model.gguf").write_text("weights")
     script = f"""
 from pathlib import Path
-from meta_backend.formats.file_copies import Original, find_copy
+from meta_backend.io.tensors.file_copies import Original, find_copy
 for name in ("model.gguf", "model.gguf", "gone.gguf"):
     copy = find_copy(Original(Path("/another/home/models--us--t5/snapshots/{"a" * 40}", name), (0, 0)))
     print(copy and copy.path.read_text())

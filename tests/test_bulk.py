@@ -16,9 +16,9 @@ from support import eventually, relative_error
 from tiny_tokenizers import clip_tokenizer, qwen_tokenizer
 
 from meta_backend.cli.main import main
-from meta_backend.formats.partial_output import PartialOutput
+from meta_backend.io.outputs.partial_output import PartialOutput
 from meta_backend.tasks import bulk
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 
 @pytest.fixture(scope="module")

@@ -8,8 +8,8 @@ from support import relative_error, transformers_encoder, transformers_states
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.sharding.capacity import Limit, fit
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.sharding.search.capacity import Limit, fit
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 WHOLE = 141e6  # flan-t5-small's encoder
 

@@ -18,7 +18,7 @@ from support import peak_above_idle, relative_error, worst_window_db
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.formats.audio_file import mono
+from meta_backend.io.audio_file import mono
 from meta_backend.tasks import codec as codec_module
 from meta_backend.tasks.opening import open_model
 

@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import meta_backend as mb
+from meta_backend.backends.cpu.cpu_backend import CpuBackend
+from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
 from meta_backend.collectives import segment
 from meta_backend.collectives.segment import Segment, new_segment
-from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
-from meta_backend.device.cpu_backend import CpuBackend
-from meta_backend.graph.dtypes import F32
-from meta_backend.graph.ir import Value
+from meta_backend.ir.dtypes import F32
+from meta_backend.ir.graph import Value
 from meta_backend.sharding.program import Collective
 
 

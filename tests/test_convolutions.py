@@ -6,7 +6,7 @@ from random_signals import RandomSignalNetwork
 from support import plan_of, relative_error
 
 import meta_backend as mb
-from meta_backend.graph import signal_ops
+from meta_backend.ir import signal_ops
 from meta_backend.sharding.simulate import simulate
 
 

@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from meta_backend.device import cores
+from meta_backend.runtime import cores
 
 
 @pytest.fixture(autouse=True)

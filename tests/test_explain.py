@@ -8,7 +8,7 @@ from support import plan_of
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.sharding.explanation import Explanation
+from meta_backend.sharding.explain.explanation import Explanation
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -12,8 +12,8 @@ from servers import hub_of
 from support import CODEBOOK_TYPES, gguf_names, relative_error, run_python
 
 import meta_backend as mb
-from meta_backend.formats.converted_tensor import read_bytes, read_floats
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.io.tensors.converted_tensor import read_bytes, read_floats
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 IDS, MASK = sample_batch()
 DENOISER = {
@@ -236,7 +236,7 @@ def test_a_pipeline_and_a_split_file_on_the_hub(umt5, small, tmp_path):
     (tmp_path / "tokenizer_2/spiece.model").symlink_to(small / "spiece.model")
     (tmp_path / "vae.safetensors").write_text("never needed")
     script = """
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 for recipe in EncoderRecipe("us/pipe", component="text_encoder_2"), EncoderRecipe("us/pipe/text_encoder_2"):
     print(len(recipe.weights), recipe.tokenizer.encode("a", "", None)[0])
 recipe = EncoderRecipe("us/pipe/m-00001-of-00003.gguf", tokenizer="us/pipe/tokenizer_2")

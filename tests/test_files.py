@@ -12,7 +12,7 @@ from seeded_models import seeded
 from support import run_python, save_seeded_t5, write_gguf
 
 import meta_backend as mb
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 
 @pytest.fixture(scope="module")
@@ -145,7 +145,7 @@ def test_absurd_headers_are_refused_within_a_second_and_200_mb(tmp_path):
     script = """
 import re, signal, sys
 from meta_backend import ModelFileError
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 for path in sys.argv[1:]:
     print(path, flush=True)
     signal.setitimer(signal.ITIMER_PROF, 1)

@@ -33,20 +33,22 @@ from support import (
 )
 
 import meta_backend as mb
-from meta_backend.cluster.devices import parse_devices
-from meta_backend.cluster.function import input_types
+from meta_backend.api.function import input_types
+from meta_backend.backends import gpus
+from meta_backend.backends.cpu.cpu_backend import CpuBackend
+from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels
+from meta_backend.backends.cuda.cuda_backend import CudaBackend
 from meta_backend.collectives.router import Router
-from meta_backend.device.cpu_backend import CpuBackend
-from meta_backend.device.cuda_backend import CudaBackend
-from meta_backend.device.runtime import Request, Runtime
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph import dtypes, head_ops, signal_ops
-from meta_backend.graph.tracing import trace
-from meta_backend.native import cuda, cuda_conv, cuda_kernels, ggml, gpus
-from meta_backend.sharding import planner
-from meta_backend.sharding.windows import make_time_plan
+from meta_backend.compat import ggml
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
+from meta_backend.ir import dtypes, head_ops, signal_ops
+from meta_backend.ir.tracing import trace
+from meta_backend.runtime.device_runtime import Request, Runtime
+from meta_backend.runtime.devices import parse_devices
+from meta_backend.sharding.partition import planner
+from meta_backend.sharding.partition.windows import make_time_plan
 from meta_backend.tasks.voice import Voice
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceRecipe
 
 CARDS = {gpu.name: gpu for gpu in gpus.usable_gpus()}
 LAYOUTS = {"cuda": ["cuda:0", "cuda:0,cuda:0", "cuda:0,cpu"], "vulkan": ["vulkan:0,vulkan:0", "cpu,vulkan:0"]}
@@ -158,7 +160,7 @@ def test_two_ray_nodes_use_nccl_or_gloo():
 import os, numpy as np, ray, meta_backend as mb
 from unittest import mock
 from ray.cluster_utils import Cluster
-from meta_backend.cluster import local_ray
+from meta_backend.runtime.ray import local_ray
 with local_ray._quiet_environment(), mock.patch("ray._private.node.Node.start_api_server"):
     ray._private.ray_constants.ENABLE_RAY_CLUSTER, cluster = False, Cluster()
     for node in "ab":
@@ -409,7 +411,7 @@ def test_two_actors_use_nccl_hold_half_each_sleep_and_survive_a_kill():
 def test_the_users_ray_assigns_gpus_and_too_many_are_refused():
     script = f"""
 import numpy as np, pytest, ray, meta_backend as mb
-from meta_backend.cluster import local_ray
+from meta_backend.runtime.ray import local_ray
 with pytest.raises(mb.DeviceError, match="needs {len(CARDS) + 1} visible GPUs, but there are {len(CARDS)}"):
     mb.Mesh("{len(CARDS) + 1}xcuda")
 with local_ray._quiet_environment():

@@ -7,8 +7,8 @@ import pytest
 from support import run_python
 
 import meta_backend as mb
-from meta_backend.cluster.devices import parse_devices, parse_wishes
-from meta_backend.cluster.reservation import reserve
+from meta_backend.runtime.devices import parse_devices, parse_wishes
+from meta_backend.runtime.ray.reservation import reserve
 
 
 def test_device_lists():
@@ -57,7 +57,7 @@ def test_pips_libraries_are_preloaded_in_dependency_order(tmp_path, folders):
     (blas / "libnccl.so.99").write_text("not a library")
 
     script = (
-        "import ctypes; from meta_backend.native.cuda_libraries import preload;"
+        "import ctypes; from meta_backend.compat.cuda_libraries import preload;"
         "assert preload() == preload(); print(ctypes.CDLL('libcublas.so.99').top())"
     )
     done = run_python("-c", script, env=os.environ | {"PYTHONPATH": str(tmp_path)})

@@ -5,7 +5,7 @@ import pytest
 from support import kinds, plan_of, relative_error, transformers_encoder, transformers_states
 
 import meta_backend as mb
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 ROWS, COLUMNS, BOTH = (mb.split(0), mb.MIRRORED), (mb.MIRRORED, mb.split(1)), (mb.split(0), mb.split(1))
 MATRICES = {"a": np.ones((5, 7)), "b": np.ones((7, 20)), "c": np.ones((5, 20))}

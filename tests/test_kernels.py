@@ -18,8 +18,8 @@ import numpy as np
 import pytest
 from support import ROOT, WEIGHT_TYPES, quantize, relative_error, run_python
 
-from meta_backend.native import kernels
-from meta_backend.native.filters import arrange
+from meta_backend.backends.cpu import kernels
+from meta_backend.backends.cpu.filters import arrange
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")
 # For each engine: the builds that have it, and its bound on the error of a row, relative to |x| |w|.

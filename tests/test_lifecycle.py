@@ -60,7 +60,7 @@ def test_the_last_mesh_stops_ray_and_leaves_no_setting_behind():
 def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
     passes("""
         import pytest, ray
-        from meta_backend.cluster import local_ray
+        from meta_backend.runtime.ray import local_ray
         with local_ray._quiet_environment():
             local_ray._start_on_loopback(2)
             job = ray.get_runtime_context().get_job_id()

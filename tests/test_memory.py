@@ -10,8 +10,8 @@ from support import download, eventually, quantize, write_gguf
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.graph.dtypes import WEIGHT_TYPES
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
+from meta_backend.ir.dtypes import WEIGHT_TYPES
 
 
 def memory(pid, field="VmRSS"):

@@ -13,7 +13,7 @@ import pytest
 from support import eventually, relative_error
 
 import meta_backend as mb
-from meta_backend.cluster import vigil
+from meta_backend.runtime.ray import health_monitor
 
 W = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 
@@ -87,7 +87,7 @@ def test_an_actor_that_stops_while_it_starts_is_replaced_too(monkeypatch):
                     return True
         return False
 
-    monkeypatch.setattr(vigil, "SILENCE_SECONDS", 4)
+    monkeypatch.setattr(health_monitor, "SILENCE_SECONDS", 4)
     with mb.Mesh("cpu", retries=5) as mesh, ThreadPoolExecutor(1) as pool:
         run = mesh.compile(matmul, {"w": W})
         run(W)

@@ -22,9 +22,9 @@ from support import peak_above_idle, relative_error, worst_window_db
 import meta_backend as mb
 from meta_backend.cli.audio import check_audio_output, write_audio
 from meta_backend.cli.main import main
-from meta_backend.formats.piper_voice import read_voice
+from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.tasks import voice as voice_module
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceRecipe
 
 JOHN = "en_US-john-medium"
 SENTENCE = "The quick brown fox jumps over the lazy dog."

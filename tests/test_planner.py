@@ -7,7 +7,7 @@ from support import kinds, plan_of, relative_error, save_seeded_t5, transformers
 
 import meta_backend as mb
 from meta_backend.sharding.simulate import simulate
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 
 def mlp(w, x):

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 
 import meta_backend as mb
-from meta_backend.graph.dtypes import F32, WEIGHT_TYPES, TensorType
-from meta_backend.graph.tracing import trace
-from meta_backend.sharding.policy import Sharding
+from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, TensorType
+from meta_backend.ir.tracing import trace
+from meta_backend.sharding.layout import Sharding
 
 WEIGHTS = {"block.up": TensorType((96, 64), F32), "block.down": TensorType((10, 96), WEIGHT_TYPES["Q8_0"])}
 

@@ -3,9 +3,9 @@ import sys
 
 import pytest
 
-from meta_backend.device import probe
-from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.device.probe import Case, Probe
+from meta_backend.backends.autotune import probe
+from meta_backend.backends.autotune.probe import Case, Probe
+from meta_backend.backends.matmul_kernels import KernelOptions
 
 CASE = Case("Q4_1", "small")
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import meta_backend as mb
-from meta_backend.formats.prompts import read_prompts
+from meta_backend.io.prompts import read_prompts
 
 ONE_LINERS = ["café, one; two", 'a sign that says "stop"', "two\u2028halves", "雪"]
 PROMPTS = [*ONE_LINERS, "first line\n\nsecond line", ""]

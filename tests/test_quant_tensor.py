@@ -5,7 +5,7 @@ import pytest
 from support import relative_error
 
 import meta_backend as mb
-from meta_backend.graph.dtypes import WEIGHT_TYPES
+from meta_backend.ir.dtypes import WEIGHT_TYPES
 
 NEED_IMPORTANCE = ("IQ2_XS", "IQ2_XXS", "IQ1_S")
 ARRAY = np.random.default_rng(0).standard_normal((6, 512), np.float32)

@@ -10,7 +10,7 @@ from meta_backend.client.models import RemoteCodec, RemoteEncoder, RemoteModel, 
 UNFOLLOWED = """
 [mypy-ray.*,torch.*,diffusers.*,transformers.*,onnx.*,gguf.*,rich.*,huggingface_hub.*]
 follow_imports = skip
-[mypy-meta_backend.cluster.*,meta_backend.tasks.*,meta_backend.integrations.*]
+[mypy-meta_backend.api.*,meta_backend.runtime.*,meta_backend.tasks.*,meta_backend.integrations.*]
 follow_imports = skip
 """
 PROGRAM = """

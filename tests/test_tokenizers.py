@@ -14,7 +14,7 @@ from tiny_tokenizers import CORPUS, clip_tokenizer, qwen_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import meta_backend as mb
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 TEXTS = [
     "café naïve Ångström, cafe\u0301",

@@ -9,7 +9,7 @@ from packed_weights import quantized
 from support import CODEBOOK_TYPES, relative_error
 
 import meta_backend as mb
-from meta_backend.graph import head_ops
+from meta_backend.ir import head_ops
 
 ops = mb.ops
 QUERY, KEY, VALUE = np.random.default_rng(0).standard_normal((3, 2, 4, 5, 8), np.float32)

@@ -8,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats import audio_file
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.model_source import open_checkpoint
-from meta_backend.formats.output_file import check_writable, write_atomically
-from meta_backend.formats.piper_voice import is_voice
-from meta_backend.models import codec_names
-from meta_backend.tasks.codec_recipe import CodecRecipe
+from meta_backend.io import audio_file
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.model_source import open_checkpoint
+from meta_backend.io.checkpoints.piper_voice import is_voice
+from meta_backend.io.outputs.output_file import check_writable, write_atomically
+from meta_backend.models.audio import codec_names
+from meta_backend.tasks.codec_spec import CodecRecipe
 
 
 def open_codec(arguments: argparse.Namespace) -> CodecRecipe:

@@ -7,13 +7,16 @@ from typing import Any
 import psutil
 from rich.console import Console
 
+from meta_backend.backends import gpus
+from meta_backend.backends.autotune.probe import Case, Probe, rank
+from meta_backend.backends.autotune.probe_cache import Outcomes, ProbeCache, cache_folder
+from meta_backend.backends.cpu import kernels
+from meta_backend.backends.cuda import cuda
+from meta_backend.backends.matmul_kernels import PRECISIONS, KernelOptions
 from meta_backend.cli.display import print_table, size
-from meta_backend.cluster.devices import check_threads
-from meta_backend.device.cores import allowed_cores, usable_cores
-from meta_backend.device.matmul_kernels import PRECISIONS, KernelOptions
-from meta_backend.device.probe import Case, Probe, rank
-from meta_backend.device.probe_cache import Outcomes, ProbeCache, cache_folder
-from meta_backend.native import cuda, ggml, gpus, kernels
+from meta_backend.compat import ggml
+from meta_backend.runtime.cores import allowed_cores, usable_cores
+from meta_backend.runtime.devices import check_threads
 
 _COMMON_CASES = [Case(name, "medium") for name in ("F32", "F16", "BF16", "Q8_0", "Q4_K")]
 

@@ -12,23 +12,23 @@ from typing import IO
 
 import numpy as np
 
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.executable import Timing
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.cli.display import print_table, size
 from meta_backend.cli.mesh import start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
 from meta_backend.cli.progress import show_progress
-from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import EACH, check_threads, parse_wishes
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.device.executable import Timing
-from meta_backend.device.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError, InputError
-from meta_backend.formats.array_file import ArrayFile
-from meta_backend.formats.output_file import check_writable, write_atomically
-from meta_backend.formats.partial_output import PartialOutput, room_note
-from meta_backend.formats.prompts import read_prompts
+from meta_backend.io.outputs.array_file import ArrayFile
+from meta_backend.io.outputs.output_file import check_writable, write_atomically
+from meta_backend.io.outputs.partial_output import PartialOutput, room_note
+from meta_backend.io.prompts import read_prompts
+from meta_backend.runtime.devices import EACH, check_threads, parse_wishes
+from meta_backend.runtime.mesh_config import Allowance
 from meta_backend.tasks.bulk import BulkJob, BulkOptions
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.opening import open_encoder
-from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.token_batch import TokenBatch
 

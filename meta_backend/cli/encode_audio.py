@@ -7,8 +7,8 @@ import numpy as np
 
 from meta_backend.cli.audio import open_codec
 from meta_backend.cli.mesh import start_mesh
-from meta_backend.formats import audio_file
-from meta_backend.formats.output_file import check_writable, write_atomically
+from meta_backend.io import audio_file
+from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.tasks.codec import SAMPLE_RATE, Codec
 
 

@@ -5,13 +5,13 @@ import warnings
 
 from meta_backend.cli.service_config import service_config
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.hub import HubFolder
-from meta_backend.formats.piper_voice import is_voice
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.piper_voice import is_voice
+from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.service.config import ModelConfig
 from meta_backend.service.files import fetch_model
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.recipe import EncoderRecipe
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from meta_backend.cluster.mesh import Mesh
+from meta_backend.api.mesh import Mesh
 
 
 def start_mesh(arguments: argparse.Namespace) -> Mesh:

@@ -11,9 +11,9 @@ from typing import Any
 
 from meta_backend.cli.display import print_table, size
 from meta_backend.cli.plan_report import make_report
-from meta_backend.formats.output_file import check_writable, write_atomically
-from meta_backend.sharding.explanation import Explanation
-from meta_backend.sharding.names import folded, pattern
+from meta_backend.io.outputs.output_file import check_writable, write_atomically
+from meta_backend.sharding.explain.explanation import Explanation
+from meta_backend.sharding.explain.names import folded, pattern
 
 _SOURCES = {
     "measured": "from the devices and links as measured just now",

@@ -5,30 +5,30 @@ import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import is_auto, parse_devices, parse_wishes
-from meta_backend.device.backend import ggml_supports
-from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.device.probe import work_of
+from meta_backend.backends.autotune.probe import work_of
+from meta_backend.backends.backend import ggml_supports
+from meta_backend.backends.gpus import usable_gpus
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.graph.dtypes import Shape, TensorType, has_decoder
-from meta_backend.graph.ir import Graph, Role
-from meta_backend.native.gpus import usable_gpus
-from meta_backend.sharding.auto import Candidate, choose, is_worth_choosing, settle_shares
-from meta_backend.sharding.capacity import Limit
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.ir.dtypes import Shape, TensorType, has_decoder
+from meta_backend.ir.graph import Graph, Role
+from meta_backend.runtime.devices import is_auto, parse_devices, parse_wishes
+from meta_backend.runtime.mesh_config import Allowance
 from meta_backend.sharding.cost import predict
+from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
+from meta_backend.sharding.layout import Policy, Sharding
 from meta_backend.sharding.placement import Overlapping, Placement, Split
-from meta_backend.sharding.plan_summary import disagreements
-from meta_backend.sharding.policy import Policy, Sharding
 from meta_backend.sharding.program import Plan, Program
-from meta_backend.tasks.codec_recipe import CodecRecipe
+from meta_backend.sharding.search.auto import Candidate, choose, is_worth_choosing, settle_shares
+from meta_backend.sharding.search.capacity import Limit
+from meta_backend.tasks.codec_spec import CodecRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.stages import Stages
 from meta_backend.tasks.token_batch import check_length
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceRecipe
 
 _MOST_PROMPTS = 4096
 

@@ -4,8 +4,8 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 
+from meta_backend.backends.executable import Timing
 from meta_backend.cli.display import print_table
-from meta_backend.device.executable import Timing
 
 
 def print_profile(timings: Sequence[Sequence[Timing]]) -> None:

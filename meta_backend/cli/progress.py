@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import rich.progress
 from rich.console import Console
 
-from meta_backend.cluster.residence import Progress
+from meta_backend.runtime.weight_store import Progress
 
 _SECONDS_BETWEEN_LINES = 10
 _SLOW_SECONDS = 900  # a CPU can take minutes for one batch

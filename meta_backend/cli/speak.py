@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from meta_backend.cli.audio import check_audio_output, report_audio, write_audio
 from meta_backend.cli.mesh import start_mesh
 from meta_backend.cli.progress import show_progress
-from meta_backend.cluster.residence import Progress
 from meta_backend.errors import InputError
-from meta_backend.formats.piper_voice import read_voice
-from meta_backend.formats.prompts import read_text
+from meta_backend.io.checkpoints.piper_voice import read_voice
+from meta_backend.io.prompts import read_text
+from meta_backend.runtime.weight_store import Progress
 from meta_backend.tasks.voice import Voice, check_delivery
-from meta_backend.tasks.voice_recipe import Sentence, VoiceRecipe
+from meta_backend.tasks.voice_spec import Sentence, VoiceRecipe
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -18,9 +18,9 @@ from numpy.typing import ArrayLike
 
 from meta_backend.client.connection import Connection
 from meta_backend.errors import InputError
-from meta_backend.formats import audio_file
-from meta_backend.formats.encoding import Encoding
-from meta_backend.formats.model_card import Card, CodecCard, EncoderCard, VoiceCard
+from meta_backend.io import audio_file
+from meta_backend.io.outputs.encoding import Encoding
+from meta_backend.io.outputs.model_card import Card, CodecCard, EncoderCard, VoiceCard
 
 
 def connect(url: str, model: str | None = None, *, api_key: str | None = None, timeout: float = 600.0) -> "RemoteModel":

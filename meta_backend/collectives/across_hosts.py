@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from meta_backend.collectives.gloo import GlooGroup
-from meta_backend.collectives.shared_memory import SharedMemoryCommunicator
-from meta_backend.graph.arguments import resized
-from meta_backend.graph.dtypes import Shape
-from meta_backend.graph.ir import Value
-from meta_backend.graph.numpy_executor import take_ranges
-from meta_backend.native.ggml import Pointer, gg
+from meta_backend.collectives.interface import HostCommunicator
+from meta_backend.compat.ggml import Pointer, gg
+from meta_backend.ir.arguments import resized
+from meta_backend.ir.dtypes import Shape
+from meta_backend.ir.graph import Value
+from meta_backend.ir.interpreter import take_ranges
 from meta_backend.sharding.placement import Group, Split
 from meta_backend.sharding.program import Block, Collective, put_block, take_block
 
@@ -37,9 +37,7 @@ class _Part(NamedTuple):
 class AcrossHosts:
     """`by_host` has the members on each host. `local` joins those on this one, and the first of them has `gloo`."""
 
-    def __init__(
-        self, rank: int, by_host: Sequence[Group], local: SharedMemoryCommunicator, gloo: GlooGroup | None
-    ) -> None:
+    def __init__(self, rank: int, by_host: Sequence[Group], local: HostCommunicator, gloo: GlooGroup | None) -> None:
         self._rank, self._by_host, self._local, self._gloo = rank, by_host, local, gloo
         self._here = next(members for members in by_host if rank in members)
         self._host, self._tag = list(by_host).index(self._here), 0

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from meta_backend.native.ggml import Pointer
+from meta_backend.compat.ggml import Pointer
 from meta_backend.sharding.program import Collective
 
 

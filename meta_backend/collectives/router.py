@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from meta_backend.collectives.interface import Communicator
-from meta_backend.native.ggml import Pointer
+from meta_backend.compat.ggml import Pointer
 from meta_backend.sharding.program import Collective, Lane
 
 

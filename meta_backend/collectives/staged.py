@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from meta_backend.collectives.interface import HostCommunicator
-from meta_backend.native.ggml import Pointer, gg
+from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.sharding.program import Collective
 
 

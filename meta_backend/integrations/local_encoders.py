@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from meta_backend.errors import InputError
-from meta_backend.formats.checkpoint import TYPES, Checkpoint
-from meta_backend.formats.lazy_tensor import ArrayTensor
-from meta_backend.formats.model_source import Source, open_checkpoint
 from meta_backend.integrations.slots import Slot
 from meta_backend.integrations.torch_encoder import ADAPTER_ADVICE, ModuleWeights
-from meta_backend.models.recognition import check_declared
+from meta_backend.io.checkpoints.checkpoint import TYPES, Checkpoint
+from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
+from meta_backend.models.text.recognition import check_declared
 
 _TORCH_TYPES = {
     "float32": "F32",

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from meta_backend.client.models import RemoteEncoder
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats.model_card import EncoderCard
+from meta_backend.io.outputs.model_card import EncoderCard
 
 if TYPE_CHECKING:
-    from meta_backend.cluster.mesh import Mesh
-    from meta_backend.sharding.policy import Policy
+    from meta_backend.api.mesh import Mesh
+    from meta_backend.sharding.layout import Policy
 
 try:
     import diffusers
@@ -107,12 +107,12 @@ def _local(
     precision: str, kernel: str | None,
 ) -> _Candidate:  # fmt: skip
     # Imported here, so that a pipeline whose encoders are all on a server loads neither Ray nor ggml.
-    from meta_backend.cluster.mesh import Mesh
-    from meta_backend.device.matmul_kernels import KernelOptions
+    from meta_backend.api.mesh import Mesh
+    from meta_backend.backends.matmul_kernels import KernelOptions
     from meta_backend.integrations.local_encoders import checkpoint_for
-    from meta_backend.models.recognition import recognise
+    from meta_backend.models.text.recognition import recognise
     from meta_backend.tasks.encoder_card import encoder_card
-    from meta_backend.tasks.recipe import EncoderRecipe
+    from meta_backend.tasks.encoder_spec import EncoderRecipe
     from meta_backend.tasks.text_encoder import TextEncoder
 
     if not isinstance(mesh, Mesh):

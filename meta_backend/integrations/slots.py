@@ -7,11 +7,11 @@ from dataclasses import replace
 from typing import Any
 
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.formats.model_card import EncoderCard
-from meta_backend.formats.model_folder import CONFIG, PIPELINE_INDEX
-from meta_backend.formats.model_source import locate
 from meta_backend.integrations.profiles import PipelineProfile, profile_of
 from meta_backend.integrations.torch_encoder import sharded_encoders
+from meta_backend.io.checkpoints.model_folder import CONFIG, PIPELINE_INDEX
+from meta_backend.io.checkpoints.model_source import locate
+from meta_backend.io.outputs.model_card import EncoderCard
 
 # For each architecture that a card names, how transformers' classes of it start.
 _CLASS_NAMES = {"CLIP": "CLIP", "T5": "U?M?T5", "Gemma 3": "Gemma3", "Llama": "Llama|Qwen|Mistral|Ministral"}

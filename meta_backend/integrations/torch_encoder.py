@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from meta_backend.errors import InputError
-from meta_backend.formats.encoding import Encoding
-from meta_backend.formats.model_card import EncoderCard
 from meta_backend.integrations.profiles import PipelineProfile
+from meta_backend.io.outputs.encoding import Encoding
+from meta_backend.io.outputs.model_card import EncoderCard
 
 ADAPTER_ADVICE = (
     "apply it before shard_pipeline (for a LoRA: load_lora_weights, fuse_lora, unload_lora_weights), "

@@ -5,7 +5,7 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat
 
-from meta_backend.formats.settings import Settings, keys
+from meta_backend.io.checkpoints.settings import Settings, keys
 
 
 class Rotation(Settings):

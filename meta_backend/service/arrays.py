@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from meta_backend.formats.array_file import FORMAT_VERSION
+from meta_backend.io.outputs.array_file import FORMAT_VERSION
 from meta_backend.service.gateway import aside
 
 BINARY, JSON = "application/octet-stream", "application/json"

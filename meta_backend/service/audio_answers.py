@@ -14,7 +14,7 @@ import soxr
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from meta_backend.formats import audio_file
+from meta_backend.io import audio_file
 from meta_backend.service.arrays import BINARY
 from meta_backend.service.refusal import BrokenStream, invalid
 

@@ -9,7 +9,7 @@ import soundfile
 from fastapi import APIRouter, Request, Response
 
 from meta_backend.errors import InputError
-from meta_backend.formats import audio_file
+from meta_backend.io import audio_file
 from meta_backend.service import arrays, schemas
 from meta_backend.service.audio_answers import EVENTS, MEDIA_TYPES, audio_answer
 from meta_backend.service.gateway import TheGateway

@@ -9,10 +9,10 @@ from typing import Any, Literal, Self
 import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from meta_backend.cluster.allowance import Allowance
-from meta_backend.cluster.devices import is_auto, parse_devices
 from meta_backend.errors import InputError
-from meta_backend.formats.model_source import split_revision
+from meta_backend.io.checkpoints.model_source import split_revision
+from meta_backend.runtime.devices import is_auto, parse_devices
+from meta_backend.runtime.mesh_config import Allowance
 
 FORMAT_VERSION = 1
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".onnx")

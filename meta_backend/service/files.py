@@ -3,12 +3,12 @@
 import contextlib
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.hub import HubFolder
-from meta_backend.formats.model_source import split_revision
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.model_source import split_revision
+from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.service.config import ModelConfig
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.recipe import EncoderRecipe
 
 
 def fetch_model(model: ModelConfig) -> str:

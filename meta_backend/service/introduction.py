@@ -4,12 +4,12 @@ import contextlib
 from typing import Any, NamedTuple
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.model_card import Card, CodecCard, VoiceCard
+from meta_backend.io.outputs.model_card import Card, CodecCard, VoiceCard
 from meta_backend.service.config import ModelConfig
-from meta_backend.sharding.explanation import Explanation
+from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.tasks.codec import Codec
 from meta_backend.tasks.encoder_card import encoder_card
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.stages import Stages
 from meta_backend.tasks.voice import Voice
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from meta_backend.tasks.joint import Arrays, Order
+from meta_backend.tasks.batching import Arrays, Order
 from meta_backend.tasks.token_batch import TokenBatch
 
 _ZEROS_PER_TOKEN = 16

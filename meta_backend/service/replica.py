@@ -14,18 +14,18 @@ import ray
 from ray import serve
 from ray.serve._private import replica as serve_replica
 
-from meta_backend.cluster.devices import parse_devices
-from meta_backend.cluster.local_ray import uses_users_ray
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.cluster.reservation import CPU_SHARE, bundles_for
+from meta_backend.api.mesh import Mesh
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
-from meta_backend.formats import audio_file
+from meta_backend.io import audio_file
+from meta_backend.runtime.devices import parse_devices
+from meta_backend.runtime.ray.local_ray import uses_users_ray
+from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for
 from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES
 from meta_backend.service.refusal import UnknownSpeaker
+from meta_backend.tasks.batching import Arrays, Order, encode_jointly
 from meta_backend.tasks.codec import Codec
-from meta_backend.tasks.joint import Arrays, Order, encode_jointly
 from meta_backend.tasks.loading import load
 from meta_backend.tasks.voice import Voice
 

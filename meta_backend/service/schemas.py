@@ -6,9 +6,9 @@ from urllib.parse import quote
 import pydantic
 from pydantic import Field
 
-from meta_backend.formats.model_card import Card
+from meta_backend.io.outputs.model_card import Card
 from meta_backend.service.refusal import ErrorBody
-from meta_backend.tasks.voice_recipe import MOST_PAUSE_SECONDS
+from meta_backend.tasks.voice_spec import MOST_PAUSE_SECONDS
 
 # Without fail_fast, a long list of the wrong type would make an error for each of its items.
 _Items = Field(min_length=1, fail_fast=True)

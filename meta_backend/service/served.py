@@ -20,7 +20,7 @@ from meta_backend.service.introduction import Introduction
 from meta_backend.service.lanes import SHORT_AUDIO_SECONDS, lane_of
 from meta_backend.service.metrics import Metrics
 from meta_backend.service.replica import Health
-from meta_backend.tasks.joint import Arrays, Order
+from meta_backend.tasks.batching import Arrays, Order
 
 _POLL_SECONDS, _ANSWER_SECONDS = 2.0, 10.0
 _STREAMS_PER_REPLICA = 4

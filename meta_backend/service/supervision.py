@@ -7,7 +7,7 @@ import time
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from meta_backend.device.host_memory import return_freed_memory
+from meta_backend.runtime.host_memory import return_freed_memory
 from meta_backend.service.buffers import Reservation
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.refusal import BrokenStream, Refusal, unavailable

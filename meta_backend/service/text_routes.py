@@ -15,8 +15,8 @@ from meta_backend.service.gateway import TheGateway, aside
 from meta_backend.service.refusal import checking, invalid
 from meta_backend.service.served import ServedModel
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.joint import Order
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.batching import Order
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
 
 # The tokenizer holds the GIL for a whole prompt. No vocabulary averages this many characters in a token.

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Generator
 from typing import NamedTuple
 
-from meta_backend.graph.flops import flops_of
-from meta_backend.graph.ir import Node
+from meta_backend.ir.flops import flops_of
+from meta_backend.ir.graph import Node
 from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Plan, in_lockstep

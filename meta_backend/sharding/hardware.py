@@ -10,7 +10,7 @@ from typing import Annotated, Literal, NamedTuple
 import pydantic
 
 from meta_backend.errors import InputError
-from meta_backend.sharding.split_state import describe_invalid
+from meta_backend.sharding.policy.split_state import describe_invalid
 
 
 class Link(NamedTuple):

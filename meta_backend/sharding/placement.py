@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from meta_backend.graph.dtypes import Shape
-from meta_backend.graph.numpy_executor import Ranges
+from meta_backend.ir.dtypes import Shape
+from meta_backend.ir.interpreter import Ranges
 
 
 @dataclass(frozen=True)

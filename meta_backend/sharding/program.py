@@ -9,10 +9,10 @@ from typing import Literal, TypeVar
 
 import numpy as np
 
-from meta_backend.graph.copying import copy_into
-from meta_backend.graph.dtypes import I32, TensorType
-from meta_backend.graph.ir import Node, Role, Value
-from meta_backend.graph.numpy_executor import Ranges, take_ranges
+from meta_backend.ir.copying import copy_into
+from meta_backend.ir.dtypes import I32, TensorType
+from meta_backend.ir.graph import Node, Role, Value
+from meta_backend.ir.interpreter import Ranges, take_ranges
 from meta_backend.sharding.placement import Group, Overlapping, Placement, Split, within
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "send"]

@@ -12,9 +12,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meta_backend.graph.dtypes import Shape
-from meta_backend.graph.head_ops import head_sizes
-from meta_backend.graph.ir import MAX_DIMS, Node
+from meta_backend.ir.dtypes import Shape
+from meta_backend.ir.graph import MAX_DIMS, Node
+from meta_backend.ir.head_ops import head_sizes
 
 
 class Factor(NamedTuple):

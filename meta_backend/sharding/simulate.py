@@ -4,8 +4,8 @@ from collections.abc import Generator, Mapping
 
 import numpy as np
 
-from meta_backend.graph.ir import Value
-from meta_backend.graph.numpy_executor import run_nodes, take_ranges
+from meta_backend.ir.graph import Value
+from meta_backend.ir.interpreter import run_nodes, take_ranges
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Plan, Program, in_lockstep, put_block
 

@@ -11,13 +11,13 @@ from typing import IO, Any
 import numpy as np
 
 from meta_backend.errors import InputError
-from meta_backend.formats.array_file import ArrayType
-from meta_backend.formats.converted_tensor import ConvertedTensor
-from meta_backend.formats.partial_output import JobIdentity
-from meta_backend.formats.tokenizer import Chat
-from meta_backend.models.llama import Llama, deepstack_tensor
+from meta_backend.io.outputs.array_file import ArrayType
+from meta_backend.io.outputs.partial_output import JobIdentity
+from meta_backend.io.tensors.converted_tensor import ConvertedTensor
+from meta_backend.io.tokenizers.tokenizer import Chat
+from meta_backend.models.text.llama import Llama, deepstack_tensor
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
 
 # Prompts are sorted by length this many at a time. An unfinished output counts its rows in that order.

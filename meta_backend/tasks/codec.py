@@ -8,13 +8,13 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meta_backend.cluster.handle import ModelHandle
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.formats import audio_file
-from meta_backend.models.codec_settings import SAMPLE_RATE
-from meta_backend.sharding.policy import Policy
-from meta_backend.tasks.codec_recipe import LATENT_FRAMES, SOUND_FRAMES, CodecRecipe, by_book
+from meta_backend.api.handle import ModelHandle
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.io import audio_file
+from meta_backend.models.audio.codec_settings import SAMPLE_RATE
+from meta_backend.sharding.layout import Policy
+from meta_backend.tasks.codec_spec import LATENT_FRAMES, SOUND_FRAMES, CodecRecipe, by_book
 from meta_backend.tasks.stages import sound_window
 from meta_backend.tasks.windowed import Windowed, spans
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from meta_backend.formats.sentence_modules import (
+from meta_backend.io.checkpoints.sentence_modules import (
     Dense,
     LayerNorm,
     Pooling,
@@ -13,8 +13,8 @@ from meta_backend.formats.sentence_modules import (
     Step,
     read_sentence_modules,
 )
-from meta_backend.models.architecture import Architecture
-from meta_backend.models.encoder_settings import text_document
+from meta_backend.models.text.architecture import Architecture
+from meta_backend.models.text.encoder_settings import text_document
 
 _LLAMA_CPP_POOLINGS: dict[int, Pooling] = {1: "mean", 2: "cls", 3: "lasttoken"}
 _LAYER_NORM_EPS, _SHORTEST_LENGTH = 1e-5, 1e-12  # PyTorch's defaults

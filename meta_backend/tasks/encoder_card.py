@@ -1,9 +1,9 @@
 """Describes a text encoder to those who call it."""
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.converted_tensor import read_floats
-from meta_backend.formats.model_card import EncoderCard, LayerNorm
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.io.outputs.model_card import EncoderCard, LayerNorm
+from meta_backend.io.tensors.converted_tensor import read_floats
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 
 
 def encoder_card(recipe: EncoderRecipe) -> EncoderCard:

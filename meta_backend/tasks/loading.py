@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any, cast, overload
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.encoding import Encoding
-from meta_backend.formats.model_source import Source
-from meta_backend.formats.tokenizer import Chat
-from meta_backend.sharding.policy import Policy
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.model_source import Source
+from meta_backend.io.outputs.encoding import Encoding
+from meta_backend.io.tokenizers.tokenizer import Chat
+from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.codec import Codec
-from meta_backend.tasks.codec_recipe import CodecRecipe
+from meta_backend.tasks.codec_spec import CodecRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.recipe import EncoderRecipe
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.voice import Voice
 

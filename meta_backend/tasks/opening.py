@@ -4,13 +4,13 @@ import warnings
 from pathlib import Path
 
 from meta_backend.errors import ModelFileError
-from meta_backend.formats.checkpoint import Checkpoint
-from meta_backend.formats.model_source import Source, open_checkpoint
-from meta_backend.formats.piper_voice import is_voice, read_voice
-from meta_backend.models import codec_names
-from meta_backend.models.recognition import check_declared
-from meta_backend.tasks.codec_recipe import CodecRecipe
-from meta_backend.tasks.voice_recipe import VoiceRecipe
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
+from meta_backend.io.checkpoints.piper_voice import is_voice, read_voice
+from meta_backend.models.audio import codec_names
+from meta_backend.models.text.recognition import check_declared
+from meta_backend.tasks.codec_spec import CodecRecipe
+from meta_backend.tasks.voice_spec import VoiceRecipe
 
 
 def _accept(checkpoint: Checkpoint) -> None:

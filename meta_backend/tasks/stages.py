@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from meta_backend.graph.dtypes import TensorType
-from meta_backend.graph.ir import Graph
-from meta_backend.graph.tracing import trace
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.graph import Graph
+from meta_backend.ir.tracing import trace
+from meta_backend.sharding.layout import Sharding
 from meta_backend.sharding.placement import Placement
-from meta_backend.sharding.policy import Sharding
 from meta_backend.sharding.program import Plan, Program
 
 _CUDA_WINDOWS = 4

@@ -7,17 +7,17 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from meta_backend.cluster.handle import ModelHandle
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.cluster.model import Compiled
-from meta_backend.cluster.residence import Progress
-from meta_backend.device.executable import Timing
-from meta_backend.device.matmul_kernels import KernelOptions
-from meta_backend.formats.encoding import Encoding
-from meta_backend.formats.tokenizer import Chat
-from meta_backend.sharding.policy import Policy
+from meta_backend.api.handle import ModelHandle
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.executable import Timing
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.io.outputs.encoding import Encoding
+from meta_backend.io.tokenizers.tokenizer import Chat
+from meta_backend.runtime.model import Compiled
+from meta_backend.runtime.weight_store import Progress
+from meta_backend.sharding.layout import Policy
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.recipe import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderRecipe
 from meta_backend.tasks.token_batch import TokenBatch
 
 _CALLS_PER_STAGE, _FEWEST_ROWS = 8, 128

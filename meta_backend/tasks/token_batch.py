@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
-from meta_backend.graph.arrays import as_numpy
-from meta_backend.graph.ops import check_ids
-from meta_backend.models.architecture import Architecture
+from meta_backend.ir.arrays import as_numpy
+from meta_backend.ir.ops import check_ids
+from meta_backend.models.text.architecture import Architecture
 
 MAX_TOKENS = 1 << 16
 ROWS_PER_CALL = 4096

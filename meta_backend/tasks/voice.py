@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from meta_backend.cluster.function import input_types
-from meta_backend.cluster.handle import ModelHandle
-from meta_backend.cluster.mesh import Mesh
-from meta_backend.device.matmul_kernels import KernelOptions
+from meta_backend.api.function import input_types
+from meta_backend.api.handle import ModelHandle
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.models import spline
-from meta_backend.sharding.policy import Policy
+from meta_backend.models.audio import spline
+from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.stages import sound_window
-from meta_backend.tasks.voice_recipe import FLOW_FRAMES, SOUND_FRAMES, Sentence, Speaker, VoiceRecipe
+from meta_backend.tasks.voice_spec import FLOW_FRAMES, SOUND_FRAMES, Sentence, Speaker, VoiceRecipe
 from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole
 
 _FIRST_FRAMES = 48

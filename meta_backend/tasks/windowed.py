@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from meta_backend.cluster.function import input_types
-from meta_backend.cluster.model import Compiled, ShardedModel
-from meta_backend.graph import signal_ops
-from meta_backend.graph.dtypes import TensorType
-from meta_backend.graph.ir import Graph
-from meta_backend.graph.tracing import trace
-from meta_backend.sharding.windows import input_rows
+from meta_backend.api.function import input_types
+from meta_backend.ir import signal_ops
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.graph import Graph
+from meta_backend.ir.tracing import trace
+from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.sharding.partition.windows import input_rows
 
 Arrays = Mapping[str, np.ndarray]
 Read = Callable[[int, int], Arrays]

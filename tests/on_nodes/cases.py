@@ -17,9 +17,10 @@ from support import ROOT, eventually, relative_error, run_python, worst_window_d
 import meta_backend as mb
 from benchmarks import faults, nodes
 from meta_backend.cli.main import main
-from meta_backend.cluster import dispatcher, vigil
-from meta_backend.cluster.local_ray import ray_session
-from meta_backend.cluster.reservation import bundles_for
+from meta_backend.runtime import dispatcher
+from meta_backend.runtime.ray import health_monitor
+from meta_backend.runtime.ray.local_ray import ray_session
+from meta_backend.runtime.ray.reservation import bundles_for
 
 SMALL, VOICE = os.environ["SMALL"], "en_US-john-medium"
 IDS, PHONEMES = np.random.default_rng(0).integers(32000, size=(4, 70)), [1, 0, 41, 0, 59, 0, 3, 0, 23, 0, 35, 0, 2]
@@ -144,7 +145,7 @@ def test_a_mesh_uses_the_placement_group_that_it_is_in():
 
 
 def test_faults_under_load(network, monkeypatch):
-    monkeypatch.setattr(vigil, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(health_monitor, "SILENCE_SECONDS", 3)
     monkeypatch.setattr(dispatcher, "REGROW_SECONDS", 0.5)
     outcomes, slowest, _, left = faults.fault_run(
         network, SMALL, ["kill", "stop", "cut"], seed=4, longest_cut=7, overlap=0
@@ -170,7 +171,7 @@ def test_a_mesh_waits_for_a_third_node(network):
 
 
 def test_a_link_that_breaks_between_two_workers_is_noticed(network, monkeypatch):
-    monkeypatch.setattr(vigil, "SILENCE_SECONDS", 3)
+    monkeypatch.setattr(health_monitor, "SILENCE_SECONDS", 3)
     with mesh_of("cpu@10.77.0.2,cpu@10.77.0.3", retries=0, timeout=60) as mesh:
         run = mesh.compile(lambda w, x: x.sum(), {}, "batch")
         assert run(np.ones(6)) == 6

@@ -1,0 +1,1 @@
+"""Lowers a device's program and runs it. Each kind of device has a folder."""

@@ -1,0 +1,1 @@
+"""Chooses a matmul kernel for each weight type by trying them all, and times devices."""

@@ -1,0 +1,118 @@
+"""How fast a device and its links are right now, with whatever else is running. The probe only ranks kernels."""
+
+import functools
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from meta_backend.backends.autotune.probe import Case, Probe
+from meta_backend.backends.autotune.probe_trials import TOKENS, multiplier, weight_rows
+from meta_backend.backends.backend import Backend
+from meta_backend.backends.executable import Executable, Reply
+from meta_backend.backends.matmul_kernels import KERNELS, Kernel, KernelOptions
+from meta_backend.backends.weights import store
+from meta_backend.collectives.router import Router
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor
+from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType, Shape
+from meta_backend.ir.graph import Node, Role, Value
+from meta_backend.sharding.hardware import Speed
+from meta_backend.sharding.placement import Group
+from meta_backend.sharding.program import Collective, Compute, Program
+
+# A window spans many of a scheduler's time slices, so that a busy neighbour shows. The best one counts, so that a
+# passing one does not.
+_WINDOW_SECONDS, _MAIN_WINDOWS = 0.06, 5
+_F32_CASE, _F32_KERNELS = Case("F32", "medium"), ("tile-f32", "cublas-f32", "ggml")
+_ADDED_FLOATS = 1 << 18
+# A GPU that is done with one matmul this soon has mostly shown its launch time, so it is timed on a chain of them.
+_TOO_SHORT_SECONDS, _CHAIN = 1e-3, 8
+_FEW_TOKENS, _MANY_TOKENS, _GPU_ACTIVATION = 64, 2048, (2048, 4096)
+
+
+def _mean_seconds(run: Callable[[], Reply], windows: int) -> float:
+    def window() -> float:
+        end, samples = time.monotonic() + _WINDOW_SECONDS, [run().compute_seconds]
+        while time.monotonic() < end:
+            samples.append(run().compute_seconds)
+        return statistics.mean(samples)
+
+    run(), run()  # a GPU records its second run
+    return min(window() for _ in range(windows))
+
+
+def _weight(dtype: DType, shape: Shape) -> ArrayTensor:
+    rows = weight_rows(np.random.default_rng(0), dtype, shape[1])
+    return ArrayTensor.from_bytes(rows[np.arange(shape[0]) % len(rows)], shape, dtype)
+
+
+def _noise(*shape: int) -> np.ndarray:
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def _chained_rates(backend: Backend, kernel: Kernel, up: ArrayTensor) -> tuple[float, float]:
+    """Two weights take turns, so that large ones do not stay in the cache."""
+    weights = {("up", Role.MATMUL): up, ("down", Role.MATMUL): _weight(up.type.dtype, up.type.shape[::-1])}
+    matrices = {key: Value(weight.type.shape, weight.type.dtype) for key, weight in weights.items()}
+    stored = {key: store(backend, weight, Role.MATMUL, [kernel]) for key, weight in weights.items()}
+
+    def seconds(tokens: int) -> float:
+        x = last = Value((tokens, up.type.shape[1]), F32)
+        nodes = []
+        for matrix in itertools.islice(itertools.cycle(matrices.values()), _CHAIN):
+            nodes.append(Node("linear", (last, matrix), last := Value((tokens, matrix.shape[0]), F32)))
+        executable = Executable(backend, Program({"x": x}, matrices, [Compute(nodes)]), stored, None)
+        return _mean_seconds(functools.partial(executable.run, {"x": _noise(*x.shape)}), 1) / _CHAIN
+
+    flops = 2 * _MANY_TOKENS * math.prod(up.type.shape) / seconds(_MANY_TOKENS)
+    return flops, up.type.dtype.nbytes(up.type.shape) / seconds(_FEW_TOKENS)
+
+
+def _matmul_rates(
+    backend: Backend, probe: Probe, case: Case, kernels: Sequence[str], windows: int
+) -> tuple[float, float | None]:
+    """Flops per second; and on a fast GPU, bytes of weights per second."""
+    weight = _weight(WEIGHT_TYPES[case.type], shape := probe.shape_of(case))
+    kernel = next(KERNELS[name] for name in kernels if backend.can_multiply(KERNELS[name], weight.type))
+    seconds = _mean_seconds(multiplier(backend, kernel, weight, _noise(TOKENS, shape[1])), windows)
+    if backend.host is not backend and seconds < _TOO_SHORT_SECONDS:
+        return _chained_rates(backend, kernel, weight)
+    return 2 * TOKENS * math.prod(shape) / seconds, None
+
+
+def _bandwidth(backend: Backend) -> float:
+    if backend.host is backend:
+        x = Value((_ADDED_FLOATS,), F32)
+        nodes = [Node("add", (x, x), Value(x.shape, F32))]
+    else:
+        x, *later = values = [Value(_GPU_ACTIVATION, F32) for _ in range(_CHAIN + 1)]
+        nodes = [Node("silu", (before,), after) for before, after in zip(values, later, strict=False)]
+    executable = Executable(backend, Program({"x": x}, {}, [Compute(nodes)]), {}, None)
+    run = functools.partial(executable.run, {"x": np.ones(x.shape, np.float32)})
+    return 2 * x.nbytes * len(nodes) / _mean_seconds(run, 1)
+
+
+def time_work(backend: Backend, probe: Probe, work: Mapping[Case, float], options: KernelOptions) -> Speed:
+    """`work` has the weights' elements by case. The main one is timed, and the probe's figures scale the others."""
+    main, is_cpu = max(work, key=work.__getitem__, default=_F32_CASE), backend.host is backend
+    flops, streaming = _matmul_rates(backend, probe, main, probe.rankings([main], options)[main], _MAIN_WINDOWS)
+    f32 = flops if main.type == "F32" else _matmul_rates(backend, probe, _F32_CASE, _F32_KERNELS, 1)[0]
+    flops *= probe.speed(work, options) / probe.speed({main: 1}, options) if work else 1
+    bandwidth = _bandwidth(backend)
+    backend.release_arena()
+    # A GPU's attention runs on the same units as its 16-bit matmuls.
+    return Speed(flops, f32 if is_cpu else max(f32, flops / 2), bandwidth, streaming or bandwidth)
+
+
+def time_exchange(backend: Backend, peers: Router, pair: Group, nbytes: int, epoch: int) -> list[float]:
+    """The seconds that some all-reduces take, once both ends are under way."""
+    x, total = (Value((nbytes // 4,), F32) for _ in range(2))
+    program = Program({"x": x}, {}, [Collective("all_reduce", pair, x, total, None, "")])
+    executable, inputs, samples = Executable(backend, program, {}, peers), {"x": np.zeros(x.shape, np.float32)}, []
+    for _ in range(4):
+        peers.begin(epoch, executable.lanes)
+        samples.append(executable.run(inputs).compute_seconds)
+    return samples[1:]

@@ -1,0 +1,1 @@
+"""CPUs: lowering, our C kernels, and collectives through shared memory."""

@@ -1,0 +1,104 @@
+"""ggml's CPU backend, whose threads also run our C ops."""
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Callable
+
+import numpy as np
+import psutil
+
+from meta_backend.backends.backend import Backend, Context, ggml_supports
+from meta_backend.backends.cpu import kernels
+from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.compat import ggml
+from meta_backend.compat.ggml import Pointer, gg
+from meta_backend.errors import DeviceError
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.graph import Role
+
+
+def zeroed_pages(nbytes: int) -> np.ndarray:
+    """Page-aligned memory that goes back to the system as soon as it is dropped."""
+    try:
+        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    except OSError:
+        raise DeviceError(f"out of memory for {nbytes:,} more bytes; use a quantized file or a smaller batch") from None
+    with contextlib.suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _prefer_huge_pages(buffer: Pointer | None) -> None:
+    """Kernels walk down columns of activations, which with small pages is a TLB miss on every row."""
+    if buffer and hasattr(mmap, "MADV_HUGEPAGE"):
+        start, size = gg.backend_buffer_get_base(buffer), gg.backend_buffer_get_size(buffer)
+        ctypes.CDLL(None).madvise(ctypes.c_size_t(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+
+
+def engine_of(kernel: Kernel) -> Pointer | None:
+    return kernels.library().mb_engine(kernel.engine.encode()) if kernel.engine else None
+
+
+class CpuBackend(Backend):
+    def __init__(self, threads: int) -> None:
+        ggml.quieten()
+        super().__init__(gg.backend_dev_by_type(ggml.DEVICE_CPU), "cpu")
+        gg.backend_cpu_set_n_threads(self.handle, threads)
+        self.threads = threads
+        self._workspace = kernels.Workspace()
+
+    def place(self, graph: Pointer) -> None:
+        version = self.arena_version
+        super().place(graph)
+        if version != self.arena_version and gg.graph_n_nodes(graph):
+            _prefer_huge_pages(ggml.fields(gg.graph_node(graph, -1)).buffer)
+
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available + psutil.swap_memory().free
+
+    def allocate(self, context: Pointer, tensor: Pointer, buffer_type: Pointer | None) -> tuple[Pointer, object]:
+        if buffer_type:
+            return super().allocate(context, tensor, buffer_type)
+        # ggml would use malloc, which keeps much of what an unloaded model held.
+        pages = zeroed_pages(gg.nbytes(tensor))
+        buffer = gg.backend_cpu_buffer_from_ptr(pages.ctypes.data, pages.size)
+        gg.backend_tensor_alloc(buffer, tensor, pages.ctypes.data)
+        return buffer, pages
+
+    def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        if kernel.engine:
+            engine = engine_of(kernel)
+            return bool(engine and kernels.library().mb_supports(engine, weight.dtype.ggml_type))
+        if not kernel.buffer_type:
+            return kernel.name in ("blas", "ggml")
+        if kernel.buffer_type not in self.extra_buffer_types:
+            return False
+        # Ask first, with an empty buffer: loading a shape that the buffer type cannot repack crashes.
+        buffer = gg.backend_buft_alloc_buffer(self.extra_buffer_types[kernel.buffer_type], 0)
+        supported = ggml_supports(self.device, weight, Role.MATMUL, buffer)
+        gg.backend_buffer_free(buffer)
+        return supported
+
+    def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
+        return arrange(kernels.library(), filters)
+
+    def scratch(self, bytes_per_thread: int) -> Pointer:
+        """The address of the workspace, grown if need be. That address stays the same."""
+        if bytes_per_thread > self._workspace.stride:
+            stride = -(-bytes_per_thread // mmap.PAGESIZE) * mmap.PAGESIZE
+            self._scratch = zeroed_pages(stride * self.threads)
+            self._workspace.base, self._workspace.stride = self._scratch.ctypes.data, stride
+        return ctypes.addressof(self._workspace)
+
+    def combiner(self, job: kernels.CombineJob) -> Callable[[], None]:
+        """A function that runs a collective's copy or sum on this device's threads."""
+        context = Context(1, [1])
+        graph = gg.new_graph_custom(context.handle, 1, False)
+        gg.build_forward_expand(graph, context.custom("combine", job, (1,), ()))
+
+        def run(_kept_alive: object = (context, job)) -> None:
+            self.compute(graph)
+
+        return run

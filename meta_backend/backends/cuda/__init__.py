@@ -1,0 +1,1 @@
+"""NVIDIA GPUs: lowering, our CUDA kernels, cuBLAS and NCCL."""

@@ -1,0 +1,1 @@
+"""Lowering to ggml's own ops, and the GPUs that have only those."""

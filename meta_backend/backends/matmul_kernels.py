@@ -1,0 +1,64 @@
+"""The candidate ways to multiply by a weight. Importing this loads no native code."""
+
+from dataclasses import dataclass
+
+from meta_backend.errors import InputError
+from meta_backend.ir.dtypes import F32, DType
+
+PRECISIONS = ("default", "exact")
+ON_CPU = "on-cpu"
+"""The last resort of a GPU that cannot do a matmul right: BLAS on the host."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    always_f32: bool = False
+    """It never narrows the activations, whatever the weights' type."""
+    engine: str | None = None
+    """The engine of our C library that it uses, on weights repacked into panels."""
+    buffer_type: str | None = None
+    """The repacking buffer type of ggml that it uses."""
+    cublas: str | None = None
+    """The arithmetic that it asks of cuBLAS, after decoding the weight if need be."""
+    fused: bool = False
+    """Where the shape suits, our own GPU kernel decodes and multiplies in one go instead."""
+
+    def is_exact(self, dtype: DType) -> bool:
+        return self.always_f32 or (self.name == "ggml" and dtype == F32)
+
+
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        Kernel("tile-f32", always_f32=True, engine="f32"),
+        Kernel("tile-int8", engine="int8"),
+        Kernel("tile-int8-halves", engine="int8-halves"),
+        Kernel("tile-int16", engine="int16"),
+        Kernel("tile-bf16", engine="bf16"),
+        Kernel("tile-amx", engine="amx"),
+        Kernel("tile-amx-split", engine="amx-split"),
+        Kernel("blas", always_f32=True),
+        Kernel("ggml"),
+        Kernel("ggml-repack", buffer_type="CPU_REPACK"),
+        Kernel("ggml-amx", buffer_type="AMX"),
+        Kernel("ggml-f32", always_f32=True),
+        Kernel(ON_CPU, always_f32=True),
+        Kernel("cublas-f32", always_f32=True, cublas="f32"),
+        Kernel("cublas-tf32", cublas="tf32"),
+        Kernel("cublas-bf16", cublas="bf16"),
+        Kernel("wgmma-bf16", cublas="bf16", fused=True),
+    )
+}
+
+
+@dataclass(frozen=True)
+class KernelOptions:
+    precision: str = "default"
+    pinned: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision is {self.precision!r}; it must be {' or '.join(map(repr, PRECISIONS))}")
+        if self.pinned is not None and self.pinned not in KERNELS:
+            raise InputError(f"there is no kernel {self.pinned!r}; the kernels are {', '.join(KERNELS)}")

@@ -1,0 +1,82 @@
+"""Puts one device's part of a weight into memory, in the layout that its kernel wants."""
+
+import math
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from meta_backend.backends.backend import Backend, Context
+from meta_backend.backends.cpu.cpu_backend import zeroed_pages
+from meta_backend.backends.cpu.kernels import library
+from meta_backend.backends.matmul_kernels import ON_CPU, Kernel
+from meta_backend.compat.ggml import Pointer, gg
+from meta_backend.errors import DeviceError
+from meta_backend.io.tensors.converted_tensor import read_floats
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
+from meta_backend.ir.dtypes import F32
+from meta_backend.ir.graph import Role
+
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Stored:
+    address: Pointer
+    """Of the panels if the kernel has an engine, and otherwise of a ggml tensor."""
+    kernel: Kernel | None
+    backend: Backend
+    owner: object
+    """The memory lives as long as this does."""
+
+
+def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
+    """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
+    if role is Role.FILTER:
+        arranged = backend.arrange_filters(read_floats(source))
+        source = ArrayTensor.from_bytes(arranged, arranged.shape, F32)
+    kernel = next((kernel for kernel in ranking if backend.can_multiply(kernel, source.type)), None)
+    if role is Role.MATMUL and kernel is None:
+        raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")
+    if kernel.name == ON_CPU if kernel else role is Role.TABLE and not backend.can_look_up(source.type):
+        backend = backend.host
+    if kernel and kernel.engine:
+        panels = _repack(source)
+        return Stored(panels.ctypes.data, kernel, backend, panels)
+
+    shape, dtype = source.type.shape, source.type.dtype
+    context = Context(1)
+    tensor = context.tensor(shape, F32 if role is Role.DENSE else dtype)
+    repacking = backend.extra_buffer_types[kernel.buffer_type] if kernel and kernel.buffer_type else None
+    buffer, memory = backend.allocate(context.handle, tensor, repacking)
+    if not buffer:
+        raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
+    weakref.finalize(context, gg.backend_buffer_free, buffer).atexit = False
+
+    # A repacking buffer takes the tensor only in one piece.
+    offset = 0
+    for chunk in source.chunks(dtype.nbytes(shape) if repacking else _rounded_chunk(4 * dtype.block_bytes)):
+        if role is Role.DENSE:
+            chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
+        gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
+        offset += chunk.nbytes
+    return Stored(tensor, kernel, backend, (context, memory))
+
+
+def _rounded_chunk(unit: int) -> int:
+    return max(1, _CHUNK_BYTES // unit) * unit
+
+
+def _repack(source: Loadable) -> np.ndarray:
+    (rows, depth), dtype, lib = source.type.shape, source.type.dtype, library()
+    row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
+    panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)
+    panels = zeroed_pages(math.ceil(rows / panel_rows) * panel_bytes)
+    address = panels.ctypes.data
+    for chunk in source.chunks(_rounded_chunk(panel_rows * row_bytes)):
+        count = chunk.size // row_bytes
+        lib.mb_repack(dtype.ggml_type, chunk.ctypes.data, count, depth, row_bytes, address)
+        address += count // panel_rows * panel_bytes
+    return panels

@@ -1,1 +1,0 @@
-"""One device: its weights, its kernels and the programs it runs."""

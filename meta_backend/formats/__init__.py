@@ -1,1 +1,0 @@
-"""Model, tokenizer and prompt files."""

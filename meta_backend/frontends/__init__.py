@@ -1,0 +1,1 @@
+"""Translates other libraries' graphs into ours."""

@@ -1,0 +1,1 @@
+"""Translates a graph that was built with ggml-python."""

@@ -1,1 +1,0 @@
-"""Typed tensors and ops, traced from plain Python. Nothing here knows of devices."""

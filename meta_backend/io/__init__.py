@@ -1,0 +1,1 @@
+"""Files: checkpoints, tensors, tokenizers, the hub, prompts, audio and outputs."""

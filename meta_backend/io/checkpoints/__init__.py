@@ -1,0 +1,1 @@
+"""Reads the headers and settings of model files."""

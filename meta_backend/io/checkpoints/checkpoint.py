@@ -1,0 +1,159 @@
+"""What any kind of model file looks like once its headers have been read."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from meta_backend.errors import ModelFileError
+from meta_backend.io.checkpoints.settings import matches, named
+from meta_backend.io.hub.folder import Folder
+from meta_backend.io.tensors.converted_tensor import FP8_TYPES, ConvertedTensor, Weight, read_floats
+from meta_backend.io.tensors.lazy_tensor import ArrayTensor, FileTensor, LazyTensor
+from meta_backend.ir.dtypes import BF16, F32, U8, WEIGHT_TYPES, Shape, TensorType
+
+TYPES = WEIGHT_TYPES | FP8_TYPES | {U8.name: U8}
+_WEIGHT_SCALES = ("scale_weight", "weight_scale")
+# These say how to round activations to FP8, which is never done here.
+_IGNORED = ("scale_input", "input_scale", "comfy_quant")
+# No model has these as weights: FP8's notes, and buffers that PyTorch makes anew from the settings.
+_NOTES = (*_IGNORED, "scaled_fp8", "inv_freq", "position_ids")
+
+
+@dataclass
+class Checkpoint:
+    source: str
+    settings: dict[str, Any] = field(default_factory=dict)
+    """The contents of config.json, or the GGUF's metadata."""
+    folder: Folder | None = None
+    """Where its tokenizer may be."""
+    tensors: dict[str, LazyTensor] = field(default_factory=dict)
+    unsupported: dict[str, str] = field(default_factory=dict)
+    """The types of tensors that cannot be read, which matter only if a model needs one."""
+    prefix: str = ""
+    """Comes before every name that is asked for."""
+    is_loose_file: bool = False
+    """The config.json beside it may be that of another model."""
+    used: set[str] = field(default_factory=set)
+    """The whole names of the tensors that a model has asked for."""
+
+    def add(self, name: str, type_name: str, shape: Shape, path: Path, stamp: tuple[int, int], offset: int) -> None:
+        if name in self:
+            raise ModelFileError(f"{self.source} is damaged: it has two tensors called {name!r}")
+        if type_name in TYPES:
+            self.tensors[name] = FileTensor(path, stamp, offset, TensorType(shape, TYPES[type_name]))
+        else:
+            self.unsupported[name] = type_name
+
+    @property
+    def declared(self) -> str | None:
+        """The architecture that the settings name."""
+        found = self.settings.get("general.architecture", self.settings.get("model_type"))
+        return None if found is None else str(found)
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether the settings are a GGUF's metadata."""
+        return "general.architecture" in self.settings
+
+    def within(self, prefix: str) -> "Checkpoint":
+        return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors), used=set())
+
+    def names(self) -> list[str]:
+        return [n.removeprefix(self.prefix) for n in (*self.tensors, *self.unsupported) if n.startswith(self.prefix)]
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.tensors or self.prefix + name in self.unsupported
+
+    def shape(self, name: str, dims: int) -> Shape:
+        return self._stored(name, (None,) * dims).type.shape
+
+    def floats(self, name: str, shape: Shape) -> np.ndarray:
+        return read_floats(self.require(name, shape))
+
+    def require(self, name: str, shape: tuple[int | None, ...], is_matrix: bool = False) -> Weight:
+        """The weight `name`, which must have `shape`. None stands for any size. FP8 is widened, with its scale."""
+        tensor, (layer, _, kind) = self._stored(name, shape), name.rpartition(".")
+        scales = self._scales.get(layer, []) if kind == "weight" else []
+        self.used.update(self.prefix + each for each in (name, *scales))
+        is_fp8 = tensor.type.dtype.name in FP8_TYPES
+        for index, scale in enumerate(scales):
+            if index or not is_fp8 or not scale.endswith(_WEIGHT_SCALES):
+                raise self._extra_scale(scale)
+        if not is_fp8:
+            return tensor
+        if not scales and is_matrix and (self._scales or "scaled_fp8" in self):
+            raise ModelFileError(
+                f"{self.source} has scaled FP8 weights, but lacks {self.prefix + layer + '.scale_weight'!r} "
+                "(or .weight_scale); it is incomplete"
+            )
+        factor = self.tensors.get(self.prefix + scales[0]) if scales else None
+        if scales and not (factor and math.prod(factor.type.shape) == 1 and factor.type.dtype.name in WEIGHT_TYPES):
+            raise self._extra_scale(scales[0])
+        # BF16 holds every FP8 number. A vector is decoded to F32 in any case.
+        return ConvertedTensor(tensor, BF16 if len(shape) > 1 else F32, factor)
+
+    def refuse_unused(self, harmless: Collection[str] = ()) -> None:
+        """Call this once a model has asked for all its weights. One that is left over might change the result.
+
+        `harmless` has patterns, such as "lm_head.*", for the whole names of tensors that are known not to.
+        """
+        left = [name for name in (*self.tensors, *self.unsupported) if name not in self.used]
+        left = [name for name in left if name.rpartition(".")[2] not in _NOTES and not matches(name, harmless)]
+        if not left:
+            return
+        if left[0].endswith(_WEIGHT_SCALES):
+            raise self._extra_scale(left[0].removeprefix(self.prefix))
+        raise ModelFileError(
+            f"{self.source} has the unexpected tensor {named(left)}; its architecture is not supported, or it holds "
+            "an adapter that must be merged first. If a tensor plays no part in the result, save the file without it"
+        )
+
+    def cut_rows(self, name: str, shape: Shape, into: list[str]) -> None:
+        """Replace a fused tensor by its equal parts."""
+        whole, rows = self._stored(name, shape), shape[0] // len(into)
+        for index, part in enumerate(into):
+            self.tensors[self.prefix + part] = whole.rows(index * rows, (index + 1) * rows)
+        del self.tensors[self.prefix + name]
+
+    def transpose(self, name: str, into: str) -> None:
+        """For a small matrix that is stored as [in, out]."""
+        self.tensors[self.prefix + into] = ArrayTensor.copy_of(into, self.floats(name, self.shape(name, 2)).T)
+
+    @functools.cached_property
+    def _scales(self) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {}
+        for name in self.names():
+            layer, _, kind = name.rpartition(".")
+            if layer and "scale" in kind and kind not in (*_IGNORED, "scaled_fp8", "logit_scale"):
+                found.setdefault(layer, []).append(name)
+        return found
+
+    def _extra_scale(self, name: str) -> ModelFileError:
+        return ModelFileError(
+            f"{self.source} has the scale {self.prefix + name!r}, which cannot be applied. Only an FP8 weight may "
+            f"have one: a single float called {' or '.join(_WEIGHT_SCALES)}. Use another file of this model"
+        )
+
+    def _stored(self, name: str, shape: tuple[int | None, ...]) -> LazyTensor:
+        name = self.prefix + name
+        if name not in self.tensors and name not in self.unsupported:
+            raise ModelFileError(f"{self.source} lacks the tensor {name!r}; it is incomplete or mislabelled")
+        if name in self.unsupported or self.tensors[name].type.dtype == U8:
+            raise ModelFileError(
+                f"{self.source}: tensor {name!r} has the unsupported type {self.unsupported.get(name, U8)}; "
+                f"use a file in {', '.join([*FP8_TYPES, *WEIGHT_TYPES])}"
+            )
+        found = self.tensors[name].type.shape
+        fits = all(have and size in (None, have) for size, have in zip(shape, found, strict=False))
+        if len(found) != len(shape) or not fits:
+            raise ModelFileError(
+                f"{self.source}: tensor {name!r} has shape {found}, but the rest of the model calls for "
+                f"{str(shape).replace('None', 'any')}; it is damaged or mislabelled"
+            )
+        return self.tensors[name]

@@ -1,0 +1,165 @@
+"""GGUF files, through the gguf package's reader."""
+
+import math
+import re
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderField
+
+from meta_backend.errors import ModelFileError
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.hub.folder import Folder
+from meta_backend.io.tensors.lazy_tensor import file_stamp
+
+# A few times what the largest real files have, and little enough to refuse a bad one within a second.
+_MOST_HEADER_BYTES, _MOST_STRINGS, _MOST_KEYS, _MOST_TENSORS, _MOST_DIMS = 32 << 20, 1 << 20, 4096, 8192, 8
+_PART_NAME = re.compile(r"(.*)-\d{5}-of-\d{5}(\.gguf)")
+
+
+def _check_count(count: int, most: int, things: str) -> None:
+    if count > most:
+        raise ValueError(f"it claims {count:,} {things}")
+
+
+class _Reader(GGUFReader):
+    """Adds bounds checks, and reads arrays whole: element by element, a T5 vocabulary takes seconds."""
+
+    def __init__(self, path: Path) -> None:
+        self.arrays: dict[int, Any] = {}
+        self.tensor_fields: list[ReaderField] = []
+        self._strings_read = 0
+        super().__init__(path)
+
+    def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+        self._check_end(offset + np.dtype(dtype).itemsize * int(count))
+        if self.byte_order == "S":
+            raise ValueError("it is big-endian")
+        return np.frombuffer(self.data, dtype, int(count), offset)
+
+    def _check_end(self, end: int) -> None:
+        if end > len(self.data):
+            raise EOFError
+        _check_count(end, _MOST_HEADER_BYTES, "bytes")
+
+    def _build_fields(self, offs: int, count: int) -> Any:
+        _check_count(count, _MOST_KEYS, "keys")
+        return super()._build_fields(offs, count)
+
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        if raw_type != GGUFValueType.ARRAY:
+            return super()._get_field_parts(orig_offs, raw_type)
+        kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
+        count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == GGUFValueType.STRING:
+            items, stop = self._strings(start, count)
+        else:
+            items = self._get(start, self.gguf_scalar_to_np[kind], count).copy()
+            stop = start + items.nbytes
+        raw = self._get(orig_offs, np.uint8, stop - orig_offs)
+        self.arrays[id(raw)] = items
+        return raw.nbytes, [raw], [0], [GGUFValueType.ARRAY]
+
+    def _strings(self, offset: int, count: int) -> tuple[Any, int]:
+        self._get(offset, np.uint64, count)
+        self._strings_read += count
+        _check_count(self._strings_read, _MOST_STRINGS, "strings")
+        view, strings = self.data.data[:_MOST_HEADER_BYTES], []
+        for _ in range(count):
+            start = offset + 8
+            offset = start + struct.unpack_from("<Q", view, offset)[0]
+            if offset > len(view):
+                raise EOFError
+            strings.append(str(view[start:offset], "utf-8", "replace"))
+        return strings, offset
+
+    def _build_tensor_info(self, offs: int, count: int) -> Any:
+        _check_count(count, _MOST_TENSORS, "tensors")
+        return super()._build_tensor_info(offs, count)
+
+    def _build_tensors(self, start_offs: int, fields: list[ReaderField]) -> None:
+        for field in fields:
+            _check_count(len(field.parts[3]), _MOST_DIMS, "dimensions for one tensor")
+        self.tensor_fields = fields
+
+    def metadata(self) -> dict[str, Any]:
+        return {
+            key: self.arrays[id(field.parts[-1])] if field.types == [GGUFValueType.ARRAY] else field.contents()
+            for key, field in self.fields.items()
+        }
+
+
+def read_gguf(folder: Folder, name: str) -> Checkpoint:
+    """`name` may be any part of a split file."""
+    checkpoint = _read_part(folder.path / name)
+    count = checkpoint.settings.get("split.count", 1)
+    if not isinstance(count, int) or count <= 1:
+        return checkpoint
+    if not (match := _PART_NAME.fullmatch(name)):
+        raise ModelFileError(
+            f"{checkpoint.source} is one of {count} parts, which are found by their names; name them "
+            f"NAME-00001-of-{count:05}.gguf and so on"
+        )
+    whole = Checkpoint(checkpoint.source)
+    for index in range(count):
+        part_name = f"{match[1]}-{index + 1:05}-of-{count:05}{match[2]}"
+        if not (path := folder.get(part_name)):
+            raise ModelFileError(f"part {part_name} is missing from {folder}; download it too")
+        part = _read_part(path)
+        place = [str(part.settings.get(f"split.{key}")) for key in ("no", "count", "tensors.count")]
+        expected = [str(index), str(count), str(checkpoint.settings.get("split.tensors.count"))]
+        if place != expected or any(tensor in whole for tensor in part.names()):
+            raise ModelFileError(f"{path} is not part {index + 1} of {whole.source}; download all parts again")
+        whole.settings = part.settings | whole.settings
+        whole.tensors |= part.tensors
+        whole.unsupported |= part.unsupported
+    return whole
+
+
+def _read_part(path: Path) -> Checkpoint:
+    stamp = file_stamp(path)
+    try:
+        reader = _Reader(path)
+        metadata = reader.metadata()
+    except (EOFError, struct.error):
+        raise ModelFileError(
+            f"{path} is truncated or damaged: its header runs past its end; download it again"
+        ) from None
+    except (ValueError, KeyError, OverflowError) as error:
+        raise ModelFileError(f"{path} has a damaged or unsupported GGUF header: {error}") from None
+
+    checkpoint = Checkpoint(str(path), metadata)
+    spans = []
+    for field in reader.tensor_fields:
+        *_, ne, (raw_type,), (offset,) = (part.tolist() for part in field.parts)
+        shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
+        # ComfyUI's converter reshapes a tensor whose rows do not fit a block.
+        original = metadata.get(f"comfy.gguf.orig_shape.{field.name}")
+        if isinstance(original, np.ndarray) and original.dtype == np.int32 and original.shape == (2,):
+            shape = tuple(original.tolist()) if math.prod(original.tolist()) == math.prod(shape) else shape
+        known = raw_type in GGML_QUANT_SIZES
+        checkpoint.add(
+            field.name, GGMLQuantizationType(raw_type).name if known else str(raw_type), shape, path, stamp, start
+        )
+        if tensor := checkpoint.tensors.get(field.name):
+            if (shape[-1] if shape else 1) % tensor.type.dtype.block:
+                raise ModelFileError(
+                    f"{path} is damaged: {field.name!r} is not made of whole {tensor.type.dtype} blocks"
+                )
+            spans.append((start, start + tensor.type.dtype.nbytes(shape), field.name))
+    _check_spans(path, sorted(spans), stamp[0])
+    return checkpoint
+
+
+def _check_spans(path: Path, spans: list[tuple[int, int, str]], size: int) -> None:
+    reached = 0
+    for start, stop, name in spans:
+        if stop > size:
+            raise ModelFileError(
+                f"{path} is truncated: it has {size:,} bytes, but {name!r} ends at {stop:,}; download it again"
+            )
+        if start < reached:
+            raise ModelFileError(f"{path} is damaged: {name!r} overlaps the tensor before it; download it again")
+        reached = stop

@@ -1,0 +1,1 @@
+"""Folders of model files, on this machine or on the Hugging Face hub."""

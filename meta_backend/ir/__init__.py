@@ -1,0 +1,1 @@
+"""The graph: its types, its ops, tracing, and an interpreter in NumPy."""

@@ -1,1 +1,0 @@
-"""ggml, BLAS and the package's own C kernels, with every binding workaround."""

@@ -1,0 +1,1 @@
+"""Runs programs on a mesh's devices: workers, executors, dispatch, weights and recovery."""

@@ -1,0 +1,80 @@
+"""One request, on its way to the devices and back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from meta_backend.backends.executable import Reply
+from meta_backend.runtime.device_runtime import Request
+from meta_backend.runtime.messages import shares, unwrap, wrap
+from meta_backend.runtime.ray.group import ActorGroup
+from meta_backend.runtime.weight_store import Residence
+from meta_backend.sharding.program import Plan
+
+CACHED_PROGRAMS = 64
+
+
+class Outcome(NamedTuple):
+    replies: dict[int, Reply]
+    results: list[np.ndarray]
+
+
+@dataclass
+class Usage:
+    rank: int
+    name: str
+    memory_bytes: int = 0
+    """Weights and activations."""
+    compute_seconds: float = 0.0
+    waiting_seconds: float = 0.0
+
+
+def can_overlap(group: ActorGroup, plan: Plan) -> bool:
+    """Whether to start the next request before this one is back. Its tensors must then avoid the shared boxes."""
+    return plan.is_pipeline or group.spans_hosts or group.segment is None
+
+
+class Flight:
+    """Made on the dispatcher's thread, so that every device sees requests in the same order."""
+
+    def __init__(
+        self,
+        group: ActorGroup,
+        residence: Residence,
+        number: int,
+        plan: Plan,
+        inputs: Mapping[str, np.ndarray],
+        profile: bool,
+    ) -> None:
+        self.group, self._plan = group, plan
+        self._segment = segment = None if can_overlap(group, plan) else group.segment
+        resident, epoch = residence.programs, group.next_epoch()
+        if is_new := number not in resident:
+            group.connect(lane for lanes in plan.lanes for lane in lanes)
+        resident[number] = None
+        resident.move_to_end(number)
+        forget = [resident.popitem(last=False)[0] for _ in range(len(resident) - CACHED_PROGRAMS)]
+        self._calls: dict[int, object] = {}
+        for rank, (program, share) in enumerate(zip(plan.programs, shares(plan, inputs, segment), strict=True)):
+            # An idle device is left alone, unless it may hold a program to forget.
+            if program.steps or program.outputs or forget or is_new:
+                size, sent = program.output_bytes if segment else 0, program if is_new else None
+                request = Request(residence.number, number, share, sent, forget, epoch, profile, size)
+                self._calls[rank] = group.actors[rank].run.remote(wrap(request, share.values()))
+
+    @property
+    def must_land_at_once(self) -> bool:
+        """The next request overwrites the outboxes."""
+        return self._segment is not None
+
+    def land(self, deadline: float) -> Outcome:
+        answers = self.group.wait(self._calls, collective=True, deadline=deadline)
+        replies, returned = dict(zip(self._calls, map(unwrap, answers), strict=True)), []
+        for rank, program in enumerate(self._plan.programs):
+            if self._segment and program.outputs:
+                returned.append(program.view_outputs(self._segment.outbox(rank, program.output_bytes)))
+            else:
+                returned.append(replies[rank].results if rank in replies else {})
+        return Outcome(replies, self._plan.assemble(returned))

@@ -1,0 +1,81 @@
+"""Everything that one device holds and does. It knows nothing of Ray."""
+
+import gc
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from meta_backend.backends.backend import Backend
+from meta_backend.backends.executable import Executable, Reply
+from meta_backend.backends.matmul_kernels import KERNELS
+from meta_backend.backends.weights import Stored, store
+from meta_backend.collectives.router import Router
+from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.runtime.host_memory import map_large_blocks, return_freed_memory
+from meta_backend.sharding.program import Program, WeightKey
+
+
+@dataclass
+class Request:
+    model: int
+    program_id: int
+    inputs: Mapping[str, np.ndarray]
+    program: Program | None = None
+    """Sent only the first time."""
+    forget: Collection[int] = ()
+    """Programs that have left the driver's cache."""
+    epoch: int = 0
+    profile: bool = False
+    outbox_bytes: int = 0
+    """If set, the results go to shared memory instead of into the reply."""
+
+
+@dataclass(frozen=True)
+class Borrowed:
+    """A weight that another model has loaded."""
+
+    model: int
+    key: WeightKey
+
+
+@dataclass
+class _Model:
+    weights: dict[WeightKey, Stored] = field(default_factory=dict)
+    executables: dict[int, Executable] = field(default_factory=dict)
+
+
+class Runtime:
+    def __init__(self, backend: Backend, peers: Router) -> None:
+        map_large_blocks()
+        self._backend, self._peers = backend, peers
+        self._models: dict[int, _Model] = defaultdict(_Model)
+
+    def load(
+        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
+    ) -> None:
+        for key, part in parts.items():
+            ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
+            self._models[model].weights[key] = (
+                self._models[part.model].weights[part.key]
+                if isinstance(part, Borrowed)
+                else store(self._backend, part, key[1], ranking)
+            )
+        return_freed_memory()
+
+    def unload(self, model: int) -> None:
+        self._models.pop(model, None)
+        if self._backend.host is not self._backend:
+            gc.collect()  # a GPU program's launches refer back to it, and so to its weights
+        self._backend.release_arena()
+        return_freed_memory()
+
+    def run(self, request: Request, outbox: np.ndarray | None = None) -> Reply:
+        model, number = self._models[request.model], request.program_id
+        for old in request.forget:
+            model.executables.pop(old, None)
+        if request.program:
+            model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
+        self._peers.begin(request.epoch, model.executables[number].lanes)
+        return model.executables[number].run(request.inputs, request.profile, outbox)

@@ -1,0 +1,246 @@
+"""One set of weights on a mesh, with a bounded cache of programs over them. It outlives the actors that hold it."""
+
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import numpy as np
+
+from meta_backend.backends.executable import Timing
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.errors import DeviceError, InputError, PolicyError
+from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.ir.graph import Graph
+from meta_backend.ir.index_check import IndexCheck
+from meta_backend.runtime.calls import CACHED_PROGRAMS, Flight, Outcome
+from meta_backend.runtime.dispatcher import Dispatcher
+from meta_backend.runtime.forks import UnpicklableError
+from meta_backend.runtime.layout_choice import settle
+from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.ray.group import ActorGroup, GroupLost
+from meta_backend.runtime.weight_store import Loan, Progress, Residence
+from meta_backend.sharding.explain.explanation import Explanation
+from meta_backend.sharding.layout import Policy, Sharding
+from meta_backend.sharding.program import Plan
+
+T = TypeVar("T")
+Arrays = Mapping[str, np.ndarray]
+_numbers = itertools.count()
+
+
+@dataclass(frozen=True)
+class Compiled:
+    number: int
+    key: Hashable
+    graph: Graph
+    returned: Any
+    """What the traced function returned, for its structure."""
+    repeatable: bool
+    sharding: Sharding
+    plan: Plan
+    check_ids: IndexCheck
+
+
+class _Call(NamedTuple):
+    start: Callable[[], Flight | Outcome]
+    deadline: float
+    state: Flight | Outcome | GroupLost
+    """What came of starting it the first time."""
+
+
+class _DevicesChanged(Exception):
+    """The plan is for other devices than the mesh now has."""
+
+
+class ShardedModel:
+    def __init__(
+        self,
+        mesh: object,
+        dispatcher: Dispatcher,
+        allowance: Allowance,
+        weights: Mapping[str, Loadable],
+        input_names: Collection[str],
+        policy: Policy,
+        options: KernelOptions,
+        loans: Mapping[str, Loan],
+    ) -> None:
+        self.types = {name: weight.type for name, weight in weights.items()}
+        self._policy, self._input_names = policy, input_names
+        self._pinned = {name: loan.answer for name, loan in loans.items()}
+        self.sharding = Sharding(policy, self.types, input_names, allowance.grid, self._pinned)
+        self.residence = residence = Residence(next(_numbers), allowance, weights, options, loans)
+        self.device_seconds = 0.0
+        """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
+        self.typical: Graph | None = None
+        """The work that the policy is settled for. Unless it is set, that is the first graph."""
+        self.mesh, self._dispatcher, self._allowance = mesh, dispatcher, allowance
+        self._compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
+        self._members: tuple[int, ...] | None = None
+        """The devices that `sharding` is settled for."""
+        self._planning = threading.RLock()
+        weakref.finalize(self, dispatcher.submit, residence.vacate).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise UnpicklableError
+
+    def summary(self) -> str:
+        """The weights, the policy and the devices in a few words, for a repr. It never waits."""
+        megabytes = sum(found.dtype.nbytes(found.shape) for found in self.types.values()) / 1e6
+        weights = f"{len(self.types)} weight{'' if len(self.types) == 1 else 's'} of {megabytes:,.1f} MB"
+        policy = f"policy {self.sharding.preset!r}" if self.sharding.preset else "its own policy"
+        return f"{weights}, {policy}, on {','.join(self._allowance.names)}"
+
+    def explanation(self) -> Explanation:
+        """Of the plan that was last used."""
+        self._dispatcher.refuse_forked_child()
+        with self._planning:
+            if not self._compiled:
+                raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
+            plan, names = next(reversed(self._compiled.values())).plan, self._allowance.only(self._members or ()).names
+            return Explanation(plan, names, self.sharding.preset, self.sharding.reason)
+
+    def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
+        self._dispatcher.refuse_forked_child()  # where the lock may be held for good
+        with self._planning:
+            if key not in self._compiled:
+                graph, returned = trace()
+                if self._members is None:
+                    self._persist(functools.partial(self._settle, self.typical or graph, self._dispatcher.deadline()))
+                plan = self.sharding.plan(graph, repeatable)
+                self.typical = self.typical or graph
+                self._compiled[key] = Compiled(
+                    next(_numbers), key, graph, returned, repeatable, self.sharding, plan, IndexCheck(graph)
+                )
+                if len(self._compiled) > CACHED_PROGRAMS:
+                    self._compiled.popitem(last=False)
+            self._compiled.move_to_end(key)
+            return self._compiled[key]
+
+    def load(self, compiled: Compiled, progress: Progress | None = None) -> None:
+        deadline = self._dispatcher.deadline()
+        self._persist(lambda: self._with_plan(compiled, deadline, lambda *_: None, progress))
+
+    def run(self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
+        """Given `timings`, one list for each device, the call runs op by op and extends them."""
+        return self._finish(self._begin(compiled, inputs, timings is not None), timings)
+
+    def run_each(self, calls: Iterable[tuple[Compiled, Arrays]]) -> Iterator[list[np.ndarray]]:
+        """In order. Where that keeps more devices or links busy, several are under way at once."""
+        started: deque[_Call] = deque()
+        for compiled, inputs in calls:
+            started.append(self._begin(compiled, inputs))
+            while started and (len(started) > len(self._allowance.names) or not isinstance(started[-1].state, Flight)):
+                yield self._finish(started.popleft())
+        yield from map(self._finish, started)
+
+    def sleep(self, for_good: bool = False) -> None:
+        """Free the weights until the next call."""
+        # Unlike call, this does not mind a closed mesh, which holds nothing.
+        vacated = threading.Event()
+        future = self._dispatcher.submit(lambda: self.residence.vacate(for_good))
+        future.add_done_callback(lambda _: vacated.set())
+        vacated.wait()
+
+    def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False) -> _Call:
+        compiled.check_ids(inputs)
+        deadline = self._dispatcher.deadline()
+
+        def job(group: ActorGroup, current: Compiled) -> Flight | Outcome:
+            flight = Flight(group, self.residence, current.number, current.plan, inputs, profile)
+            return flight.land(deadline) if flight.must_land_at_once else flight
+
+        start = functools.partial(self._with_plan, compiled, deadline, job)
+        try:
+            return _Call(start, deadline, start())
+        except GroupLost as lost:
+            return _Call(start, deadline, lost)
+
+    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
+        states = [call.state]
+
+        def attempt() -> Outcome:
+            state = states.pop() if states else call.start()
+            if isinstance(state, GroupLost):
+                raise state
+            return state.land(call.deadline) if isinstance(state, Flight) else state
+
+        replies, results = self._persist(attempt)
+        for rank, collected in enumerate(timings or ()):
+            collected += replies[rank].timings if rank in replies else ()
+        self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
+        self._dispatcher.account(replies)
+        return results
+
+    def _persist(self, attempt: Callable[[], T]) -> T:
+        """Try again on new actors when a device is lost."""
+        for _ in range(self._dispatcher.settings.retries):
+            try:
+                return attempt()
+            except GroupLost as lost:
+                warnings.warn(f"{lost.cause}; starting the devices again", stacklevel=1)
+        return attempt()
+
+    def _with_plan(
+        self,
+        compiled: Compiled,
+        deadline: float,
+        job: Callable[[ActorGroup, Compiled], T],
+        progress: Progress | None = None,
+    ) -> T:
+        """Run `job` on the dispatcher's thread, with the weights loaded and a plan for the devices that there are."""
+
+        def loaded() -> T:
+            group = self._dispatcher.group()
+            if group.members != self._members or compiled.sharding is not self.sharding:
+                raise _DevicesChanged
+            self.residence.load(group, compiled.plan, progress)
+            return job(group, compiled)
+
+        while True:
+            try:
+                return self._dispatcher.call(loaded, deadline)
+            except _DevicesChanged:
+                with self._planning:
+                    if compiled.sharding is self.sharding:
+                        self._settle(self.typical or compiled.graph, deadline)
+                    traced = compiled.graph, compiled.returned
+                    compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
+
+    def _settle(self, graph: Graph, deadline: float) -> None:
+        before, wanted = self._members, len(self._allowance.names)
+        self.sharding, self._members = self._dispatcher.call(lambda: self._settled(graph), deadline)
+        self._compiled.clear()
+        if (have := len(self._members)) < wanted or (before and len(before) < wanted):
+            state = "all the devices are back" if have == wanted else f"only {have} of the {wanted} devices are left"
+            policy = self.sharding.preset or "by its policy"
+            warnings.warn(f"{state}, so the model is planned again: {policy}", stacklevel=1)
+
+    def _settled(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
+        group = self._dispatcher.group()
+        allowance, limits = self._allowance.only(group.members), self.residence.limits(group)
+
+        def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
+            return Sharding(policy, self.types, self._input_names, grid, self._pinned if is_whole else {})
+
+        def settled(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
+            options = self.residence.options
+            return settle(sharding, remake, graph, self.types, group, allowance, limits, options), group.members
+
+        if is_whole := allowance is self._allowance:
+            return settled(remake(self._policy, allowance.grid) if self._members else self.sharding)
+        try:
+            with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
+                return settled(remake(self._policy, allowance.grid))
+            return settled(remake("auto", allowance.grid))
+        except DeviceError as error:
+            if isinstance(error, GroupLost):
+                raise
+            left = f"only {len(group.names)} of the {len(self._allowance.names)} devices are left"
+            raise DeviceError(f"{left}, and {error}") from None

@@ -1,0 +1,1 @@
+"""The executor whose workers are Ray actors, on one host or several."""

@@ -1,0 +1,290 @@
+"""One generation of a mesh's actors. After any failure it is killed whole, never repaired."""
+
+import contextlib
+import itertools
+import math
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import psutil
+import ray
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from meta_backend.collectives.gloo import PeerLost
+from meta_backend.collectives.segment import Segment
+from meta_backend.errors import DeviceError, MetaBackendError
+from meta_backend.runtime.cores import allowed_cores
+from meta_backend.runtime.ray import health_monitor, node_agent
+from meta_backend.runtime.ray.actor import HEALTH, DeviceActor, Joint
+from meta_backend.runtime.ray.hosts import drivers_host, live_hosts
+from meta_backend.runtime.ray.rendezvous import RayStore
+from meta_backend.runtime.ray.scheduler import Site
+from meta_backend.sharding.program import Lane
+
+_START_SECONDS = 120.0
+_EXIT_SECONDS = 5.0
+_SLOWER_START = 5
+TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
+
+_ACTOR_OPTIONS: dict[str, Any] = {
+    "num_cpus": 0,
+    "concurrency_groups": {HEALTH: 1},
+    "enable_task_events": False,
+    "allow_out_of_order_execution": False,
+}
+_Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
+
+Calls = Mapping[int, Any]
+"""By rank."""
+
+
+class GroupLost(DeviceError):
+    """A device or its host failed, so the same work may well succeed on new ones."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}; the next call starts the devices again")
+        self.cause = cause
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupLost, (self.cause,)
+
+
+class ActorGroup:
+    def __init__(self, site: Site, threads: int | None, timeout: float, abandoned: Callable[[], bool]) -> None:
+        self._site, self._timeout, self._abandoned = site, timeout, abandoned
+        self._ended: str | None = None
+        self._ending = threading.Lock()
+        self.actors: list[Any] = []
+        self.processes: list[node_agent.Process] = []
+        self.nodes: list[str] = []
+        """Each rank's host, by Ray's id. `here` is the driver's."""
+        self.here = drivers_host()
+        self.held: dict[int, list[int]] = {}
+        """For each model that is loaded, the bytes of its weights on each device."""
+        self.known: dict[object, Any] = {}
+        """What has been measured or found out about these actors."""
+        self.segment: Segment | None = None
+        """Of the driver's host, if it has actors and this process may share their memory."""
+        self.transports: dict[Lane, str] = {}
+        self._addresses: list[str] = []
+        self._epochs, self._store = itertools.count(1), secrets.token_hex(8)
+        self._lease = site.acquire()
+        self.members = self._lease.members
+        self.names = [site.wishes[member].name for member in self.members]
+        try:
+            self._start(threads)
+        except BaseException:
+            self.kill()
+            raise
+
+    def _start(self, threads: int | None) -> None:
+        claims, placement = self._lease.claims, self._lease.placement
+        self.actors = [
+            _Actor.options(
+                num_gpus=claim.gpus, scheduling_strategy=PlacementGroupSchedulingStrategy(placement, claim.bundle)
+            ).remote()
+            for claim in claims
+        ]
+        node_of, hosts = ray.util.placement_group_table(placement)["bundles_to_node_id"], live_hosts()
+        self.nodes = [node_of[claim.bundle] for claim in claims]
+        if gone := [node for node in self.nodes if node not in hosts]:
+            raise self._fail(f"the host of device {self.nodes.index(gone[0])} is gone")
+        if not self._lease.is_ours and not self._site.watchers.all_answer(
+            {hosts[n].id: hosts[n] for n in self.nodes}.values(), self._abandoned
+        ):
+            raise self._fail("a host of the placement group does not answer")
+        self.hosts = [list(dict.fromkeys(self.nodes)).index(node) for node in self.nodes]
+        self._addresses = [hosts[node].address for node in self.nodes]
+        self._locate()
+
+        firsts = {self.nodes.index(node): node for node in self.nodes}
+        calls = {
+            rank: self.actors[rank].prepare_host.remote(
+                {r: name for r, name in enumerate(self.names) if self.nodes[r] == node},
+                threads,
+                allowed_cores() if node == self.here and not self._site.is_shared else None,
+                hosts[node].resources.get("CPU") if self._site.is_shared else None,
+            )
+            for rank, node in firsts.items()
+        }
+        seats = sorted(itertools.chain(*self.wait(calls)))
+        self.threads: list[int] = [seat.threads for seat in seats]
+        calls = {
+            rank: actor.start.remote(seats[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card)
+            for rank, actor in enumerate(self.actors)
+        }
+        self.hardware: list[str] = self.wait(calls, starting=True)
+        if self.here in self.nodes and node_agent.find(self.processes[rank := self.nodes.index(self.here)]):
+            with contextlib.suppress(OSError):
+                self.segment = Segment(seats[rank].segment, len(seats))
+        self.wait({rank: self.actors[rank].finish_host.remote() for rank in firsts})
+        self.connect([(tuple(range(len(seats))), False)] * (len(seats) > 1))
+
+    def _locate(self) -> None:
+        """Nothing can watch a process whose id is not known yet, so a far slower start than the first is lost."""
+        began, before = time.monotonic(), self._site.start_seconds
+        calls = {rank: actor.locate.remote() for rank, actor in enumerate(self.actors)}
+        patience = before and max(health_monitor.SILENCE_SECONDS, _SLOWER_START * before)
+        self.processes = self.wait(calls, starting=True, patience=patience)
+        self._site.start_seconds = before or time.monotonic() - began
+
+    def connect(self, lanes: Iterable[Lane]) -> None:
+        """Give each lane that has none its communicators: NCCL if all its devices are CUDA's and it is installed."""
+        joints = []
+        for lane in sorted(set(lanes) - self.transports.keys()):
+            first, is_cuda = lane[0][0], all(self.names[rank].startswith("cuda:") for rank in lane[0])
+            nccl_id = self.ask(first, "new_nccl_group") if is_cuda else None
+            joints.append(Joint(lane, len(self.transports), nccl_id))
+            is_wide = len({self.nodes[rank] for rank in lane[0]}) > 1
+            self.transports[lane] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
+        if joints:
+            # Later than the vigil, which can name the host, if it is the host that went silent.
+            silence = 1.5 * health_monitor.SILENCE_SECONDS
+            self.on_all("connect", joints, self._store, silence, collective=True, starting=True)
+            if self.spans_hosts and self.here:
+                RayStore(self._store).clear()
+
+    @property
+    def alive(self) -> bool:
+        return self._ended is None and ray.is_initialized()
+
+    @property
+    def is_whole(self) -> bool:
+        """A call is what ends a group that has lost an actor, but Ray tells this process at once."""
+        return self.alive and all(actor._get_local_state() != ActorTableData.DEAD for actor in self.actors)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return any(self.hosts)
+
+    @property
+    def kinds(self) -> list[int]:
+        """For each rank, the first that is the same device on the same host, and can answer for it."""
+        places = list(zip(self.hosts, self.names, strict=True))
+        return list(map(places.index, places))
+
+    def next_epoch(self) -> int:
+        return next(self._epochs)
+
+    def label(self, rank: int) -> str:
+        pid = f", pid {self.processes[rank][0]}" if self.processes else ""
+        host = f" on {self._addresses[rank]}" if self._addresses and self.nodes[rank] != self.here else ""
+        return f"device {rank} ({self.names[rank]}{pid}{host})"
+
+    def ask(self, rank: int, method: str, *arguments: Any) -> Any:
+        return self.wait({rank: getattr(self.actors[rank], method).remote(*arguments)})[0]
+
+    def on_all(self, method: str, *arguments: Any, **how: Any) -> list[Any]:
+        calls = {rank: getattr(actor, method).remote(*arguments) for rank, actor in enumerate(self.actors)}
+        return self.wait(calls, **how)
+
+    def wait(
+        self,
+        calls: Calls,
+        collective: bool = False,
+        starting: bool = False,
+        deadline: float | None = None,
+        patience: float | None = None,
+    ) -> list[Any]:
+        """Their results, in order. Any thread may wait.
+
+        If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
+        Past the `deadline` the call has failed. After `patience` seconds, it is worth trying on new actors.
+        """
+        lost_at = time.monotonic() + (patience or math.inf)
+        limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
+        lateness = f"took over {limit:g} s to start" if starting else f"missed the call's deadline {TIMEOUT_NOTE}"
+        deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
+        while True:
+            try:
+                if self._is_all_here or self._arrived(references):
+                    return ray.get(references, timeout=health_monitor.POLL_SECONDS)
+            except GetTimeoutError:
+                pass
+            except RayError as error:
+                raise self._explain(calls, error, collective) from error
+
+            if self._abandoned():
+                raise self._fail("the call was interrupted, or the mesh was closed", is_final=True)
+            if self._ended:
+                raise GroupLost(self._ended)
+            if time.monotonic() > min(deadline, lost_at):
+                _, pending = ray.wait(references, num_returns=len(references), timeout=0)
+                late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
+                if lost_at < deadline:
+                    raise self._fail(f"{late} did not start within {patience:.0f} s")
+                raise self._fail(f"{late} {lateness}", is_final=True)
+            # A process that is still starting cannot answer a ping.
+            watch = watch or health_monitor.Vigil(self, self._site.watchers, pings=not starting)
+            if trouble := watch.trouble():
+                raise self._fail(trouble)
+
+    @property
+    def _is_all_here(self) -> bool:
+        return all(node == self.here for node in self.nodes)
+
+    @staticmethod
+    def _arrived(references: list[Any]) -> bool:
+        """All of them, or one that failed. Each `ray.get` that timed out would have a large result sent once more."""
+        done, pending = ray.wait(references, num_returns=len(references), timeout=health_monitor.POLL_SECONDS)
+        if done and pending:
+            ray.get(done, timeout=_EXIT_SECONDS)
+        return not pending
+
+    def _explain(self, calls: Calls, error: RayError, collective: bool) -> MetaBackendError:
+        """A device that lost its peer may say so before Ray knows that the peer died."""
+        references, lost = list(calls.values()), None
+        is_echo = isinstance(error, RayTaskError) and isinstance(error.cause, PeerLost)
+        done, _ = ray.wait(references, num_returns=len(references), timeout=0.5 * is_echo)
+        for rank, call in calls.items():
+            try:
+                ray.get(call, timeout=_EXIT_SECONDS) if call in done else None
+            except RayTaskError as failure:
+                cause = failure.cause
+                if isinstance(cause, PeerLost):
+                    lost = f"{self.label(rank)} found that {cause}"
+                elif collective or not isinstance(cause, MetaBackendError):
+                    return self._fail(f"{self.label(rank)} failed: {cause}", is_final=True)
+                else:
+                    return DeviceError(f"{self.label(rank)}: {cause}") if isinstance(cause, DeviceError) else cause
+            except RayError:
+                return self._fail(f"{self.label(rank)} died: it was killed, ran out of memory or crashed")
+        return self._fail(lost or f"Ray failed: {error}")
+
+    def _fail(self, what: str, is_final: bool = False) -> DeviceError:
+        """Other callers hear the first cause, not that it ended their actors."""
+        self.kill(what)
+        return DeviceError(str(GroupLost(what))) if is_final else GroupLost(self._ended or what)
+
+    def kill(self, why: str = "the devices were stopped") -> None:
+        with self._ending:
+            if self._ended:
+                return
+            self._ended = why
+            by_node: dict[str, list[node_agent.Process]] = {}
+            for node, process in zip(self.nodes, self.processes, strict=False):
+                by_node.setdefault(node, []).append(process)
+            local = list(filter(None, map(node_agent.find, by_node.get(self.here or "", ()))))
+            node_agent.kill(by_node.pop(self.here or "", []))
+            if ray.is_initialized():
+                with contextlib.suppress(RayError, ValueError):
+                    for node, processes in by_node.items():
+                        self._site.watchers.on(node).kill.remote(processes)
+                    for actor in self.actors:
+                        ray.kill(actor)
+            self._lease.release()
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while any(map(_holds_resources, local)) and time.monotonic() < deadline:
+                time.sleep(0.005)
+            self.segment = None
+
+
+def _holds_resources(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
+    return False

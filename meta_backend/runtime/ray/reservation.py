@@ -1,0 +1,94 @@
+"""What a mesh asks Ray to set aside, and on which hosts. Importing this does not import Ray."""
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from meta_backend.errors import DeviceError
+from meta_backend.runtime.devices import Wish, parse_wishes
+
+# A token share: on one machine, devices may outnumber cores, and meshes divide the real ones among themselves.
+CPU_SHARE = 0.001
+Bundle = dict[str, float]
+
+
+class Claim(NamedTuple):
+    bundle: int
+    gpus: float
+    card: str | None
+    """For CUDA_VISIBLE_DEVICES, or None to keep what Ray sets."""
+
+
+class Reservation(NamedTuple):
+    bundles: list[Bundle]
+    claims: list[Claim]
+
+
+def reserve(wishes: Sequence[Wish], ray_is_ours: bool, cpus: float = CPU_SHARE, gpu_share: float = 1) -> Reservation:
+    """On the user's Ray, each distinct `cuda:N` of a host is a GPU of Ray's choosing.
+
+    Our own has no other tenants, so there `cuda:N` is exactly the Nth visible card, and meshes may share it.
+    Other kinds of GPU are not reserved: Ray does not detect all of them.
+    """
+    visible, sharers = os.environ.get("CUDA_VISIBLE_DEVICES"), Counter(wishes)
+    bundles: list[Bundle] = []
+    claims, bundle_of = [], {}
+    for wish in wishes:
+        ordinal = int(wish.name.removeprefix("cuda:")) if wish.name.startswith("cuda:") else None
+        if ordinal is None or ray_is_ours:
+            card = "" if ordinal is None else visible.split(",")[ordinal].strip() if visible else str(ordinal)
+            claims.append(Claim(len(bundles), 0, card))
+            bundles.append({"CPU": cpus if wish.name == "cpu" else CPU_SHARE})
+            continue
+        if wish not in bundle_of:
+            bundle_of[wish] = len(bundles)
+            bundles.append({"CPU": CPU_SHARE, "GPU": gpu_share})
+        claims.append(Claim(bundle_of[wish], int(1000 * gpu_share) // sharers[wish] / 1000, None))
+    return Reservation(bundles, claims)
+
+
+def bundles_for(devices: str, gpu_share: float = 1.0, cpus: float = CPU_SHARE) -> list[Bundle]:
+    """For a placement group in which a mesh of `devices` is to run. `cpus` is for each CPU device."""
+    return reserve(parse_wishes(devices), False, cpus, gpu_share).bundles
+
+
+def claims_in(bundles: Sequence[Bundle], wishes: Sequence[Wish]) -> list[Claim]:
+    """Within someone else's placement group. CPU devices take its last bundles, because the first is its owner's."""
+    cards = [
+        (at, min(b["GPU"], 1)) for at, b in enumerate(bundles) if b.get("GPU") for _ in range(max(int(b["GPU"]), 1))
+    ]
+    wanted = Counter(wish for wish in wishes if wish.name.startswith("cuda:"))
+    if len(wanted) > len(cards):
+        raise DeviceError(f"the devices need {len(wanted)} GPUs, but the placement group has {len(cards)}; add bundles")
+    card_of, others = dict(zip(wanted, cards[-len(wanted) :], strict=False)), len(wishes) - wanted.total()
+    plain = [at for at, bundle in enumerate(bundles) if not bundle.get("GPU")] or list(range(len(bundles)))
+    turns = iter(sorted((plain[-others:] * others)[:others]))
+    return [
+        Claim(card_of[w][0], int(1000 * card_of[w][1]) // wanted[w] / 1000, None)
+        if w in card_of
+        else Claim(next(turns), 0, "")
+        for w in wishes
+    ]
+
+
+def pack(bundles: Sequence[Bundle], allowed: Sequence[Sequence[str]], free: Mapping[str, Bundle]) -> dict[int, str]:
+    """A host for as many bundles as there is room for, on few hosts. Of equally good ones, the earlier in `free`."""
+    placed: dict[int, str] = {}
+
+    def filling(host: str) -> list[int]:
+        room, taken = Counter(free[host]), []
+        # Those that can go nowhere else first.
+        for at in sorted(range(len(bundles)), key=lambda at: len(allowed[at])):
+            if at not in placed and host in allowed[at] and all(room[k] >= v - 1e-6 for k, v in bundles[at].items()):
+                room.subtract(bundles[at])
+                taken.append(at)
+        return taken
+
+    unused = list(free)
+    while unused and len(placed) < len(bundles):
+        needed = [hosts[0] for at, hosts in enumerate(allowed) if len(hosts) == 1 and at not in placed]
+        host = max(unused, key=lambda host: (host in needed, len(filling(host))))
+        placed |= dict.fromkeys(filling(host), host)
+        unused.remove(host)
+    return placed

@@ -1,0 +1,138 @@
+"""What a mesh's current actors hold of one model. Only the dispatcher's thread touches it."""
+
+import operator
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from meta_backend.backends.autotune.probe import case_of, check_pin
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.errors import InputError
+from meta_backend.io.tensors.lazy_tensor import Loadable, block_of
+from meta_backend.ir.graph import Role
+from meta_backend.runtime.delivery import Delivery
+from meta_backend.runtime.device_runtime import Borrowed
+from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.ray.group import ActorGroup
+from meta_backend.sharding.program import Plan, WeightKey
+from meta_backend.sharding.search.capacity import Limit, fit
+
+_LOAD_BATCH_BYTES = 64 << 20
+# Left free on a GPU, for its libraries' workspaces and two decoded weights.
+_HEADROOM_BYTES = 400 << 20
+
+Progress = Callable[[str, int, int], None]
+"""Told the stage, the bytes loaded and the bytes in all."""
+
+
+class Loan(NamedTuple):
+    """The one weight of `plan`, which lies on the devices as `answer` says."""
+
+    owner: "Residence"
+    plan: Plan
+    answer: Any
+
+
+class Residence:
+    """Keeps the recipe, never the weights of a file, and loads them into whichever actors are alive."""
+
+    def __init__(
+        self, number: int, allowance: Allowance, weights: Mapping[str, Loadable], options: KernelOptions,
+        loans: Mapping[str, Loan],
+    ) -> None:  # fmt: skip
+        self.number, self.options = number, options
+        self.kernels: set[tuple[str, str]] = set()
+        """The kernels in use, each with a weight type."""
+        self.programs: OrderedDict[int, None] = OrderedDict()
+        self._allowance, self._loans = allowance, loans
+        self._weights: Mapping[str, Loadable] | None = weights
+        self._group: ActorGroup | None = None
+        self._loaded: set[WeightKey] = set()
+
+    def vacate(self, for_good: bool = False) -> None:
+        group, self._group, self._loaded, self.programs = self._group, None, set(), OrderedDict()
+        if for_good:
+            self._weights, self._loans = None, {}
+        if group and group.alive:
+            group.held.pop(self.number, None)
+            group.on_all("unload", self.number)
+
+    def limits(self, group: ActorGroup) -> list[Limit]:
+        """The budgets, less what other models hold, and the memory that is free now."""
+        ranks, free, kinds = range(len(group.names)), group.on_all("free_bytes"), group.kinds
+        lenders = {loan.owner.number for loan in self._loans.values()}
+        others = [held for number, held in group.held.items() if number not in lenders]
+        limits = self._allowance.only(group.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        for first in dict.fromkeys(kinds):
+            name, sharers = group.names[first], [rank for rank in ranks if kinds[rank] == first]
+            headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)
+            lent = sum(group.held[number][rank] for number in lenders & group.held.keys() for rank in sharers)
+            label = group.label(first) if group.spans_hosts else name
+            limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom))
+        return limits
+
+    def load(self, group: ActorGroup, plan: Plan, progress: Progress | None = None) -> None:
+        if self._weights is None:
+            raise InputError("this model was unloaded; load or compile it again")
+        if self._group is not group:
+            self.vacate()
+            self._group = group
+        if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
+            if not self._loaded:  # memory may have been taken while this model slept
+                fit(lambda _: plan, [1] * len(plan.programs), self.limits(group), adjustable=False)
+            try:
+                borrowed = {key: found for key in missing if (found := self._borrow(group, plan, key))}
+                self._send(group, plan, self._weights, missing, borrowed, progress or (lambda stage, done, total: None))
+            except Exception:
+                self.vacate()
+                raise
+            self._loaded.update(missing)
+            before = group.held.get(self.number, [0] * len(plan.programs))
+            added = [sum(p.weights[key].nbytes for key in missing if key not in borrowed) for p in plan.programs]
+            group.held[self.number] = list(map(operator.add, before, added))
+
+    def _borrow(self, group: ActorGroup, plan: Plan, key: WeightKey) -> Borrowed | None:
+        """A weight that is on the devices already, in the same parts and the same layout."""
+        if not (loan := self._loans.get(key[0])) or loan.owner.options != self.options or loan.owner._weights is None:
+            return None
+        if len(loan.plan.programs) != len(plan.programs):
+            return None
+        ((name, role),) = loan.plan.programs[0].weights
+        if role is not key[1] or any(
+            plan.block(r, key[0]) != loan.plan.block(r, name) for r in range(len(group.names))
+        ):
+            return None
+        loan.owner.load(group, loan.plan)
+        return Borrowed(loan.owner.number, (name, role))
+
+    def _send(
+        self, group: ActorGroup, plan: Plan, weights: Mapping[str, Loadable], keys: list[WeightKey],
+        borrowed: Mapping[WeightKey, Borrowed], progress: Progress,
+    ) -> None:  # fmt: skip
+        def parts(rank: int, batch: list[WeightKey]) -> dict[WeightKey, Loadable | Borrowed]:
+            held = [key for key in batch if plan.programs[rank].weights[key].nbytes]
+            return {
+                key: borrowed.get(key) or delivery.to(rank, block_of(weights[key[0]], plan.block(rank, key[0])))
+                for key in held
+            }
+
+        sizes = {key: sum(program.weights[key].nbytes for program in plan.programs) for key in keys}
+        # The whole weight decides the case, so that a split cannot change the arithmetic.
+        cases = {key: case_of(weights[key[0]].type) for key in keys if key[1] is Role.MATMUL}
+        total, done = sum(sizes.values()), 0
+        progress("choosing kernels", done, total)
+        delivery, kinds = Delivery(group, (weights[name] for name, _ in keys)), group.kinds
+        rankings = {first: group.ask(first, "rank_kernels", set(cases.values()), self.options) for first in set(kinds)}
+        check_pin(rankings.values(), self.options)
+        self.kernels |= {(order[0], case.type) for found in rankings.values() for case, order in found.items()}
+
+        batch: list[WeightKey] = []
+        for key in keys:
+            batch.append(key)
+            if sum(map(sizes.__getitem__, batch)) >= _LOAD_BATCH_BYTES * len(group.actors) or key is keys[-1]:
+                progress("loading", done, total)
+                kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
+                actors = enumerate(group.actors)
+                group.wait({r: actor.load.remote(self.number, parts(r, batch), kernels[r]) for r, actor in actors})
+                done, batch = done + sum(map(sizes.__getitem__, batch)), []
+        progress("loading", total, total)

@@ -1,0 +1,102 @@
+"""Finds the dimensions that are best cut alike, and where they may be cut."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+
+import numpy as np
+
+from meta_backend.ir.graph import Graph, Node, Value
+from meta_backend.sharding.rules import Factor, Rule, rule_for
+
+Dimension = tuple[Value, int]
+
+
+@dataclass(eq=False)
+class Family:
+    """Dimensions that the ops' rules tie together, such as the heads of Q, K, V, O and the bias table."""
+
+    members: list[Dimension]
+    pieces: int
+    """The most equal pieces that every member can be cut into without cutting through a head."""
+    whole_somewhere: bool = False
+    """Some op needs a member whole, so cutting the family costs a gather."""
+    shared: bool = False
+    """It is best kept whole on every device."""
+    boundaries: list[frozenset[Fraction]] = field(default_factory=list)
+    """Sets of positions, as fractions of the size, to which some op restricts the cuts."""
+
+
+def _through_repeats(node: Node, rule: Rule) -> Rule:
+    """A `take` that repeats each element, as for grouped heads, carries a cut of its source to its result."""
+    if node.op != "take" or len(node.inputs) > 1:
+        return rule
+    dim, indices = node.attrs["dim"], node.attrs["indices"]
+    size = node.inputs[0].shape[dim]
+    if size < 2 or len(indices) < size or not np.array_equal(indices, np.arange(size).repeat(len(indices) // size)):
+        return rule
+    before, after = rule.result[:dim], rule.result[dim + 1 :]
+    return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", len(indices) // size), *after))
+
+
+def find_families(graph: Graph) -> dict[Dimension, Family]:
+    families: dict[Dimension, Family] = {}
+
+    def family_of(value: Value, dim: int) -> Family:
+        if (value, dim) not in families:
+            families[value, dim] = Family([(value, dim)], value.shape[dim])
+        return families[value, dim]
+
+    def merged(first: Family, second: Family) -> Family:
+        large, small = (first, second) if len(first.members) >= len(second.members) else (second, first)
+        if large is not small:
+            large.members += small.members
+            large.pieces = math.gcd(large.pieces, small.pieces)
+            large.whole_somewhere |= small.whole_somewhere
+            large.shared |= small.shared
+            large.boundaries += small.boundaries
+            families.update(dict.fromkeys(small.members, large))
+        return large
+
+    for value in (*graph.inputs.values(), *graph.weights.values()):
+        for dim in range(len(value.shape)):
+            family_of(value, dim)
+    for node in graph.nodes:
+        rule, first_seen = _through_repeats(node, rule_for(node)), {}
+        for index in rule.shared:
+            family_of(node.inputs[index], len(node.inputs[index].shape) - 1).shared = True
+        for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):
+            for dim, factor in enumerate(dims):
+                family = family_of(value, dim)
+                if factor is None:
+                    family.whole_somewhere |= node.op != "constant"
+                    continue
+                steps = value.shape[dim] // factor.unit
+                family.pieces = math.gcd(family.pieces, steps)
+                if factor.name not in first_seen:
+                    first_seen[factor.name] = (value, dim)
+                    if factor.name in rule.cuts:
+                        family.boundaries.append(frozenset(Fraction(at, steps) for at in rule.cuts[factor.name]))
+                merged(family, families[first_seen[factor.name]])
+    return families
+
+
+def share_out(pieces: int, ratios: Sequence[float], loads: Sequence[float]) -> list[int]:
+    """Whole pieces in proportion to `ratios`. Of equal claims to a spare piece, the least loaded wins."""
+    exact = [Fraction(ratio) * pieces / sum(map(Fraction, ratios)) for ratio in ratios]
+    counts = [math.floor(share) for share in exact]
+    claims = sorted(range(len(ratios)), key=lambda member: (counts[member] - exact[member], loads[member]))
+    for member in claims[: pieces - sum(counts)]:
+        counts[member] += 1
+    return counts
+
+
+def snap(allowed: Iterable[Fraction], ratios: Sequence[float]) -> list[Fraction]:
+    """Shares near `ratios` whose cuts all lie on `allowed` positions."""
+    positions, total = sorted(allowed, reverse=True), sum(ratios)
+    cuts = [Fraction(0)]
+    for member in range(len(ratios)):
+        ideal = sum(ratios[: member + 1]) / total
+        cuts.append(min((abs(position - ideal), index, position) for index, position in enumerate(positions))[2])
+    return [cuts[member + 1] - cuts[member] for member in range(len(ratios))]

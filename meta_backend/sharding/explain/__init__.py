@@ -1,0 +1,1 @@
+"""Shows a plan to people, as text and as a picture."""

@@ -1,0 +1,1 @@
+"""Turns a graph and its placements into one program for each device."""

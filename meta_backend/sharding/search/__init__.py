@@ -1,0 +1,1 @@
+"""Chooses a policy and the devices' shares, by predicted time and within memory."""

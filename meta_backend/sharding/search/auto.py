@@ -1,0 +1,175 @@
+"""`auto`: plans every candidate within the memory limits, and keeps the one that is predicted to be fastest."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from meta_backend.errors import DeviceError, PolicyError
+from meta_backend.ir.flops import flops_of
+from meta_backend.ir.graph import Graph
+from meta_backend.sharding.cost import Prediction, predict
+from meta_backend.sharding.hardware import Hardware, Speed
+from meta_backend.sharding.layout import Sharding
+from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
+from meta_backend.sharding.program import Plan
+from meta_backend.sharding.search.capacity import Limit, fit, shares_by_memory
+
+# The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
+_MARGIN = 1.05
+_BALANCING_ROUNDS = 3
+# On one host, less work than this takes about as long as the call itself, however it is split.
+_LEAST_FLOPS = 1e8
+
+
+class Candidate(NamedTuple):
+    name: str
+    prediction: Prediction | None
+    problem: str = ""
+
+
+class _Option(NamedTuple):
+    name: str
+    presets: tuple[str, ...]
+    grid: tuple[int, ...]
+    only: Sequence[int] | None = None
+    """The devices that get any work."""
+
+
+def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
+    return any(hosts) or (len(hosts) > 1 and sum(map(flops_of, graph.nodes)) >= _LEAST_FLOPS)
+
+
+def settle_shares(
+    sharding: Sharding,
+    plan_for: Callable[[Sequence[float]], Plan],
+    hosts: Sequence[int],
+    limits: Sequence[Limit],
+    given_ratios: Sequence[float] | None,
+    speeds: Callable[[], Sequence[Speed]],
+) -> None:
+    """For a policy that is not chosen. `speeds` is asked only if they matter, and gives none for equal devices."""
+    sharding.hosts, ratios = hosts, given_ratios
+    if not ratios and (sharding.preset or "").startswith("layers"):
+        ratios = shares_by_memory(limits, len(hosts))
+    ratios = ratios or [speed.flops for speed in speeds()] or [1.0] * len(hosts)
+    sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios)
+
+
+def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
+    """Hosts by devices if the hosts are alike; otherwise the mesh's grid; otherwise the flattest and the squarest."""
+    devices, runs = len(hardware.hosts), [len(list(run)) for _, run in itertools.groupby(hardware.hosts)]
+    if 1 < len(runs) < devices and len(set(runs)) == 1:
+        return [(len(runs), runs[0])]
+    firsts = [first for first in range(2, devices) if devices % first == 0 and first**2 <= devices]
+    return [grid] if len(grid) == 2 else [(first, devices // first) for first in sorted({*firsts[:1], *firsts[-1:]})]
+
+
+def _options(usual: str, has_attention: bool, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[_Option]:
+    ranks = range(len(hardware.hosts))
+    row, alone = (len(ranks),), "time" if usual == "time" else "layers"
+    yield _Option(usual, (usual,), row)
+    # Ties go to the first rank, which is on the driver's host if any is.
+    nearest = min(ranks, key=lambda rank: -hardware.to_driver[hardware.hosts[rank]].bytes_per_second // 1e8)
+    for rank in dict.fromkeys((nearest, max(ranks, key=lambda rank: hardware.speeds[rank].flops))):
+        yield _Option(f"device {rank} alone", (alone,), row, [rank])
+    within = (
+        ("tensor", "batch") if usual in ("tensor", "batch") else () if usual == "time" else (usual, "batch", "tensor")
+    )
+    for preset in (*within, *["layers"] * bool(within)):
+        if preset != usual:
+            yield _Option(preset, (preset,), row)
+    # Within a host, halving the exchanges is not worth every device reading most of the weights.
+    if within and has_attention and len(set(hardware.hosts)) > 1:
+        yield _Option("heads", ("heads",), row)
+    for axes in _two_axes(hardware, grid):
+        size = f"{axes[0]} x {axes[1]}"
+        if len(set(hardware.hosts)) == axes[0]:
+            on_one_host: list[tuple[str, ...]] = [("layers", inner) for inner in within]
+            for presets in on_one_host or [("time",)]:
+                yield _Option(
+                    f"{presets[-1]} on the first host alone", presets, axes if within else row, range(axes[1])
+                )
+        for outer, inner in itertools.product(("batch", "layers"), within):
+            if outer != inner:
+                yield _Option(f"{outer} by {inner}, {size}", (outer, inner), axes)
+
+
+def _balanced(plan_for: Callable[[Sequence[float]], Plan], ratios: list[float], hardware: Hardware) -> list[float]:
+    """Devices that exchange nothing should finish together, the way back to the driver included."""
+    tried = []
+    for _ in range(_BALANCING_ROUNDS):
+        plan = plan_for(ratios)
+        finishes = (prediction := predict(plan, hardware)).finishes
+        tried.append((prediction.seconds, ratios))
+        if any(map(len, plan.lanes)) or min(finishes) * _MARGIN >= max(finishes) or not min(finishes):
+            break
+        ratios = [ratio / finish for ratio, finish in zip(ratios, finishes, strict=True)]
+    return min(tried)[1]
+
+
+def choose(
+    graph: Graph,
+    sharding_for: Callable[[str | tuple[str, ...], tuple[int, ...]], Sharding],
+    hardware: Hardware,
+    limits: Sequence[Limit],
+    grid: tuple[int, ...],
+    given_ratios: Sequence[float] | None,
+    goal: str,
+) -> tuple[Sharding, list[Candidate], Candidate]:
+    """The winner's sharding, all candidates, and the winner. With `given_ratios`, every device gets its share."""
+    usual, tried = choose_preset(graph, len(hardware.hosts))[0], list[tuple[Candidate, Sharding]]()
+
+    def attempt(option: _Option) -> None:
+        sharding = sharding_for(option.presets if option.presets[1:] else option.presets[0], option.grid)
+        sharding.hosts = hardware.hosts
+        # The last plan that `fit` tries is the one to predict.
+        planned = functools.lru_cache(1)(functools.partial(sharding.try_plan, graph))
+
+        def plan_for(ratios: Sequence[float]) -> Plan:
+            return planned(tuple(ratios))
+
+        ratios = list(given_ratios or (speed.flops for speed in hardware.speeds))
+        try:
+            if option.only is not None:
+                ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
+            elif not given_ratios and goal == "latency":
+                ratios = _balanced(plan_for, ratios, hardware)
+            sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
+            plan = plan_for(sharding.ratios)
+            if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
+                raise PolicyError("it leaves a device without its share")
+            tried.append((Candidate(option.name, predict(plan, hardware)), sharding))
+        except (DeviceError, PolicyError) as error:
+            tried.append((Candidate(option.name, None, str(error)), sharding))
+
+    for option in _options(usual, bool(head_dimensions(graph)), hardware, grid):
+        if not (given_ratios and option.only):
+            attempt(option)
+    if usual == "time" and not any(candidate.prediction for candidate, _ in tried):
+        attempt(_Option("tensor", ("tensor",), (len(hardware.hosts),)))
+
+    def seconds(candidate: Candidate) -> float:
+        assert candidate.prediction
+        return candidate.prediction.period if goal == "throughput" else candidate.prediction.seconds
+
+    fitting = sorted((each for each in tried if each[0].prediction), key=lambda each: seconds(each[0]))
+    if not fitting:
+        raise DeviceError(next(candidate.problem for candidate, _ in tried if candidate.name == "tensor"))
+    is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
+    winner, sharding = tried[0] if is_usual_close else fitting[0]
+    rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
+    sharding.predicted = winner.prediction
+    sharding.reason = f"{winner.name} is the only one that fits"
+    if rival:
+        standing = "the fastest" if winner is fitting[0][0] else "the usual choice, and within 5% of the fastest"
+        sharding.reason = (
+            f"for {goal}, {winner.name} is {standing}, with {_milliseconds(winner, seconds(winner))}; "
+            f"{rival.name} takes {_milliseconds(rival, seconds(rival))}"
+        )
+    return sharding, [candidate for candidate, _ in tried], winner
+
+
+def _milliseconds(candidate: Candidate, seconds: float) -> str:
+    assert candidate.prediction
+    return f"{seconds * 1e3:,.1f} ms, and {candidate.prediction.transfer * 1e3:,.1f} ms of transfers"

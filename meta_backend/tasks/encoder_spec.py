@@ -1,0 +1,215 @@
+"""A text encoder as far as it can be known without devices: enough to plan it."""
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from meta_backend.errors import InputError
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
+from meta_backend.io.checkpoints.sentence_modules import SentenceModules
+from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted
+from meta_backend.io.tokenizers.tokenizer import Chat, TextTokenizer
+from meta_backend.io.tokenizers.tokenizer_source import open_tokenizer
+from meta_backend.ir.dtypes import F32, I32, QUANT_TYPES, TensorType
+from meta_backend.ir.graph import Graph, Role
+from meta_backend.ir.tracing import trace
+from meta_backend.models.text.architecture import LAST
+from meta_backend.models.text.recognition import check_declared, recognise
+from meta_backend.sharding.layout import Policy, Sharding
+from meta_backend.tasks import embedding, token_batch
+from meta_backend.tasks.token_batch import TokenBatch
+
+_TYPICAL_TOKENS = 256
+
+
+class EncoderRecipe:
+    def __init__(
+        self,
+        source: Source | Checkpoint,
+        *,
+        component: str | None = None,
+        tokenizer: Source | None = None,
+        layers: Sequence[int] | None = None,
+        quantize: str | None = None,
+        precision: str = "default",
+    ) -> None:
+        if quantize is not None and str(quantize).upper() not in QUANT_TYPES:
+            raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(map(str.lower, QUANT_TYPES))}")
+        if not isinstance(source, Checkpoint):
+            source = open_checkpoint(source, component, check_declared)
+        self.architecture = architecture = recognise(source, component, layers)
+        self.layers = architecture.default_layers
+        self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)
+        self.typical_tokens = min(_TYPICAL_TOKENS, architecture.max_tokens or _TYPICAL_TOKENS)
+        """The work that placements are fixed for at load."""
+
+        self._use(architecture.weights)
+        if precision == "exact":  # BF16 would round the product of an FP8 number and its scale
+            scaled = {name: w for name, w in self.weights.items() if isinstance(w, ConvertedTensor) and w.scale}
+            self._use(self.weights | {name: converted(weight, F32) for name, weight in scaled.items()})
+        if quantize:
+            self._use(self.weights | self._quantized(quantize.upper()))
+        self._tokenizer_source = tokenizer
+        if tokenizer is not None:
+            _ = self.tokenizer  # so that a mistake is reported before the weights load
+
+    @functools.cached_property
+    def tokenizer(self) -> TextTokenizer:
+        return open_tokenizer(self.architecture.checkpoint, self._tokenizer_source, self.architecture.TOKENIZER)
+
+    @functools.cached_property
+    def text_pad_id(self) -> int:
+        roles = ("pad_token", "eos_token") if self.architecture.TOKENIZER == "decoder" else ("pad_token",)
+        return next((i for i in map(self.tokenizer.special_id, roles) if i is not None), self.architecture.pad_id)
+
+    def token_limit(self, pad_to: int | None) -> int | None:
+        token_batch.check_length(pad_to, most=self.architecture.max_tokens)
+        return pad_to or self.architecture.max_tokens
+
+    def tokenize(self, prompt: str, label: str, limit: int | None, chat: Chat) -> tuple[list[int], int]:
+        return self._checked(self.tokenizer.encode(prompt, label, limit, chat), label)
+
+    def _checked(self, tokens: tuple[list[int], int], label: str) -> tuple[list[int], int]:
+        ids, _ = tokens
+        if not ids:
+            raise InputError(f"{label} has no tokens, and this model adds none of its own; give it text, or use chat")
+        token_batch.check_length(len(ids), f"the length of {label}")
+        if (largest := max(*ids, self.text_pad_id)) >= self.architecture.vocabulary:
+            raise InputError(
+                f"the tokenizer gave id {largest} for {label}, but the model has only {self.architecture.vocabulary}; "
+                "give its own tokenizer with tokenizer= (--tokenizer)"
+            )
+        return tokens
+
+    def batch(
+        self,
+        prompts: str | Iterable[str] | None,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        pad_to: int | None = None,
+        chat: Chat = False,
+    ) -> TokenBatch:
+        limit = self.token_limit(pad_to)
+        if prompts is None and input_ids is not None and chat is False:
+            return token_batch.from_ids(input_ids, attention_mask, pad_to, self.architecture)
+        texts = _texts(prompts, input_ids, attention_mask)
+        rows = [self.tokenize(text, f"prompt {index}", limit, chat) for index, text in enumerate(texts)]
+        token_batch.warn_if_truncated(rows, limit, self.architecture.max_tokens)
+        return token_batch.from_tokens(rows, pad_to, self.text_pad_id)
+
+    @functools.cached_property
+    def modules(self) -> SentenceModules | None:
+        """How the model's files say to embed a prompt. They are read late, so a fault in them spares `encode`."""
+        return embedding.declared_modules(self.architecture)
+
+    @property
+    def embedding_width(self) -> int:
+        return self.modules.width if self.modules else self.architecture.settings.width
+
+    @property
+    def embedding_limit(self) -> int | None:
+        """The most tokens of a prompt that are embedded."""
+        limits = [self.architecture.max_tokens, self.modules and self.modules.max_tokens]
+        return min((limit for limit in limits if limit and limit <= token_batch.MAX_TOKENS), default=None)
+
+    def tokenize_to_embed(self, prompt: str, label: str, limit: int | None, chat: Chat) -> tuple[list[int], int]:
+        """Like `tokenize`, with the prompt, the case and the chat template that the modules ask for."""
+        modules = self.modules
+        if modules is None or not isinstance(prompt, str):
+            return self.tokenize(prompt, label, limit, chat)
+        if modules.chat:
+            given = chat if isinstance(chat, Mapping) else {}
+            chat = {"add_generation_prompt": False, "system": modules.prompt or None, **given}
+        else:
+            prompt = modules.prompt + prompt
+        return self._checked(self._embedding_tokenizer.encode(prompt, label, limit, chat), label)
+
+    def embedding_batch(
+        self,
+        prompts: str | Iterable[str] | None,
+        input_ids: ArrayLike | None = None,
+        attention_mask: ArrayLike | None = None,
+        chat: Chat = False,
+    ) -> TokenBatch:
+        limit = self.embedding_limit
+        if prompts is None and input_ids is not None and chat is False:
+            return token_batch.from_ids(input_ids, attention_mask, None, self.architecture)
+        texts = _texts(prompts, input_ids, attention_mask)
+        rows = [self.tokenize_to_embed(text, f"prompt {index}", limit, chat) for index, text in enumerate(texts)]
+        token_batch.warn_if_truncated(rows, limit, limit)
+        return token_batch.from_tokens(rows, None, self.text_pad_id)
+
+    def embedding(self, results: Mapping[str, np.ndarray], mask: np.ndarray) -> np.ndarray:
+        """The vector of one sequence, from the results of its call."""
+        deepest = self.architecture.state_name(max(self.layers)) if self.layers else LAST
+        if self.modules:
+            return embedding.embedding(
+                self.modules, results[LAST if LAST in results else deepest], mask, self._unpooled
+            )
+        if "pooler_output" in results:
+            return results["pooler_output"].copy()  # or it would keep its whole call's results alive
+        return np.asarray(results[deepest][np.flatnonzero(mask)].mean(0))
+
+    @functools.cached_property
+    def _embedding_tokenizer(self) -> TextTokenizer:
+        return self.tokenizer.lower_casing() if self.modules and self.modules.lower_case else self.tokenizer
+
+    @functools.cached_property
+    def _unpooled(self) -> int:
+        """How many tokens at the start of each sequence are the modules' prompt, if that is not pooled."""
+        if not self.modules or self.modules.pools_prompt or not self.modules.prompt:
+            return 0
+        tokenizer = self._embedding_tokenizer
+        return tokenizer.encode(self.modules.prompt, "the model's prompt", None)[1] - len(tokenizer.suffix)
+
+    @property
+    def typical_batch(self) -> int:
+        """The prompts in a call when there is no end of them."""
+        return token_batch.ROWS_PER_CALL // self.typical_tokens
+
+    def wanted(self, layers: Sequence[int] | None) -> list[int] | None:
+        """The hidden states to return: those asked for now, or else at load."""
+        return self.layers if layers is None else self.architecture.resolve(layers)
+
+    def sharding(self, policy: Policy, grid: int | tuple[int, ...]) -> Sharding:
+        return Sharding(policy, self.types, self.input_names, grid)
+
+    def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
+        rows = (sum(lengths),)
+        types = (TensorType(rows, I32), TensorType(rows, F32), TensorType((len(lengths),), I32))
+        forward = functools.partial(self.architecture.forward, lengths=lengths, wanted=wanted or self.layers or ())
+        return trace(forward, self.types, dict(zip(self.input_names, types, strict=False)))
+
+    def _use(self, weights: dict[str, Weight]) -> None:
+        self.weights, self.types = weights, {name: weight.type for name, weight in weights.items()}
+
+    def _quantized(self, type_name: str) -> dict[str, Weight]:
+        """Matrices get the type, or Q8_0 if its blocks do not fit their rows. The token table gets Q8_0."""
+        matrices = [name for name, role in self.trace([1])[0].weights if role is Role.MATMUL]
+        if found := next((name for name in matrices if self.types[name].dtype.block > 1), None):
+            raise InputError(
+                f"{found!r} is already {self.types[found].dtype}, and quantizing it again would add to its error; "
+                "leave quantize out, or give a file of floats"
+            )
+        choices = dict.fromkeys(matrices, (type_name, "Q8_0")) | {self.architecture.token_table: ("Q8_0",)}
+        result: dict[str, Weight] = {}
+        for name, preferred in choices.items():
+            fitting = [
+                QUANT_TYPES[each] for each in preferred if self.types[name].shape[1] % QUANT_TYPES[each].block == 0
+            ]
+            if fitting and self.types[name].dtype.block == 1:
+                result[name] = converted(self.weights[name], fitting[0])
+        return result
+
+
+def _texts(prompts: str | Iterable[str] | None, input_ids: object, attention_mask: object) -> list[str]:
+    if input_ids is not None or attention_mask is not None or not isinstance(prompts, Iterable):
+        raise InputError("give either prompts (a string or a list of them), or input_ids with an optional mask")
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    if not texts:
+        raise InputError("there are no prompts; give at least one")
+    return texts
