@@ -69,7 +69,7 @@ def our_rows(mesh, folder, type_name, inputs, references):
     before, encoder = used(), mb.load(folder, mesh, "tensor", quantize=None if type_name == "BF16" else type_name)
     memory = {
         "weights_gb": (used() - before) / 1e9,
-        "kernels": sorted({name for name, _ in encoder._model.residence.kernels}),
+        "kernels": sorted({name for name, _ in encoder._model.weight_store.kernels}),
     }
     for ids, expected in zip(inputs, references, strict=True):
         on_device = []

@@ -16,7 +16,7 @@ import meta_backend as mb
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from benchmarks.machine import cpu_name
 from meta_backend.runtime.ray.local_ray import ray_session
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 SIZE, ROUNDS = 2048, 21
 # A peer's idle threads spin for a while after its call.
@@ -78,8 +78,8 @@ def resnet(layouts):
 
 
 def planning(work):
-    recipe = EncoderRecipe(ModelFiles("xxl-24", work).folder)
-    planned = seconds(lambda: recipe.sharding("tensor", 64).plan(recipe.trace([512])[0]))
+    spec = EncoderSpec(ModelFiles("xxl-24", work).folder)
+    planned = seconds(lambda: spec.sharding("tensor", 64).plan(spec.trace([512])[0]))
     start = time.perf_counter()
     with ray_session(2):
         print(f"planning T5-XXL for 64 devices: {planned:.2f} s; ray.init: {time.perf_counter() - start:.2f} s")

@@ -10,14 +10,14 @@ import meta_backend as mb
 from benchmarks.cluster import seconds
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from meta_backend.backends.autotune.probe import work_of
-from meta_backend.runtime.profiling import survey
+from meta_backend.runtime.profiling import profile_hardware
 from meta_backend.sharding.cost import predict
 
 
 def predict_last_call(model):
     last, dispatcher = next(reversed(model._compiled.values())), model._dispatcher
     work = work_of(last.graph, model.types)
-    hardware = dispatcher.call(lambda: survey(dispatcher.group(), work, model.residence.options))
+    hardware = dispatcher.call(lambda: profile_hardware(dispatcher.group(), work, model.weight_store.options))
     return predict(last.plan, hardware)
 
 

@@ -69,8 +69,8 @@ async def overload(server, url, work, rate, seconds, kill):
             assert chore.cancel(), chore.exception()
 
     # The first quarter is warm-up: buffers grow to the size of a full batch.
-    half, settled = len(memory) * 3 // 8, memory[len(memory) // 4 :]
-    growth, answered = max(settled[half:]) / max(settled[:half]) - 1, sorted(filter(None, probes))
+    half, chosen = len(memory) * 3 // 8, memory[len(memory) // 4 :]
+    growth, answered = max(chosen[half:]) / max(chosen[:half]) - 1, sorted(filter(None, probes))
     print(f"sent {sent} in {seconds:g} s: {dict(outcomes)}; killed: {dict(Counter(kills))}")
     print(f"/healthz: {len(answered)} of {len(probes)} answered, median {answered[len(answered) // 2] * 1e3:.0f} ms, "
           f"slowest {answered[-1] * 1e3:.0f} ms")  # fmt: skip

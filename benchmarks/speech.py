@@ -13,7 +13,7 @@ import meta_backend as mb
 from benchmarks import machine
 from benchmarks.files import DEFAULT_FOLDER
 from meta_backend.io.checkpoints.piper_voice import read_voice
-from meta_backend.tasks.voice_spec import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceSpec
 from tests import codec_reference
 
 TEXT = (
@@ -35,7 +35,7 @@ def piper_rows(name, meshes, cores, rounds):
 
     file, options = read_voice(name), onnxruntime.SessionOptions()
     options.intra_op_num_threads = cores
-    session, recipe = onnxruntime.InferenceSession(file.checkpoint.source, options), VoiceRecipe(file)
+    session, spec = onnxruntime.InferenceSession(file.checkpoint.source, options), VoiceSpec(file)
     voices = {layout: mb.load(name, mesh) for layout, mesh in meshes.items()}
 
     def theirs(ids):
@@ -44,7 +44,7 @@ def piper_rows(name, meshes, cores, rounds):
 
     # A new length in every round, as in real use, so that we pay for planning each time.
     words = TEXT.split()
-    sentences = [recipe.phoneme_ids(" ".join(words[turn : turn + 20]))[0] for turn in range(rounds + 1)]
+    sentences = [spec.phoneme_ids(" ".join(words[turn : turn + 20]))[0] for turn in range(rounds + 1)]
     contenders = {"onnxruntime": theirs}
     for layout, voice in voices.items():
         contenders[layout] = lambda ids, voice=voice: voice.synthesize(ids, noise_scale=0, noise_w=0)
@@ -52,13 +52,13 @@ def piper_rows(name, meshes, cores, rounds):
     for ids in sentences:
         for engine, call in contenders.items():
             seconds[engine].append(timed(lambda call=call, ids=ids: call(ids)))
-    length = len(theirs(sentences[1])) / recipe.settings.sample_rate
+    length = len(theirs(sentences[1])) / spec.settings.sample_rate
     yield f"{name}, {length:.1f} s of speech", {engine: times[1:] for engine, times in seconds.items()}
 
     endless = " ".join((words * 9)[: round(20 * 30 / length)])
-    (ids,), seconds = recipe.phoneme_ids(endless), {engine: [] for engine in contenders}
+    (ids,), seconds = spec.phoneme_ids(endless), {engine: [] for engine in contenders}
     start = time.perf_counter()
-    length = len(theirs(ids)) / recipe.settings.sample_rate
+    length = len(theirs(ids)) / spec.settings.sample_rate
     seconds["onnxruntime"].append(time.perf_counter() - start)
     for layout, voice in voices.items():
         seconds[layout].append(timed(lambda voice=voice: next(voice.stream(endless))))

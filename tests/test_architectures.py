@@ -13,7 +13,7 @@ from support import download, relative_error
 import meta_backend as mb
 from meta_backend.sharding.simulate import simulate
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -80,7 +80,7 @@ def test_no_layer_past_the_chosen_ones_runs_or_loads(meshes, saved):
         assert found.last_hidden_state is None
         assert relative_error(found.hidden_states, expected[-2:-1]) < 1e-4
     assert relative_error(shallow.encode(input_ids=ids, layers=[1, 0, 1]).hidden_states, expected[[1, 0, 1]]) < 1e-4
-    whole._encode(whole._recipe.batch(None, ids), True, False, [1], timings := [[], []])
+    whole._encode(whole._spec.batch(None, ids), True, False, [1], timings := [[], []])
     assert [timing.op for timing in timings[0]].count("attention") == 1
     with pytest.raises(mb.InputError, match="needs 3 layers, but only 2 were loaded"):
         shallow.encode(input_ids=ids, layers=[-1])
@@ -90,11 +90,11 @@ def test_no_layer_past_the_chosen_ones_runs_or_loads(meshes, saved):
 
 
 def test_clip_takes_77_tokens_and_finds_its_own_padding(saved):
-    recipe, end = EncoderRecipe(saved("clip-g")[1]), VOCABULARY - 1
-    assert recipe.batch(None, [[5, 6, end, end, 0]]).mask.tolist() == [[1, 1, 1, 0, 0]]
+    spec, end = EncoderSpec(saved("clip-g")[1]), VOCABULARY - 1
+    assert spec.batch(None, [[5, 6, end, end, 0]]).mask.tolist() == [[1, 1, 1, 0, 0]]
     for request in ({"input_ids": [[5] * 78]}, {"input_ids": [[5]], "pad_to": 78}):
         with pytest.raises(mb.InputError, match="from 1 to 77"):
-            recipe.batch(None, **request)
+            spec.batch(None, **request)
 
 
 @pytest.mark.parametrize(
@@ -106,8 +106,8 @@ def test_clip_takes_77_tokens_and_finds_its_own_padding(saved):
     ],
 )
 def test_queries_and_keys_are_cut_from_one_assignment_of_heads(saved, name, ratios, queries, keys):
-    recipe = EncoderRecipe(saved(name)[1])
-    plan = recipe.sharding("tensor", len(ratios)).try_plan(recipe.trace([8])[0], ratios)
+    spec = EncoderSpec(saved(name)[1])
+    plan = spec.sharding("tensor", len(ratios)).try_plan(spec.trace([8])[0], ratios)
     q, k, v, o = (plan.placements[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkvo")
     assert q.sizes() == o.sizes() == queries
     assert k == v
@@ -118,7 +118,7 @@ def test_queries_and_keys_are_cut_from_one_assignment_of_heads(saved, name, rati
 @pytest.mark.parametrize("name", ["clip-g", "qwen3", "one-key-head", "gemma3"])
 def test_random_policies(saved, name):
     (model, folder), rng, (ids, mask) = saved(name), np.random.default_rng(0), sample_batch(16)
-    recipe, expected = EncoderRecipe(folder), reference(model, ids, mask)
+    spec, expected = EncoderSpec(folder), reference(model, ids, mask)
     (call,) = token_batch.pack(ids, mask, [16] * 3, ids.argmax(1))
     tensors = load_file(folder / "model.safetensors") | call.inputs
 
@@ -128,7 +128,7 @@ def test_random_policies(saved, name):
         return {"axis": axis, "ne": sizes} if rng.random() < 0.5 else mb.split(0)
 
     for devices in [2, 3, 5] * 4:
-        graph, returned = recipe.trace([16] * 3)
-        found = dict(zip(returned, simulate(recipe.sharding(anyhow, devices).plan(graph), tensors), strict=True))
+        graph, returned = spec.trace([16] * 3)
+        found = dict(zip(returned, simulate(spec.sharding(anyhow, devices).plan(graph), tensors), strict=True))
         for field in found.keys() & expected.keys():
             assert relative_error(found[field].reshape(expected[field].shape), expected[field]) < 1e-5

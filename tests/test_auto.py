@@ -13,9 +13,9 @@ import meta_backend as mb
 from meta_backend.cli.main import main
 from meta_backend.io.tensors.file_copies import Original, find_copy
 from meta_backend.runtime import calls
-from meta_backend.runtime.devices import parse_wishes
+from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.runtime.ray.reservation import claims_in, pack
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 CORE = "{ kind = 'cpu', gflops = 100 }"
 
@@ -67,8 +67,8 @@ def test_a_prediction_follows_from_the_description(plan):
 def test_heads_sends_half_as_much_and_shares_out_the_tokens_too(plan, small):
     (only,) = plan(CORE, CORE, options=("--policy", "heads"))["prediction"]["candidates"]
     assert only["transfer"] == pytest.approx(16 * (128 * 512 * 4 / 118e6 + 0.0005), rel=0.05)
-    recipe = EncoderRecipe(small)
-    made = recipe.sharding("heads", 2).try_plan(recipe.trace([30])[0], [2, 1])
+    spec = EncoderSpec(small)
+    made = spec.sharding("heads", 2).try_plan(spec.trace([30])[0], [2, 1])
     assert [step.kind for step in made.collectives] == ["reduce_scatter", "all_gather"] * 7 + ["reduce_scatter"]
     assert {step.split.sizes() for step in made.collectives} == {(20, 10)}
     assert made.placements["encoder.block.0.layer.0.SelfAttention.q.weight"].sizes() == (4 * 64, 2 * 64)
@@ -85,8 +85,8 @@ def test_the_text_says_that_it_is_a_prediction_and_a_bad_file_is_refused(small, 
 
 
 def test_layers_stay_whole_and_follow_the_shares(small):
-    recipe = EncoderRecipe(small)
-    made = recipe.sharding("layers", 4).try_plan(recipe.trace([20])[0], [1, 0, 2, 1])
+    spec = EncoderSpec(small)
+    made = spec.sharding("layers", 4).try_plan(spec.trace([20])[0], [1, 0, 2, 1])
     held = [
         sorted({int(name.split(".")[2]) for (name, _), part in p.weights.items() if part.nbytes and ".q." in name})
         for p in made.programs
@@ -99,9 +99,9 @@ def test_layers_stay_whole_and_follow_the_shares(small):
 
 def test_a_pipeline_has_several_calls_in_flight_and_equals_transformers(small, meshes, monkeypatch):
     encoder, ids = mb.load(small, meshes(3), "layers"), np.random.default_rng(0).integers(32000, size=(8, 70))
-    events, take_off, land = [], calls.Flight.__init__, calls.Flight.land
-    monkeypatch.setattr(calls.Flight, "__init__", lambda *a: events.append(1) or take_off(*a))
-    monkeypatch.setattr(calls.Flight, "land", lambda *a: events.append(-1) or land(*a))
+    events, take_off, result = [], calls.PendingCall.__init__, calls.PendingCall.result
+    monkeypatch.setattr(calls.PendingCall, "__init__", lambda *a: events.append(1) or take_off(*a))
+    monkeypatch.setattr(calls.PendingCall, "land", lambda *a: events.append(-1) or result(*a))
     found = encoder.encode(input_ids=ids, layers=[1, -1])
     assert np.cumsum(events).max() == 4
     expected = transformers_states(transformers_encoder(small), ids)
@@ -133,9 +133,9 @@ def test_devices_are_packed_onto_few_hosts():
 
 def test_a_placement_groups_gpu_fractions_are_used_as_they_are():
     bundles = [{"CPU": 1}, {"CPU": 1, "GPU": 0.5}, {"CPU": 1}]
-    assert claims_in(bundles, parse_wishes("2xcuda:0,cpu")) == [(1, 0.25, None), (1, 0.25, None), (2, 0, "")]
+    assert claims_in(bundles, parse_device_specs("2xcuda:0,cpu")) == [(1, 0.25, None), (1, 0.25, None), (2, 0, "")]
     with pytest.raises(mb.DeviceError, match="need 2 GPUs, but the placement group has 1"):
-        claims_in(bundles, parse_wishes("2xcuda"))
+        claims_in(bundles, parse_device_specs("2xcuda"))
 
 
 def test_a_host_gets_a_hub_file_by_its_revision(small):

@@ -18,7 +18,7 @@ from tiny_tokenizers import clip_tokenizer, qwen_tokenizer
 from meta_backend.cli.main import main
 from meta_backend.io.outputs.partial_output import PartialOutput
 from meta_backend.tasks import bulk
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 
 @pytest.fixture(scope="module")
@@ -174,14 +174,14 @@ def test_a_full_disk_gets_a_message_with_its_sizes(clip, small_disk, capsys, cou
 
 
 def test_memory_does_not_grow_with_the_prompts_and_batches_are_of_like_length(clip, monkeypatch):
-    recipe, texts = EncoderRecipe(clip[2], tokenizer=clip[2]), prompts(50)
+    spec, texts = EncoderSpec(clip[2], tokenizer=clip[2]), prompts(50)
     monkeypatch.setattr(bulk, "WINDOW", 500)
 
     def peak(count):
         tracemalloc.start()
         with tempfile.TemporaryFile() as spool:
             stream = (("", texts[index % 50]) for index in range(count))
-            job, seen = bulk.BulkJob(recipe, stream, False, bulk.BulkOptions(zero_padding=True), spool), 0
+            job, seen = bulk.BulkJob(spec, stream, False, bulk.BulkOptions(zero_padding=True), spool), 0
             for rows, batch in job.batches():
                 assert (np.diff(batch.mask.sum(1)) <= 0).all()
                 seen += len(rows)

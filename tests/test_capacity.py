@@ -9,14 +9,14 @@ from support import relative_error, transformers_encoder, transformers_states
 import meta_backend as mb
 from meta_backend.cli.main import main
 from meta_backend.sharding.search.capacity import Limit, fit
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 WHOLE = 141e6  # flan-t5-small's encoder
 
 
 def held_under(small, speeds, budgets):
-    recipe = EncoderRecipe(small)
-    sharding, (graph, _) = recipe.sharding("tensor", len(speeds)), recipe.trace([64])
+    spec = EncoderSpec(small)
+    sharding, (graph, _) = spec.sharding("tensor", len(speeds)), spec.trace([64])
     limits = [Limit(f"device {rank}", [rank], budget) for rank, budget in enumerate(budgets)]
     ratios = fit(lambda shares: sharding.try_plan(graph, shares), speeds, limits, adjustable=True)
     return np.array(sharding.try_plan(graph, ratios).weight_bytes())

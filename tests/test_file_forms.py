@@ -13,7 +13,7 @@ from support import CODEBOOK_TYPES, gguf_names, relative_error, run_python
 
 import meta_backend as mb
 from meta_backend.io.tensors.converted_tensor import read_bytes, read_floats
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 IDS, MASK = sample_batch()
 DENOISER = {
@@ -112,7 +112,7 @@ def test_clips_without_settings_alone_and_in_an_sdxl_checkpoint(meshes, tmp_path
     assert error_of(meshes(2), sdxl, small, component="clip_l") < 1e-5
     assert error_of(meshes(2), sdxl, large, "text_embeds", component="clip_g") < 1e-5
     with pytest.raises(mb.InputError, match=r"--component\): clip_l, clip_g"):
-        EncoderRecipe(sdxl)
+        EncoderSpec(sdxl)
 
 
 _PUBLISHED = {"hidden_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128}
@@ -158,14 +158,14 @@ def test_quantize_on_load_equals_quantizing_the_file(meshes, umt5, tmp_path, for
     values["shared.weight"] = torch.tensor(gguf.dequantize(table, gguf.GGMLQuantizationType.Q8_0))
     assert error_of(meshes(3), path, with_weights(umt5, values), quantize=type_name) < 1e-5
     with pytest.raises(mb.InputError, match=f"is already {type_name.upper()}"):
-        EncoderRecipe(tmp_path / "m.gguf", quantize="q4_0")
+        EncoderSpec(tmp_path / "m.gguf", quantize="q4_0")
     with pytest.raises(mb.InputError, match="must be one of q8_0"):
-        EncoderRecipe(path, quantize="int8")
+        EncoderSpec(path, quantize="int8")
 
 
 def test_quantize_falls_back_where_blocks_do_not_fit(tmp_path):
     seeded("qwen3", hidden_size=256, intermediate_size=40, head_dim=24).save_pretrained(tmp_path)
-    types = EncoderRecipe(tmp_path, quantize="q4_k").types
+    types = EncoderSpec(tmp_path, quantize="q4_k").types
     found = [
         types[f"model.layers.0.{part}_proj.weight"].dtype.name for part in ("self_attn.q", "self_attn.o", "mlp.down")
     ]
@@ -176,7 +176,7 @@ def test_quantize_falls_back_where_blocks_do_not_fit(tmp_path):
 def test_every_fp8_code(umt5, tmp_path, dtype):
     codes = torch.arange(256, dtype=torch.uint8).repeat(256, 1).view(dtype)
     name = "encoder.block.0.layer.0.SelfAttention.q.weight"
-    weight = EncoderRecipe(save(tensors_of(umt5) | {name: codes}, tmp_path / "m")).weights[name]
+    weight = EncoderSpec(save(tensors_of(umt5) | {name: codes}, tmp_path / "m")).weights[name]
     assert len(read_bytes(weight)) == 2 * codes.numel()
     torch.testing.assert_close(torch.tensor(read_floats(weight)), codes.float(), rtol=0, atol=0, equal_nan=True)
 
@@ -202,13 +202,13 @@ LAYER = "encoder.block.1.layer.1.DenseReluDense.wo."
 def test_a_faulty_tensor_is_named(umt5, tmp_path, change, message):
     tensors = as_fp8(tensors_of(umt5), scale_name="scale_weight")[0] | change
     with pytest.raises(mb.ModelFileError, match=message):
-        EncoderRecipe(save({name: x for name, x in tensors.items() if x is not None}, tmp_path / "m"))
+        EncoderSpec(save({name: x for name, x in tensors.items() if x is not None}, tmp_path / "m"))
 
 
 def test_what_cannot_be_loaded_says_what_to_do(umt5, tmp_path):
     def refused(path, message, kind=mb.ModelFileError, **options):
         with pytest.raises(kind, match=message):
-            EncoderRecipe(path, **options).batch("text")
+            EncoderSpec(path, **options).batch("text")
 
     torch.save(tensors_of(umt5), tmp_path / "m.pth")
     refused(tmp_path / "m.pth", "pickle files can run code, so convert it")
@@ -236,10 +236,10 @@ def test_a_pipeline_and_a_split_file_on_the_hub(umt5, small, tmp_path):
     (tmp_path / "tokenizer_2/spiece.model").symlink_to(small / "spiece.model")
     (tmp_path / "vae.safetensors").write_text("never needed")
     script = """
-from meta_backend.tasks.encoder_spec import EncoderRecipe
-for recipe in EncoderRecipe("us/pipe", component="text_encoder_2"), EncoderRecipe("us/pipe/text_encoder_2"):
+from meta_backend.tasks.encoder_spec import EncoderSpec
+for recipe in EncoderSpec("us/pipe", component="text_encoder_2"), EncoderSpec("us/pipe/text_encoder_2"):
     print(len(recipe.weights), recipe.tokenizer.encode("a", "", None)[0])
-recipe = EncoderRecipe("us/pipe/m-00001-of-00003.gguf", tokenizer="us/pipe/tokenizer_2")
+recipe = EncoderSpec("us/pipe/m-00001-of-00003.gguf", tokenizer="us/pipe/tokenizer_2")
 print(len(recipe.weights), recipe.tokenizer.encode("a", "", None)[0])
 """
     with hub_of(tmp_path) as (environment, fetched):

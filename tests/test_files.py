@@ -12,7 +12,7 @@ from seeded_models import seeded
 from support import run_python, save_seeded_t5, write_gguf
 
 import meta_backend as mb
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def folder(originals, tmp_path):
 
 def refused(source, message):
     with pytest.raises(mb.ModelFileError, match=message):
-        EncoderRecipe(source)
+        EncoderSpec(source)
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model.safetensors"])
@@ -56,7 +56,7 @@ def test_mislabelled(folder, content, message):
 
 def test_files_are_known_by_their_content(folder):
     (folder / "model.gguf").rename(folder / "renamed.bin")
-    assert "token_embd.weight" in EncoderRecipe(folder / "renamed.bin").types
+    assert "token_embd.weight" in EncoderSpec(folder / "renamed.bin").types
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_missing_things(folder, tmp_path):
     refused("not a/hub/name", "not a file or folder here")
     for source in (folder, folder / "model.gguf"):
         with pytest.raises(mb.ModelFileError, match=r"tokenizer.*input_ids"):
-            EncoderRecipe(source).batch("text")
+            EncoderSpec(source).batch("text")
     (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
     refused(folder, "pickle files can run code")
     save_seeded_t5(tmp_path / "shards", shard_size="10KB")
@@ -145,12 +145,12 @@ def test_absurd_headers_are_refused_within_a_second_and_200_mb(tmp_path):
     script = """
 import re, signal, sys
 from meta_backend import ModelFileError
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 for path in sys.argv[1:]:
     print(path, flush=True)
     signal.setitimer(signal.ITIMER_PROF, 1)
     try:
-        EncoderRecipe(path)
+        EncoderSpec(path)
         sys.exit("accepted")
     except ModelFileError as error:
         assert re.search("damaged|truncated", str(error)), error
@@ -169,7 +169,7 @@ def test_random_damage_to_a_header_is_refused_or_harmless(folder, name):
         damaged[rng.integers(header_bytes)] = rng.choice([0, 1, 9, 127, 255])
         (folder / name).write_bytes(damaged)
         try:
-            for weight in EncoderRecipe(folder / name).architecture.weights.values():
+            for weight in EncoderSpec(folder / name).architecture.weights.values():
                 assert sum(map(len, weight.chunks(4096))) == weight.type.dtype.nbytes(weight.type.shape)
         except mb.ModelFileError:
             refusals += 1
@@ -187,14 +187,14 @@ def test_random_settings_are_refused_or_harmless(tmp_path, name):
         part[str(rng.choice(list(part)))] = oddities[rng.integers(len(oddities))]
         (tmp_path / "config.json").write_text(json.dumps(config))
         try:
-            EncoderRecipe(tmp_path).trace([3])
+            EncoderSpec(tmp_path).trace([3])
         except mb.ModelFileError:
             refusals += 1
     assert refusals > 50
 
 
 def test_a_file_that_changes_after_it_was_opened(folder):
-    weight = EncoderRecipe(folder / "model.gguf").architecture.weights["token_embd.weight"]
+    weight = EncoderSpec(folder / "model.gguf").architecture.weights["token_embd.weight"]
     write_gguf(folder, folder / "model.gguf", "Q4_0")
     with pytest.raises(mb.ModelFileError, match="changed after it was opened"):
         list(weight.chunks(4096))

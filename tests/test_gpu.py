@@ -48,7 +48,7 @@ from meta_backend.runtime.devices import parse_devices
 from meta_backend.sharding.partition import planner
 from meta_backend.sharding.partition.windows import make_time_plan
 from meta_backend.tasks.voice import Voice
-from meta_backend.tasks.voice_spec import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceSpec
 
 CARDS = {gpu.name: gpu for gpu in gpus.usable_gpus()}
 LAYOUTS = {"cuda": ["cuda:0", "cuda:0,cuda:0", "cuda:0,cpu"], "vulkan": ["vulkan:0,vulkan:0", "cpu,vulkan:0"]}
@@ -286,10 +286,10 @@ def test_the_fused_convolution_with_every_tile_at_odd_sizes(monkeypatch):
 
 
 def test_a_voice_equals_a_cpus(mesh, meshes):
-    recipe, ids = VoiceRecipe(seeded_voice()), np.random.default_rng(0).integers(256, size=201)
-    expected = Voice(recipe, meshes(1), "auto").synthesize(ids, speaker=1, seed=0)
+    spec, ids = VoiceSpec(seeded_voice()), np.random.default_rng(0).integers(256, size=201)
+    expected = Voice(spec, meshes(1), "auto").synthesize(ids, speaker=1, seed=0)
     assert 0.01 < expected.std() < 0.7  # neither silent nor clipped
-    voice = Voice(recipe, mesh, "auto")
+    voice = Voice(spec, mesh, "auto")
     for _ in range(3):
         assert worst_window_db(voice.synthesize(ids, speaker=1, seed=0), expected) >= 80
 

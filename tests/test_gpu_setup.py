@@ -7,7 +7,7 @@ import pytest
 from support import run_python
 
 import meta_backend as mb
-from meta_backend.runtime.devices import parse_devices, parse_wishes
+from meta_backend.runtime.devices import parse_device_specs, parse_devices
 from meta_backend.runtime.ray.reservation import reserve
 
 
@@ -25,7 +25,7 @@ def test_a_gpu_that_ggml_was_not_built_for_gives_the_install_command():
 
 def test_ordinals_count_within_the_visible_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,3")
-    assert [claim.card for claim in reserve(parse_wishes("cuda:1,cpu,cuda:0"), ray_is_ours=True).claims] == [
+    assert [claim.card for claim in reserve(parse_device_specs("cuda:1,cpu,cuda:0"), ray_is_ours=True).claims] == [
         "3",
         "",
         "2",
@@ -33,7 +33,7 @@ def test_ordinals_count_within_the_visible_gpus(monkeypatch):
 
 
 def test_on_the_users_ray_each_distinct_gpu_is_reserved_whole():
-    bundles, claims = reserve(parse_wishes("2xcuda,cuda:0,cpu"), ray_is_ours=False)
+    bundles, claims = reserve(parse_device_specs("2xcuda,cuda:0,cpu"), ray_is_ours=False)
     assert [bundle.get("GPU") for bundle in bundles] == [1, 1, None]
     assert claims == [(0, 0.5, None), (1, 1, None), (0, 0.5, None), (2, 0, "")]
 

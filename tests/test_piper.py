@@ -24,7 +24,7 @@ from meta_backend.cli.audio import check_audio_output, write_audio
 from meta_backend.cli.main import main
 from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.tasks import voice as voice_module
-from meta_backend.tasks.voice_spec import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceSpec
 
 JOHN = "en_US-john-medium"
 SENTENCE = "The quick brown fox jumps over the lazy dog."
@@ -127,7 +127,7 @@ def saved(model, folder, changes=()):
 
 
 def ids_of(path, text):
-    return [tuple(ids.tolist()) for ids in VoiceRecipe(read_voice(path)).phoneme_ids(text)]
+    return [tuple(ids.tolist()) for ids in VoiceSpec(read_voice(path)).phoneme_ids(text)]
 
 
 @pytest.fixture(scope="module")
@@ -260,7 +260,7 @@ def test_unknown_settings_of_a_voice_are_named(tiny, tmp_path):
     with pytest.warns(UserWarning, match=r"'inference\.phoneme_silence', 'pitch'"):
         read_voice(saved(tiny, tmp_path, {"inference.phoneme_silence": {",": 0.2}, "pitch": 2}))
     with pytest.raises(mb.ModelFileError, match=r"'default_speaker_id'.*0 to 2"):
-        VoiceRecipe(read_voice(saved(tiny, tmp_path, {"default_speaker_id": 3})))
+        VoiceSpec(read_voice(saved(tiny, tmp_path, {"default_speaker_id": 3})))
     model = onnx.load(tiny)
     onnx.helper.set_model_props(model, {"comment": "piper", "sample_rate": "22050", "add_blank": "0"})
     with pytest.warns(UserWarning, match="setting 'add_blank', which"):
@@ -399,7 +399,9 @@ def test_bad_requests(john, call, message):
 def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
     assert main(["plan", JOHN, "--devices", "2xcpu", "--policy", policy, "--json"]) == 0
     report, model = json.loads(capsys.readouterr().out), mb.load(JOHN, meshes(2), policy)._model
-    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[model.residence.number]
+    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[
+        model.weight_store.number
+    ]
     assert bool(report["collectives"]) == (policy == "tensor")
     if policy == "time":
         sizes = {tensor["name"]: tensor.get("sizes", tensor.get("devices")) for tensor in report["tensors"]}

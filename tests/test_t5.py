@@ -130,7 +130,7 @@ def test_a_large_batch_takes_several_calls_and_keeps_its_order(encoder, monkeypa
 def test_masked_padding_is_not_computed(encoder):
     def attention_rows(**options):
         timings = [[], []]
-        encoder._encode(encoder._recipe.batch(["fox"], pad_to=512), timings=timings, **options)
+        encoder._encode(encoder._spec.batch(["fox"], pad_to=512), timings=timings, **options)
         return round((next(t.flops for t in timings[0] if t.op == "attention") / (4 * 192)) ** 0.5)
 
     tokens = encoder.encode("fox").input_ids.size

@@ -14,7 +14,7 @@ from tiny_tokenizers import CORPUS, clip_tokenizer, qwen_tokenizer
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import meta_backend as mb
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 
 TEXTS = [
     "café naïve Ångström, cafe\u0301",
@@ -28,8 +28,8 @@ TEXTS = [
 ]
 
 
-def assert_same_ids(recipe, tokenizer, texts=TEXTS, **options):
-    (ids, mask, _), expected = recipe.batch(texts), tokenizer(texts, padding=True, **options)
+def assert_same_ids(spec, tokenizer, texts=TEXTS, **options):
+    (ids, mask, _), expected = spec.batch(texts), tokenizer(texts, padding=True, **options)
     assert (ids.tolist(), mask.tolist()) == (expected.input_ids, expected.attention_mask)
 
 
@@ -48,8 +48,8 @@ def test_t5(small, small_gguf, tmp_path, source):
     model, given = save(tensors, tmp_path / "m"), {"hub": "google/flan-t5-small", "other gguf": small_gguf}.get(source)
     if "." in source:
         model = only(small, ["config.json", "model.safetensors", source], tmp_path / "folder")
-    recipe = EncoderRecipe(small_gguf if source == "gguf" else model, tokenizer=given)
-    assert_same_ids(recipe, AutoTokenizer.from_pretrained(small), [*TEXTS, ""])
+    spec = EncoderSpec(small_gguf if source == "gguf" else model, tokenizer=given)
+    assert_same_ids(spec, AutoTokenizer.from_pretrained(small), [*TEXTS, ""])
 
 
 @pytest.mark.parametrize("pad_token", ["<|endoftext|>", "!"])
@@ -59,9 +59,7 @@ def test_clip_beside_its_folder_in_a_pipeline(tmp_path, removed, pad_token):
     expected = clip_tokenizer(tmp_path / "tokenizer_2", pad_token)
     (tmp_path / "tokenizer_2" / removed).unlink()
     with pytest.warns(UserWarning, match=r"1 of 10 prompts were truncated to 77 tokens \(prompt 9 has"):
-        assert_same_ids(
-            EncoderRecipe(tmp_path / "text_encoder_2"), expected, [*TEXTS, "", "fox " * 99], truncation=True
-        )
+        assert_same_ids(EncoderSpec(tmp_path / "text_encoder_2"), expected, [*TEXTS, "", "fox " * 99], truncation=True)
 
 
 @pytest.fixture(scope="module")
@@ -93,10 +91,10 @@ def test_decoders_and_their_chat_templates(decoder, tmp_path, family, source):
     if source == "vocab.json":
         (folder / "tokenizer.json").unlink()
     if source == "gguf":
-        recipe = EncoderRecipe(add_vocabulary(decoder, tmp_path / "m.gguf", bpe_metadata(expected, family)))
+        spec = EncoderSpec(add_vocabulary(decoder, tmp_path / "m.gguf", bpe_metadata(expected, family)))
     else:
-        recipe = EncoderRecipe(decoder, tokenizer=folder)
-    assert_same_ids(recipe, expected)
+        spec = EncoderSpec(decoder, tokenizer=folder)
+    assert_same_ids(spec, expected)
 
     user, system = {"role": "user", "content": TEXTS[0]}, {"role": "system", "content": "Be brief."}
     for chat, messages, options in (
@@ -104,9 +102,9 @@ def test_decoders_and_their_chat_templates(decoder, tmp_path, family, source):
         ({"system": "Be brief.", "enable_thinking": False}, [system, user], {"enable_thinking": False}),
     ):
         ids = expected.apply_chat_template(messages, add_generation_prompt=True, **options)["input_ids"]
-        assert recipe.batch(TEXTS[0], chat=chat).ids.tolist() == [ids]
+        assert spec.batch(TEXTS[0], chat=chat).ids.tolist() == [ids]
     with pytest.raises(mb.InputError, match="prompt 1 has no tokens"):
-        recipe.batch(["a", ""])
+        spec.batch(["a", ""])
 
 
 @pytest.mark.parametrize("source", ["file", "gguf"])
@@ -121,10 +119,10 @@ def test_sentencepiece_bpe_as_in_gemma(decoder, tmp_path, source):
     metadata = {"model": "llama", "tokens": [p.piece for p in pieces], "scores": [p.score for p in pieces]}
     metadata |= {"token_type": [p.type for p in pieces], "add_space_prefix": False, "bos_token_id": 1}
     model = add_vocabulary(decoder, tmp_path / "m.gguf", metadata)
-    recipe = EncoderRecipe(model, tokenizer=tmp_path / "any name" if source == "file" else None)
+    spec = EncoderSpec(model, tokenizer=tmp_path / "any name" if source == "file" else None)
     expected = sentencepiece.SentencePieceProcessor(model_proto=file.getvalue())
     for text in [*TEXTS[:-1], *CORPUS, "", "the<turn> fox"]:
-        assert recipe.batch(text).ids.tolist() == [expected.encode(text, add_bos=True)]
+        assert spec.batch(text).ids.tolist() == [expected.encode(text, add_bos=True)]
 
 
 def test_a_wrong_tokenizer_is_refused(small, decoder, tmp_path):
@@ -138,12 +136,12 @@ def test_a_wrong_tokenizer_is_refused(small, decoder, tmp_path):
         (tmp_path / "t5", tmp_path / "clip", mb.ModelFileError, "has no tokenizer"),
     ):
         with pytest.raises(kind, match=message):
-            EncoderRecipe(model, tokenizer=tokenizer).batch("lighthouse")
+            EncoderSpec(model, tokenizer=tokenizer).batch("lighthouse")
     with pytest.raises(mb.InputError, match="no chat template"):
-        EncoderRecipe(small).batch("a", chat=True)
+        EncoderSpec(small).batch("a", chat=True)
     escaping = bpe_metadata(qwen_tokenizer(), "qwen2") | {"tokenizer.chat_template": "{{ ''.__class__.__mro__ }}"}
     with pytest.raises(mb.ModelFileError, match=r"chat template failed.*unsafe"):
-        EncoderRecipe(add_vocabulary(decoder, tmp_path / "m.gguf", escaping)).batch("a", chat=True)
+        EncoderSpec(add_vocabulary(decoder, tmp_path / "m.gguf", escaping)).batch("a", chat=True)
 
 
 def test_the_tokenizers_own_settings_for_added_tokens_and_truncation(tmp_path):
@@ -155,6 +153,6 @@ def test_the_tokenizers_own_settings_for_added_tokens_and_truncation(tmp_path):
         json.dumps(config | {"add_eos_token": True, "truncation_side": "left"})
     )
     with pytest.warns(UserWarning, match="truncated"):
-        found = EncoderRecipe(tmp_path).batch(TEXTS, pad_to=6).ids
+        found = EncoderSpec(tmp_path).batch(TEXTS, pad_to=6).ids
     expected = AutoTokenizer.from_pretrained(tmp_path)(TEXTS, padding=True, truncation=True, max_length=6)
     assert found.tolist() == expected.input_ids

@@ -20,12 +20,12 @@ from meta_backend.frontends.ggml.ggml_program import GgmlProgram
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quant_tensor import QuantTensor
 from meta_backend.runtime.calls import Usage
-from meta_backend.runtime.devices import EACH, check_threads, is_auto, parse_wishes
+from meta_backend.runtime.devices import EACH, check_threads, is_auto, parse_device_specs
 from meta_backend.runtime.dispatcher import Dispatcher, Settings
-from meta_backend.runtime.mesh_config import Allowance, Memory
+from meta_backend.runtime.mesh_config import Memory, MeshConfig
 from meta_backend.runtime.model import ShardedModel
-from meta_backend.runtime.profiling import survey
-from meta_backend.runtime.weight_store import Loan, Residence
+from meta_backend.runtime.profiling import profile_hardware
+from meta_backend.runtime.weight_store import Loan, WeightStore
 from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.layout import Policy
 from meta_backend.sharding.placement import MIRRORED
@@ -73,9 +73,9 @@ class Mesh:
         wait: float = 60.0,
         retries: int = 2,
     ) -> None:
-        wishes = parse_wishes(devices)
-        if not (address or is_auto(devices) or any(wish.host == EACH for wish in wishes)):
-            Allowance.of([wish.name for wish in wishes], ratios, memory, grid)  # refused before Ray starts
+        specs = parse_device_specs(devices)
+        if not (address or is_auto(devices) or any(spec.host == EACH for spec in specs)):
+            MeshConfig.of([spec.name for spec in specs], ratios, memory, grid)  # refused before Ray starts
         check_threads(threads)
         if not (isinstance(timeout, numbers.Real) and timeout > 0):
             raise InputError(f"timeout is {timeout!r}; give a number of seconds above zero")
@@ -88,8 +88,8 @@ class Mesh:
         dispatcher = Dispatcher(Settings(devices, address, threads, timeout, wait, retries))
         self._dispatcher: Dispatcher = dispatcher
         try:
-            self._names: tuple[str, ...] = tuple(wish.name for wish in dispatcher.call(dispatcher.site).wishes)
-            self._allowance: Allowance = Allowance.of(self._names, ratios, memory, grid)
+            self._names: tuple[str, ...] = tuple(spec.name for spec in dispatcher.call(dispatcher.site).specs)
+            self._config: MeshConfig = MeshConfig.of(self._names, ratios, memory, grid)
             self._threads: int = max(dispatcher.call(dispatcher.group).threads)
         except BaseException:
             dispatcher.close()
@@ -105,7 +105,7 @@ class Mesh:
     @property
     def grid(self) -> tuple[int, ...]:
         """How many devices lie along each axis."""
-        return self._allowance.grid
+        return self._config.grid
 
     def compile(
         self,
@@ -206,7 +206,7 @@ class Mesh:
         self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions,
         loans: Mapping[str, Loan] | None = None,
     ) -> ShardedModel:  # fmt: skip
-        return ShardedModel(self, self._dispatcher, self._allowance, weights, input_names, policy, options, loans or {})
+        return ShardedModel(self, self._dispatcher, self._config, weights, input_names, policy, options, loans or {})
 
     def _place(self, tensor: QuantTensor, placement: Answer | None) -> PlacedTensor:
         return PlacedTensor(
@@ -215,10 +215,10 @@ class Mesh:
             lambda weights, policy: self._shard(weights, ["x"], policy, KernelOptions("default", None)),
         )
 
-    def _survey(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
+    def _profile(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
         def job() -> tuple[Hardware, list[Limit]]:
             group = self._dispatcher.group()
-            return survey(group, work, options), Residence(-1, self._allowance, {}, options, {}).limits(group)
+            return profile_hardware(group, work, options), WeightStore(-1, self._config, {}, options, {}).limits(group)
 
         return self._dispatcher.call(job)
 

@@ -37,7 +37,7 @@ class PlacedTensor(QuantTensor, ModelHandle):
         self._model.load(compiled)
         # Exact sizes, so that a function's graph cannot round them another way.
         answer = placement if compiled.plan.inner else compiled.plan.placements[_NAME]
-        self._loan = Loan(self._model.residence, compiled.plan, answer)
+        self._loan = Loan(self._model.weight_store, compiled.plan, answer)
 
     def __repr__(self) -> str:
         return f"QuantTensor({self.format}{list(self.shape)}, {self._placement!r} on {self._model.mesh!r})"

@@ -69,7 +69,7 @@ class Executable:
     ) -> None:
         self._backend, self._lower = backend, functools.partial(_Lowered, backend, program, weights, peers)
         self._lowered: _Lowered | None = None
-        self.lanes = program.lanes
+        self.comm_groups = program.comm_groups
 
     def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
         """Given an `outbox`, the results go there and not into the reply."""

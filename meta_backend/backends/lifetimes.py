@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from meta_backend.collectives.router import Router
 from meta_backend.ir.graph import Value
-from meta_backend.sharding.program import Collective, Lane, Program
+from meta_backend.sharding.program import Collective, CommGroup, Program
 
 
 def shared_homes(program: Program, peers: Router) -> Iterator[tuple[Value, int]]:
@@ -30,11 +30,11 @@ def shared_homes(program: Program, peers: Router) -> Iterator[tuple[Value, int]]
                 born[node.output] = now
     last_read.update((owner.get(value, value), len(collectives)) for value in program.outputs.values())
 
-    counts: dict[Lane, Iterator[int]] = defaultdict(itertools.count)
+    counts: dict[CommGroup, Iterator[int]] = defaultdict(itertools.count)
     for index, step in enumerate(collectives):
         source, (source_home, result_home) = (
             owner.get(step.source, step.source),
-            peers.homes(step, next(counts[step.lane])),
+            peers.homes(step, next(counts[step.comm_group])),
         )
         if source_home and born.get(source) == index and last_read[source] <= index + 1:
             yield step.source, source_home

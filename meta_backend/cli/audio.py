@@ -14,10 +14,10 @@ from meta_backend.io.checkpoints.model_source import open_checkpoint
 from meta_backend.io.checkpoints.piper_voice import is_voice
 from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.models.audio import codec_names
-from meta_backend.tasks.codec_spec import CodecRecipe
+from meta_backend.tasks.codec_spec import CodecSpec
 
 
-def open_codec(arguments: argparse.Namespace) -> CodecRecipe:
+def open_codec(arguments: argparse.Namespace) -> CodecSpec:
     def accept(checkpoint: Checkpoint) -> Checkpoint:
         if not codec_names.is_codec(checkpoint):
             raise ModelFileError(f"{checkpoint.source} is {checkpoint.declared!r}, not the Qwen3-TTS 12 Hz codec")
@@ -25,7 +25,7 @@ def open_codec(arguments: argparse.Namespace) -> CodecRecipe:
 
     if is_voice(arguments.model) and not Path(arguments.model).expanduser().exists():
         raise ModelFileError(f"{arguments.model} names a Piper voice, not the codec; use `meta-backend speak`")
-    return CodecRecipe(accept(open_checkpoint(arguments.model, None, accept)))
+    return CodecSpec(accept(open_checkpoint(arguments.model, None, accept)))
 
 
 def check_audio_output(output: str) -> None:

@@ -19,15 +19,15 @@ def run(arguments: argparse.Namespace) -> None:
         stored = np.lib.format.open_memmap(arguments.codes, "r")
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the codes in {arguments.codes} as a .npy file: {error}") from None
-    recipe = open_codec(arguments)
-    codes = recipe.checked(stored)
+    spec = open_codec(arguments)
+    codes = spec.checked(stored)
     with show_progress() as progress:
         progress("starting devices", 0, 0)
         with start_mesh(arguments) as mesh:
             progress("loading the codec", 0, 0)
-            codec = Codec(recipe, mesh, arguments.policy)
+            codec = Codec(spec, mesh, arguments.policy)
             pieces = codec.stream(codes, chunked=arguments.chunked)
-            reported = _reported(pieces, len(codes) * recipe.decoder.hop, progress)
+            reported = _reported(pieces, len(codes) * spec.decoder.hop, progress)
             count = write_audio(arguments.output, reported, codec.sample_rate)
     report_audio(arguments.output, count, codec.sample_rate)
 

@@ -24,10 +24,10 @@ from meta_backend.io.outputs.array_file import ArrayFile
 from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.io.outputs.partial_output import PartialOutput, room_note
 from meta_backend.io.prompts import read_prompts
-from meta_backend.runtime.devices import EACH, check_threads, parse_wishes
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.devices import EACH, check_threads, parse_device_specs
+from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.tasks.bulk import BulkJob, BulkOptions
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_encoder
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.token_batch import TokenBatch
@@ -35,19 +35,19 @@ from meta_backend.tasks.token_batch import TokenBatch
 
 def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before Ray starts.
-    output, wishes = Path(arguments.output), parse_wishes(arguments.devices)
+    output, specs = Path(arguments.output), parse_device_specs(arguments.devices)
     options = KernelOptions(arguments.precision, arguments.kernel)
     check_writable(output)
     check_threads(arguments.threads)
     _check_flags(arguments)
     choices = {name: getattr(arguments, name) for name in ("component", "tokenizer", "layers", "quantize", "precision")}
-    recipe = EncoderRecipe(open_encoder(arguments.model, arguments.component), **choices)
-    if not (arguments.address or any(wish.host == EACH for wish in wishes)):
-        allowance = Allowance.of([wish.name for wish in wishes], arguments.ratios, arguments.memory, arguments.grid)
-        recipe.sharding(arguments.policy, allowance.grid)
+    spec = EncoderSpec(open_encoder(arguments.model, arguments.component), **choices)
+    if not (arguments.address or any(spec.host == EACH for spec in specs)):
+        config = MeshConfig.of([spec.name for spec in specs], arguments.ratios, arguments.memory, arguments.grid)
+        spec.sharding(arguments.policy, config.grid)
 
     with contextlib.ExitStack() as cleanup:
-        job = cleanup.enter_context(_spooled_job(arguments, recipe, output.parent))
+        job = cleanup.enter_context(_spooled_job(arguments, spec, output.parent))
         main_field, main_type = next(iter(job.arrays.items()))
         partial = PartialOutput(output, ArrayFile(output.suffix, job.arrays), job.identity(options.precision))
         cleanup.callback(partial.close)
@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
             progress("starting devices", 0, 0)
             mesh = cleanup.enter_context(start_mesh(arguments))
             ready = time.perf_counter()
-            encoder = TextEncoder(recipe, mesh, arguments.policy, options, progress)
+            encoder = TextEncoder(spec, mesh, arguments.policy, options, progress)
             loaded = time.perf_counter()
             progress("encoding", partial.done, job.count)
             for rows, batch in job.batches(partial.done):
@@ -87,7 +87,7 @@ def run(arguments: argparse.Namespace) -> None:
             if arguments.address:
                 mesh.close()  # on a cluster, it holds the room that the other needs
             single = cleanup.enter_context(Mesh(mesh.devices[0], address=arguments.address, threads=mesh._threads))
-            expected = _results(TextEncoder(recipe, single, "mirrored", options), sample, arguments)[main_field]
+            expected = _results(TextEncoder(spec, single, "mirrored", options), sample, arguments)[main_field]
             relative, largest = np.linalg.norm(found - expected) / np.linalg.norm(expected), abs(found - expected).max()
             print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {largest:.3g}")
 
@@ -102,7 +102,7 @@ def _check_flags(arguments: argparse.Namespace) -> None:
 
 
 @contextlib.contextmanager
-def _spooled_job(arguments: argparse.Namespace, recipe: EncoderRecipe, folder: Path) -> Iterator[BulkJob]:
+def _spooled_job(arguments: argparse.Namespace, spec: EncoderSpec, folder: Path) -> Iterator[BulkJob]:
     """The job, with its tokens in a nameless file in `folder`."""
     prompts: Iterator[tuple[str, str]] = ((f"prompt {index}", text) for index, text in enumerate(arguments.text))
     if arguments.prompts:
@@ -117,7 +117,7 @@ def _spooled_job(arguments: argparse.Namespace, recipe: EncoderRecipe, folder: P
     try:
         try:
             spool = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-            job = BulkJob(recipe, prompts, dict(arguments.chat_option) or arguments.chat, options, spool)
+            job = BulkJob(spec, prompts, dict(arguments.chat_option) or arguments.chat, options, spool)
         except OSError as error:
             sizes = room_note(error, folder, spool.tell() if spool else 0)
             raise InputError(
@@ -147,7 +147,7 @@ def _results(
     if arguments.embed:
         return {"embeddings": encoder._embed(batch, timings), "truncated": batch.truncated}
     mask_padding = not arguments.no_mask_padding
-    return vars(encoder._encode(batch, mask_padding, arguments.zero_padding, encoder._recipe.layers, timings))
+    return vars(encoder._encode(batch, mask_padding, arguments.zero_padding, encoder._spec.layers, timings))
 
 
 def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
@@ -160,5 +160,5 @@ def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
             for rank, name in enumerate(mesh.devices)
         ),
     )
-    kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.residence.kernels})
+    kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.weight_store.kernels})
     print(f"policy: {encoder._model.sharding.preset or 'custom'}; kernels: {', '.join(kernels)}")

@@ -14,9 +14,9 @@ from meta_backend.tasks.codec import SAMPLE_RATE, Codec
 
 def run(arguments: argparse.Namespace) -> None:
     check_writable(output := Path(arguments.output), (".npy",))
-    samples, recipe = audio_file.mono(arguments.audio, None, SAMPLE_RATE), open_codec(arguments)
-    recipe.require_encoder()
+    samples, spec = audio_file.mono(arguments.audio, None, SAMPLE_RATE), open_codec(arguments)
+    spec.require_encoder()
     with start_mesh(arguments) as mesh:
-        codes = Codec(recipe, mesh, arguments.policy).encode(samples)
+        codes = Codec(spec, mesh, arguments.policy).encode(samples)
     write_atomically(output, lambda new: np.save(new, codes))
     print(f"wrote {output}: codes of shape {codes.shape}")

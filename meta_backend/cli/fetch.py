@@ -10,7 +10,7 @@ from meta_backend.io.checkpoints.piper_voice import is_voice
 from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.service.config import ModelConfig
 from meta_backend.service.files import fetch_model
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_model
 
 
@@ -27,9 +27,9 @@ def _fetch_sentence_modules(model: ModelConfig, pinned: str) -> None:
     found = open_model(pinned, model.component)
     if not (isinstance(found, Checkpoint) and isinstance(found.folder, HubFolder)):
         return
-    recipe = EncoderRecipe(found, **model.recipe_options)
+    spec = EncoderSpec(found, **model.spec_options)
     try:
-        _ = recipe.modules
+        _ = spec.modules
     except ModelFileError as error:
         found.folder.check_complete()
         warnings.warn(f"{model.source} can encode, but gives no embeddings: {error}", stacklevel=1)

@@ -13,22 +13,22 @@ from meta_backend.errors import InputError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.ir.dtypes import Shape, TensorType, has_decoder
 from meta_backend.ir.graph import Graph, Role
-from meta_backend.runtime.devices import is_auto, parse_devices, parse_wishes
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devices
+from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
 from meta_backend.sharding.layout import Policy, Sharding
 from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.program import Plan, Program
-from meta_backend.sharding.search.auto import Candidate, choose, is_worth_choosing, settle_shares
+from meta_backend.sharding.search.auto import Candidate, choose, choose_shares, is_worth_choosing
 from meta_backend.sharding.search.capacity import Limit
-from meta_backend.tasks.codec_spec import CodecRecipe
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.codec_spec import CodecSpec
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_model
 from meta_backend.tasks.stages import Stages
 from meta_backend.tasks.token_batch import check_length
-from meta_backend.tasks.voice_spec import VoiceRecipe
+from meta_backend.tasks.voice_spec import VoiceSpec
 
 _MOST_PROMPTS = 4096
 
@@ -47,26 +47,26 @@ class _Work(NamedTuple):
 
 def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace) -> _Work:
     choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
-    recipe = EncoderRecipe(checkpoint, **choices)
-    tokens = recipe.typical_tokens if arguments.tokens is None else arguments.tokens
-    check_length(tokens, "--tokens", recipe.architecture.max_tokens)
-    batch = arguments.batch or (recipe.typical_batch if arguments.policy == "auto:throughput" else 1)
-    graph, _ = recipe.trace([tokens] * batch)
-    return _Work(graph, graph, recipe.types, recipe.input_names, lambda s, r: s.try_plan(graph, r), tokens, batch)
+    spec = EncoderSpec(checkpoint, **choices)
+    tokens = spec.typical_tokens if arguments.tokens is None else arguments.tokens
+    check_length(tokens, "--tokens", spec.architecture.max_tokens)
+    batch = arguments.batch or (spec.typical_batch if arguments.policy == "auto:throughput" else 1)
+    graph, _ = spec.trace([tokens] * batch)
+    return _Work(graph, graph, spec.types, spec.input_names, lambda s, r: s.try_plan(graph, r), tokens, batch)
 
 
-def _making_audio(recipe: VoiceRecipe | CodecRecipe, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
+def _making_audio(spec: VoiceSpec | CodecSpec, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
     for name in ("layers", "quantize", "tokens", "batch"):
         if getattr(arguments, name) is not None:
             raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
-    types = {name: weight.type for name, weight in recipe.weights.items()}
-    stages = Stages(described := recipe.stages(names), types)
-    return _Work(stages.graph, described["sound"].graph(types), types, recipe.input_names, stages.try_plan)
+    types = {name: weight.type for name, weight in spec.weights.items()}
+    stages = Stages(described := spec.stages(names), types)
+    return _Work(stages.graph, described["sound"].graph(types), types, spec.input_names, stages.try_plan)
 
 
 def _setting(
     arguments: argparse.Namespace, work_for: Callable[[Sequence[str]], _Work]
-) -> tuple[_Work, Allowance, Hardware, list[Limit]]:
+) -> tuple[_Work, MeshConfig, Hardware, list[Limit]]:
     if arguments.measure or arguments.address:
         if arguments.hardware:
             raise InputError("--hardware describes devices instead of measuring them; leave out one or the other")
@@ -74,29 +74,29 @@ def _setting(
 
         with start_mesh(arguments) as mesh:
             work = work_for(mesh.devices)
-            return work, mesh._allowance, *mesh._survey(work_of(work.typical, work.types), KernelOptions())
+            return work, mesh._config, *mesh._profile(work_of(work.typical, work.types), KernelOptions())
     if arguments.hardware:
         if not is_auto(arguments.devices):
             raise InputError("--hardware lists the devices itself; leave out --devices")
         hardware, memory = read_hardware_file(arguments.hardware)
     else:
-        hosts = [wish.host for wish in parse_wishes(arguments.devices)]
+        hosts = [spec.host for spec in parse_device_specs(arguments.devices)]
         hardware = assumed(parse_devices(arguments.devices), list(map(list(dict.fromkeys(hosts)).index, hosts)))
         memory = None
-    allowance = Allowance.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
-    return work_for(hardware.names), allowance, hardware, allowance.limits([0] * len(hardware.names))
+    config = MeshConfig.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
+    return work_for(hardware.names), config, hardware, config.limits([0] * len(hardware.names))
 
 
-def _settled(
-    policy: Policy, work: _Work, allowance: Allowance, hardware: Hardware, limits: list[Limit]
+def _chosen_layout(
+    policy: Policy, work: _Work, config: MeshConfig, hardware: Hardware, limits: list[Limit]
 ) -> tuple[Sharding, list[Candidate], Candidate]:
     def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
         return Sharding(policy, work.types, work.input_names, grid)
 
-    sharding, ratios = remake(policy, allowance.grid), allowance.ratios
+    sharding, ratios = remake(policy, config.grid), config.ratios
     if sharding.goal and is_worth_choosing(work.typical, hardware.hosts):
-        return choose(work.typical, remake, hardware, limits, allowance.grid, ratios, sharding.goal)
-    settle_shares(
+        return choose(work.typical, remake, hardware, limits, config.grid, ratios, sharding.goal)
+    choose_shares(
         sharding, functools.partial(work.plan, sharding), hardware.hosts, limits, ratios, lambda: hardware.speeds
     )
     only = Candidate(
@@ -108,14 +108,14 @@ def _settled(
 def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     if arguments.batch is not None and not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
-    parse_wishes(arguments.devices)  # refused before anything is downloaded
+    parse_device_specs(arguments.devices)  # refused before anything is downloaded
     found = open_model(arguments.model, arguments.component, headers_only=True)
 
     def work_for(names: Sequence[str]) -> _Work:
         return _encoding(found, arguments) if isinstance(found, Checkpoint) else _making_audio(found, arguments, names)
 
-    work, allowance, hardware, limits = _setting(arguments, work_for)
-    sharding, candidates, winner = _settled(arguments.policy, work, allowance, hardware, limits)
+    work, config, hardware, limits = _setting(arguments, work_for)
+    sharding, candidates, winner = _chosen_layout(arguments.policy, work, config, hardware, limits)
     plan, graph = work.plan(sharding, sharding.ratios), work.graph
 
     tensors = []

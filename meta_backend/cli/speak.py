@@ -12,7 +12,7 @@ from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.io.prompts import read_text
 from meta_backend.runtime.weight_store import Progress
 from meta_backend.tasks.voice import Voice, check_delivery
-from meta_backend.tasks.voice_spec import Sentence, VoiceRecipe
+from meta_backend.tasks.voice_spec import Sentence, VoiceSpec
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -22,14 +22,14 @@ def run(arguments: argparse.Namespace) -> None:
     if not arguments.text and sys.stdin.isatty():
         raise InputError("there is no text; give it as an argument, or on standard input")
     text = read_text("-") if arguments.text in ([], ["-"]) else " ".join(arguments.text)
-    recipe = VoiceRecipe(read_voice(arguments.voice))
-    recipe.speaker_number(arguments.speaker)
-    sentences = recipe.sentences(text, arguments.sentence_pause, arguments.line_pause)
+    spec = VoiceSpec(read_voice(arguments.voice))
+    spec.speaker_number(arguments.speaker)
+    sentences = spec.sentences(text, arguments.sentence_pause, arguments.line_pause)
     with show_progress() as progress:
         progress("starting devices", 0, 0)
         with start_mesh(arguments) as mesh:
             progress("loading the voice", 0, 0)
-            voice = Voice(recipe, mesh, arguments.policy)
+            voice = Voice(spec, mesh, arguments.policy)
             pieces = voice._stream(_reported(sentences, progress), arguments.speed, arguments.speaker, arguments.seed)
             count = write_audio(arguments.output, pieces, voice.sample_rate)
     report_audio(arguments.output, count, voice.sample_rate)

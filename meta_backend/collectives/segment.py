@@ -73,13 +73,13 @@ class Segment:
         _, self._least_extent_bytes = _ENTRY.unpack(os.pread(self._descriptor, _ENTRY.size, 0))
         weakref.finalize(self, os.close, self._descriptor)
 
-    def headers(self, lane: int, nbytes: int) -> mmap.mmap:
-        """Each of the groups that a rank is in has a lane of its own."""
-        return self._region(self._first_of(lane), nbytes)
+    def headers(self, group_number: int, nbytes: int) -> mmap.mmap:
+        """Each of the groups that a rank is in has regions of its own."""
+        return self._region(self._first_of(group_number), nbytes)
 
-    def slot(self, lane: int, rank: int, turn: int, nbytes: int) -> mmap.mmap:
+    def slot(self, group_number: int, rank: int, turn: int, nbytes: int) -> mmap.mmap:
         """One of the two that a rank has for a group's collectives."""
-        return self._region(self._first_of(lane) + 1 + 2 * rank + turn, nbytes)
+        return self._region(self._first_of(group_number) + 1 + 2 * rank + turn, nbytes)
 
     def inbox(self, nbytes: int) -> np.ndarray:
         """At least `nbytes`, in which the driver leaves a request's inputs for all."""
@@ -89,8 +89,8 @@ class Segment:
         """At least `nbytes`, in which a rank leaves its results for the driver."""
         return np.frombuffer(self._region(1 + rank, nbytes), np.uint8)
 
-    def _first_of(self, lane: int) -> int:
-        return 1 + self.ranks + lane * (1 + 2 * self.ranks)
+    def _first_of(self, group_number: int) -> int:
+        return 1 + self.ranks + group_number * (1 + 2 * self.ranks)
 
     def _region(self, index: int, nbytes: int) -> mmap.mmap:
         length = max(mmap.PAGESIZE, _power_of_two(nbytes))

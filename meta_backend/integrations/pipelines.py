@@ -112,7 +112,7 @@ def _local(
     from meta_backend.integrations.local_encoders import checkpoint_for
     from meta_backend.models.text.recognition import recognise
     from meta_backend.tasks.encoder_card import encoder_card
-    from meta_backend.tasks.encoder_spec import EncoderRecipe
+    from meta_backend.tasks.encoder_spec import EncoderSpec
     from meta_backend.tasks.text_encoder import TextEncoder
 
     if not isinstance(mesh, Mesh):
@@ -120,14 +120,12 @@ def _local(
     options = KernelOptions(precision, kernel)
     on_gpu = set(mesh.devices) != {"cpu"}
     if isinstance(source, TextEncoder):
-        return _Candidate(encoder_card(source._recipe), lambda: source, on_gpu, source._recipe.architecture.vocabulary)
+        return _Candidate(encoder_card(source._spec), lambda: source, on_gpu, source._spec.architecture.vocabulary)
     checkpoint, weights = checkpoint_for(slot, source)
     depth = recognise(checkpoint, None, [0]).settings.layers
-    recipe = EncoderRecipe(
-        checkpoint, layers=slot.profile(depth, layers).layers, quantize=quantize, precision=precision
-    )
-    load = functools.partial(TextEncoder, recipe, mesh, policy, options)
-    return _Candidate(encoder_card(recipe), load, on_gpu, recipe.architecture.vocabulary, weights)
+    spec = EncoderSpec(checkpoint, layers=slot.profile(depth, layers).layers, quantize=quantize, precision=precision)
+    load = functools.partial(TextEncoder, spec, mesh, policy, options)
+    return _Candidate(encoder_card(spec), load, on_gpu, spec.architecture.vocabulary, weights)
 
 
 def _loaded(slot: Slot, candidate: _Candidate, is_replacement: bool, layers: Sequence[int] | None) -> ShardedEncoder:

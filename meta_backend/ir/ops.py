@@ -131,7 +131,7 @@ def linear(x: Operand, weight: Operand, bias: Operand | None = None) -> Tensor:
     offset = floats("linear", graph, bias)
     if offset.shape != matrix.shape[:1]:
         raise InputError(f"linear: the bias has shape {offset.shape}, but {label} needs {matrix.shape[:1]}")
-    # An op of its own, so that a sum still owed across devices is settled before the bias joins it, once.
+    # An op of its own, so that a partial sum is reduced across devices before the bias joins it, once.
     return record(graph, "add", (value_of(product), offset), product.shape)
 
 

@@ -10,7 +10,7 @@ from meta_backend.backends.executable import Reply
 from meta_backend.runtime.device_runtime import Request
 from meta_backend.runtime.messages import shares, unwrap, wrap
 from meta_backend.runtime.ray.group import ActorGroup
-from meta_backend.runtime.weight_store import Residence
+from meta_backend.runtime.weight_store import WeightStore
 from meta_backend.sharding.program import Plan
 
 CACHED_PROGRAMS = 64
@@ -36,13 +36,13 @@ def can_overlap(group: ActorGroup, plan: Plan) -> bool:
     return plan.is_pipeline or group.spans_hosts or group.segment is None
 
 
-class Flight:
+class PendingCall:
     """Made on the dispatcher's thread, so that every device sees requests in the same order."""
 
     def __init__(
         self,
         group: ActorGroup,
-        residence: Residence,
+        weight_store: WeightStore,
         number: int,
         plan: Plan,
         inputs: Mapping[str, np.ndarray],
@@ -50,9 +50,9 @@ class Flight:
     ) -> None:
         self.group, self._plan = group, plan
         self._segment = segment = None if can_overlap(group, plan) else group.segment
-        resident, epoch = residence.programs, group.next_epoch()
+        resident, epoch = weight_store.programs, group.next_epoch()
         if is_new := number not in resident:
-            group.connect(lane for lanes in plan.lanes for lane in lanes)
+            group.connect(comm_group for comm_groups in plan.comm_groups for comm_group in comm_groups)
         resident[number] = None
         resident.move_to_end(number)
         forget = [resident.popitem(last=False)[0] for _ in range(len(resident) - CACHED_PROGRAMS)]
@@ -61,15 +61,15 @@ class Flight:
             # An idle device is left alone, unless it may hold a program to forget.
             if program.steps or program.outputs or forget or is_new:
                 size, sent = program.output_bytes if segment else 0, program if is_new else None
-                request = Request(residence.number, number, share, sent, forget, epoch, profile, size)
+                request = Request(weight_store.number, number, share, sent, forget, epoch, profile, size)
                 self._calls[rank] = group.actors[rank].run.remote(wrap(request, share.values()))
 
     @property
-    def must_land_at_once(self) -> bool:
+    def must_finish_at_once(self) -> bool:
         """The next request overwrites the outboxes."""
         return self._segment is not None
 
-    def land(self, deadline: float) -> Outcome:
+    def result(self, deadline: float) -> Outcome:
         answers = self.group.wait(self._calls, collective=True, deadline=deadline)
         replies, returned = dict(zip(self._calls, map(unwrap, answers), strict=True)), []
         for rank, program in enumerate(self._plan.programs):

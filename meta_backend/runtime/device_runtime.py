@@ -77,5 +77,5 @@ class Runtime:
             model.executables.pop(old, None)
         if request.program:
             model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
-        self._peers.begin(request.epoch, model.executables[number].lanes)
+        self._peers.begin(request.epoch, model.executables[number].comm_groups)
         return model.executables[number].run(request.inputs, request.profile, outbox)

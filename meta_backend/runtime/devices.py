@@ -11,49 +11,52 @@ EACH = "each"
 _ITEM = re.compile(r"(?:(\d+)\s*x\s*)?([a-z]+)(?::(\d+))?(?:\s*@\s*(\S+))?")
 
 
-class Wish(NamedTuple):
+class DeviceSpec(NamedTuple):
     name: str
     """Such as cpu or cuda:0."""
     host: str | None = None
 
 
-def parse_wishes(spec: str) -> list[Wish]:
+def parse_device_specs(devices: str) -> list[DeviceSpec]:
     advice = 'write "auto", or a list such as "2xcpu", "cuda:0,cpu", "cpu@each" or "2xcuda@10.0.0.7"'
-    if not isinstance(spec, str):
-        raise InputError(f"devices is {spec!r}; {advice}")
-    if is_auto(spec):
+    if not isinstance(devices, str):
+        raise InputError(f"devices is {devices!r}; {advice}")
+    if is_auto(devices):
         # On CPUs, one process with every core needs no collectives, and Ray's overhead only once.
-        return next(filter(None, ([Wish(gpu.name) for gpu in usable_gpus(kind)] for kind in KINDS)), [Wish("cpu")])
-    wishes: list[Wish] = []
-    for item in map(str.strip, spec.lower().split(",")):
+        for kind in KINDS:
+            if gpus := usable_gpus(kind):
+                return [DeviceSpec(gpu.name) for gpu in gpus]
+        return [DeviceSpec("cpu")]
+    specs: list[DeviceSpec] = []
+    for item in map(str.strip, devices.lower().split(",")):
         match = _ITEM.fullmatch(item)
         if not match or not 1 <= (count := int(match[1] or 1)) <= 4096:
-            raise InputError(f"cannot read {item!r} in the device list {spec!r}; {advice}")
+            raise InputError(f"cannot read {item!r} in the device list {devices!r}; {advice}")
         if match[2] in KINDS:
-            wishes += [Wish(f"{match[2]}:{int(match[3] or ordinal)}", match[4]) for ordinal in range(count)]
+            specs += [DeviceSpec(f"{match[2]}:{int(match[3] or ordinal)}", match[4]) for ordinal in range(count)]
         elif match[2] == "cpu" and not match[3]:
-            wishes += [Wish("cpu", match[4])] * count
+            specs += [DeviceSpec("cpu", match[4])] * count
         else:
             raise InputError(f"{item!r} is not a supported device: the kinds are cpu, {', '.join(KINDS)}; {advice}")
-    return wishes
+    return specs
 
 
-def is_auto(spec: str) -> bool:
-    return spec.strip().lower() == "auto"
+def is_auto(devices: str) -> bool:
+    return devices.strip().lower() == "auto"
 
 
-def parse_devices(spec: str) -> list[str]:
+def parse_devices(devices: str) -> list[str]:
     """One name for each device, where that is known without a cluster."""
-    wishes = parse_wishes(spec)
-    if any(wish.host == EACH for wish in wishes):
-        raise InputError(f"how many devices {spec!r} means depends on the cluster; give its address")
-    return [wish.name for wish in wishes]
+    specs = parse_device_specs(devices)
+    if any(spec.host == EACH for spec in specs):
+        raise InputError(f"how many devices {devices!r} means depends on the cluster; give its address")
+    return [spec.name for spec in specs]
 
 
-def on_each(wishes: Sequence[Wish], hosts: Sequence[str]) -> list[Wish]:
+def on_each(specs: Sequence[DeviceSpec], hosts: Sequence[str]) -> list[DeviceSpec]:
     """Those for each host come first, host by host."""
-    repeated = [Wish(wish.name, host) for host in hosts for wish in wishes if wish.host == EACH]
-    return repeated + [wish for wish in wishes if wish.host != EACH]
+    repeated = [DeviceSpec(spec.name, host) for host in hosts for spec in specs if spec.host == EACH]
+    return repeated + [spec for spec in specs if spec.host != EACH]
 
 
 def check_threads(threads: int | None) -> None:

@@ -16,11 +16,11 @@ from meta_backend.backends.executable import Reply
 from meta_backend.backends.gpus import require_gpu
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.calls import Usage
-from meta_backend.runtime.devices import parse_wishes
+from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.runtime.forks import UnpicklableError, forked_error
 from meta_backend.runtime.ray.group import TIMEOUT_NOTE, ActorGroup
 from meta_backend.runtime.ray.local_ray import ray_session, refuse_forked_child, uses_users_ray
-from meta_backend.runtime.ray.scheduler import Site
+from meta_backend.runtime.ray.scheduler import Scheduler
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
@@ -45,7 +45,7 @@ class Dispatcher:
         self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
         self._resources = contextlib.ExitStack()
-        self._site: Site | None = None
+        self._scheduler: Scheduler | None = None
         self._group: ActorGroup | None = None
         self._current: Future[Any] | None = None
         self._abandoned: Future[Any] | None = None
@@ -57,33 +57,35 @@ class Dispatcher:
     def __reduce__(self) -> NoReturn:
         raise UnpicklableError
 
-    def site(self) -> Site:
+    def scheduler(self) -> Scheduler:
         """For jobs."""
-        if self._site is None:
-            s, wishes = self.settings, parse_wishes(self.settings.devices)
-            for wish in wishes:
-                if wish.name != "cpu" and not (s.address or uses_users_ray()):  # whose GPUs may be on other hosts
-                    require_gpu(wish.name)
-            self._resources.enter_context(ray_session(len(wishes), s.address))
-            self._site = Site(s.devices, s.threads, s.wait, self._borrowed, self._is_abandoned)
-            self._resources.callback(self._site.watchers.close)
-            self._usage = {rank: Usage(rank, wish.name) for rank, wish in enumerate(self._site.wishes)}
+        if self._scheduler is None:
+            s, specs = self.settings, parse_device_specs(self.settings.devices)
+            for spec in specs:
+                if spec.name != "cpu" and not (s.address or uses_users_ray()):  # whose GPUs may be on other hosts
+                    require_gpu(spec.name)
+            self._resources.enter_context(ray_session(len(specs), s.address))
+            self._scheduler = Scheduler(s.devices, s.threads, s.wait, self._borrowed, self._is_abandoned)
+            self._resources.callback(self._scheduler.agents.close)
+            self._usage = {rank: Usage(rank, spec.name) for rank, spec in enumerate(self._scheduler.specs)}
         elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
             raise DeviceError("Ray was shut down under this mesh; make a new mesh")
-        return self._site
+        return self._scheduler
 
     def group(self) -> ActorGroup:
         """For jobs. The live actors: new ones if the last failed, or if there is room again for those it lacked."""
-        site, group = self.site(), self._group
-        if group and group.alive and len(group.members) < len(site.wishes) and time.monotonic() > self._next_look:
+        scheduler, group = self.scheduler(), self._group
+        if group and group.alive and len(group.members) < len(scheduler.specs) and time.monotonic() > self._next_look:
             self._next_look = time.monotonic() + REGROW_SECONDS
-            if site.could_grow(group.members):
+            if scheduler.could_grow(group.members):
                 group.on_all("locate")  # after any requests that are under way
                 group.kill("more devices are available again")
         if group is None or not group.alive:
             if group:
                 group.kill()  # waits for another thread that is doing so
-            self._group = group = ActorGroup(site, self.settings.threads, self.settings.timeout, self._is_abandoned)
+            self._group = group = ActorGroup(
+                scheduler, self.settings.threads, self.settings.timeout, self._is_abandoned
+            )
         return group
 
     @property

@@ -1,4 +1,4 @@
-"""Settles a model's policy and shares for the devices that it has, once, from a typical graph."""
+"""Chooses a model's policy and shares for the devices that it has, once, from a typical graph."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -8,30 +8,30 @@ from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.runtime import profiling
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.ray.group import ActorGroup
 from meta_backend.sharding.layout import Policy, Sharding
-from meta_backend.sharding.search.auto import choose, is_worth_choosing, settle_shares
+from meta_backend.sharding.search.auto import choose, choose_shares, is_worth_choosing
 from meta_backend.sharding.search.capacity import Limit
 
 
-def settle(
+def choose_layout(
     sharding: Sharding,
     remake: Callable[[Policy, tuple[int, ...]], Sharding],
     graph: Graph,
     types: Mapping[str, TensorType],
     group: ActorGroup,
-    allowance: Allowance,
+    config: MeshConfig,
     limits: Sequence[Limit],
     options: KernelOptions,
 ) -> Sharding:
     """`sharding` with its ratios set, or for `auto` the one that won."""
-    ratios, work = allowance.ratios, work_of(graph, types)
+    ratios, work = config.ratios, work_of(graph, types)
     if sharding.goal and is_worth_choosing(graph, group.hosts):
-        hardware = profiling.survey(group, work, options)
-        return choose(graph, remake, hardware, limits, allowance.grid, ratios, sharding.goal)[0]
+        hardware = profiling.profile_hardware(group, work, options)
+        return choose(graph, remake, hardware, limits, config.grid, ratios, sharding.goal)[0]
 
     may_differ = bool(work) and (len(set(group.hardware)) > 1 or group.spans_hosts)
     speeds = functools.partial(profiling.speeds, group, work, options) if may_differ else list
-    settle_shares(sharding, functools.partial(sharding.try_plan, graph), group.hosts, limits, ratios, speeds)
+    choose_shares(sharding, functools.partial(sharding.try_plan, graph), group.hosts, limits, ratios, speeds)
     return sharding

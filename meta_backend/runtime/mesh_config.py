@@ -16,7 +16,7 @@ _BYTES = pydantic.TypeAdapter(pydantic.ByteSize)
 
 
 @dataclass(frozen=True)
-class Allowance:
+class MeshConfig:
     names: Sequence[str]
     ratios: tuple[float, ...] | None
     budgets: tuple[float, ...]
@@ -26,7 +26,7 @@ class Allowance:
     def of(
         cls, names: Sequence[str], ratios: Sequence[float] | None, memory: Memory | Sequence[Memory],
         grid: Sequence[int] | None = None,
-    ) -> "Allowance":  # fmt: skip
+    ) -> "MeshConfig":  # fmt: skip
         budgets = list(memory) if isinstance(memory, list | tuple) else [memory] * len(names)
         if len(budgets) != len(names):
             raise InputError(f"memory has {len(budgets)} entries for {len(names)} devices; give one, or one for each")
@@ -39,7 +39,7 @@ class Allowance:
         shares = None if ratios is None else tuple(map(float, ratios))
         return cls(names, shares, tuple(map(_bytes, budgets)), _checked_grid(grid, len(names)))
 
-    def only(self, members: Sequence[int]) -> "Allowance":
+    def only(self, members: Sequence[int]) -> "MeshConfig":
         """For the devices that are left, in a row."""
         if len(members) == len(self.names):
             return self
@@ -47,7 +47,7 @@ class Allowance:
             self.ratios and tuple(self.ratios[m] for m in members),
             tuple(self.budgets[m] for m in members),
         )
-        return Allowance([self.names[member] for member in members], ratios, budgets, (len(members),))
+        return MeshConfig([self.names[member] for member in members], ratios, budgets, (len(members),))
 
     def limits(self, held: Sequence[int]) -> list[Limit]:
         """What is left of each budget, beside the `held` bytes of other models."""

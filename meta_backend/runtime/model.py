@@ -19,13 +19,13 @@ from meta_backend.errors import DeviceError, InputError, PolicyError
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
-from meta_backend.runtime.calls import CACHED_PROGRAMS, Flight, Outcome
+from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
 from meta_backend.runtime.dispatcher import Dispatcher
 from meta_backend.runtime.forks import UnpicklableError
-from meta_backend.runtime.layout_choice import settle
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.layout_choice import choose_layout
+from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.ray.group import ActorGroup, GroupLost
-from meta_backend.runtime.weight_store import Loan, Progress, Residence
+from meta_backend.runtime.weight_store import Loan, Progress, WeightStore
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy, Sharding
 from meta_backend.sharding.program import Plan
@@ -49,9 +49,9 @@ class Compiled:
 
 
 class _Call(NamedTuple):
-    start: Callable[[], Flight | Outcome]
+    start: Callable[[], PendingCall | Outcome]
     deadline: float
-    state: Flight | Outcome | GroupLost
+    state: PendingCall | Outcome | GroupLost
     """What came of starting it the first time."""
 
 
@@ -64,7 +64,7 @@ class ShardedModel:
         self,
         mesh: object,
         dispatcher: Dispatcher,
-        allowance: Allowance,
+        config: MeshConfig,
         weights: Mapping[str, Loadable],
         input_names: Collection[str],
         policy: Policy,
@@ -74,18 +74,18 @@ class ShardedModel:
         self.types = {name: weight.type for name, weight in weights.items()}
         self._policy, self._input_names = policy, input_names
         self._pinned = {name: loan.answer for name, loan in loans.items()}
-        self.sharding = Sharding(policy, self.types, input_names, allowance.grid, self._pinned)
-        self.residence = residence = Residence(next(_numbers), allowance, weights, options, loans)
+        self.sharding = Sharding(policy, self.types, input_names, config.grid, self._pinned)
+        self.weight_store = weight_store = WeightStore(next(_numbers), config, weights, options, loans)
         self.device_seconds = 0.0
         """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
         self.typical: Graph | None = None
-        """The work that the policy is settled for. Unless it is set, that is the first graph."""
-        self.mesh, self._dispatcher, self._allowance = mesh, dispatcher, allowance
+        """The work that the layout is chosen for. Unless it is set, that is the first graph."""
+        self.mesh, self._dispatcher, self._config = mesh, dispatcher, config
         self._compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._members: tuple[int, ...] | None = None
-        """The devices that `sharding` is settled for."""
+        """The devices that `sharding` was chosen for."""
         self._planning = threading.RLock()
-        weakref.finalize(self, dispatcher.submit, residence.vacate).atexit = False
+        weakref.finalize(self, dispatcher.submit, weight_store.vacate).atexit = False
 
     def __reduce__(self) -> NoReturn:
         raise UnpicklableError
@@ -95,7 +95,7 @@ class ShardedModel:
         megabytes = sum(found.dtype.nbytes(found.shape) for found in self.types.values()) / 1e6
         weights = f"{len(self.types)} weight{'' if len(self.types) == 1 else 's'} of {megabytes:,.1f} MB"
         policy = f"policy {self.sharding.preset!r}" if self.sharding.preset else "its own policy"
-        return f"{weights}, {policy}, on {','.join(self._allowance.names)}"
+        return f"{weights}, {policy}, on {','.join(self._config.names)}"
 
     def explanation(self) -> Explanation:
         """Of the plan that was last used."""
@@ -103,7 +103,7 @@ class ShardedModel:
         with self._planning:
             if not self._compiled:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
-            plan, names = next(reversed(self._compiled.values())).plan, self._allowance.only(self._members or ()).names
+            plan, names = next(reversed(self._compiled.values())).plan, self._config.only(self._members or ()).names
             return Explanation(plan, names, self.sharding.preset, self.sharding.reason)
 
     def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
@@ -112,7 +112,9 @@ class ShardedModel:
             if key not in self._compiled:
                 graph, returned = trace()
                 if self._members is None:
-                    self._persist(functools.partial(self._settle, self.typical or graph, self._dispatcher.deadline()))
+                    self._persist(
+                        functools.partial(self._choose_layout, self.typical or graph, self._dispatcher.deadline())
+                    )
                 plan = self.sharding.plan(graph, repeatable)
                 self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
@@ -136,7 +138,9 @@ class ShardedModel:
         started: deque[_Call] = deque()
         for compiled, inputs in calls:
             started.append(self._begin(compiled, inputs))
-            while started and (len(started) > len(self._allowance.names) or not isinstance(started[-1].state, Flight)):
+            while started and (
+                len(started) > len(self._config.names) or not isinstance(started[-1].state, PendingCall)
+            ):
                 yield self._finish(started.popleft())
         yield from map(self._finish, started)
 
@@ -144,7 +148,7 @@ class ShardedModel:
         """Free the weights until the next call."""
         # Unlike call, this does not mind a closed mesh, which holds nothing.
         vacated = threading.Event()
-        future = self._dispatcher.submit(lambda: self.residence.vacate(for_good))
+        future = self._dispatcher.submit(lambda: self.weight_store.vacate(for_good))
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
 
@@ -152,9 +156,9 @@ class ShardedModel:
         compiled.check_ids(inputs)
         deadline = self._dispatcher.deadline()
 
-        def job(group: ActorGroup, current: Compiled) -> Flight | Outcome:
-            flight = Flight(group, self.residence, current.number, current.plan, inputs, profile)
-            return flight.land(deadline) if flight.must_land_at_once else flight
+        def job(group: ActorGroup, current: Compiled) -> PendingCall | Outcome:
+            pending = PendingCall(group, self.weight_store, current.number, current.plan, inputs, profile)
+            return pending.result(deadline) if pending.must_finish_at_once else pending
 
         start = functools.partial(self._with_plan, compiled, deadline, job)
         try:
@@ -169,7 +173,7 @@ class ShardedModel:
             state = states.pop() if states else call.start()
             if isinstance(state, GroupLost):
                 raise state
-            return state.land(call.deadline) if isinstance(state, Flight) else state
+            return state.result(call.deadline) if isinstance(state, PendingCall) else state
 
         replies, results = self._persist(attempt)
         for rank, collected in enumerate(timings or ()):
@@ -200,7 +204,7 @@ class ShardedModel:
             group = self._dispatcher.group()
             if group.members != self._members or compiled.sharding is not self.sharding:
                 raise _DevicesChanged
-            self.residence.load(group, compiled.plan, progress)
+            self.weight_store.load(group, compiled.plan, progress)
             return job(group, compiled)
 
         while True:
@@ -209,38 +213,38 @@ class ShardedModel:
             except _DevicesChanged:
                 with self._planning:
                     if compiled.sharding is self.sharding:
-                        self._settle(self.typical or compiled.graph, deadline)
+                        self._choose_layout(self.typical or compiled.graph, deadline)
                     traced = compiled.graph, compiled.returned
                     compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
 
-    def _settle(self, graph: Graph, deadline: float) -> None:
-        before, wanted = self._members, len(self._allowance.names)
-        self.sharding, self._members = self._dispatcher.call(lambda: self._settled(graph), deadline)
+    def _choose_layout(self, graph: Graph, deadline: float) -> None:
+        before, wanted = self._members, len(self._config.names)
+        self.sharding, self._members = self._dispatcher.call(lambda: self._chosen_layout(graph), deadline)
         self._compiled.clear()
         if (have := len(self._members)) < wanted or (before and len(before) < wanted):
             state = "all the devices are back" if have == wanted else f"only {have} of the {wanted} devices are left"
             policy = self.sharding.preset or "by its policy"
             warnings.warn(f"{state}, so the model is planned again: {policy}", stacklevel=1)
 
-    def _settled(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
+    def _chosen_layout(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
         group = self._dispatcher.group()
-        allowance, limits = self._allowance.only(group.members), self.residence.limits(group)
+        config, limits = self._config.only(group.members), self.weight_store.limits(group)
 
         def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
             return Sharding(policy, self.types, self._input_names, grid, self._pinned if is_whole else {})
 
-        def settled(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
-            options = self.residence.options
-            return settle(sharding, remake, graph, self.types, group, allowance, limits, options), group.members
+        def chosen(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
+            options = self.weight_store.options
+            return choose_layout(sharding, remake, graph, self.types, group, config, limits, options), group.members
 
-        if is_whole := allowance is self._allowance:
-            return settled(remake(self._policy, allowance.grid) if self._members else self.sharding)
+        if is_whole := config is self._config:
+            return chosen(remake(self._policy, config.grid) if self._members else self.sharding)
         try:
             with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
-                return settled(remake(self._policy, allowance.grid))
-            return settled(remake("auto", allowance.grid))
+                return chosen(remake(self._policy, config.grid))
+            return chosen(remake("auto", config.grid))
         except DeviceError as error:
             if isinstance(error, GroupLost):
                 raise
-            left = f"only {len(group.names)} of the {len(self._allowance.names)} devices are left"
+            left = f"only {len(group.names)} of the {len(self._config.names)} devices are left"
             raise DeviceError(f"{left}, and {error}") from None

@@ -113,6 +113,6 @@ def _links(group: ActorGroup) -> tuple[dict[tuple[int, int], Link], dict[int, Li
     return links, {host: _to_driver(group, on[0]) for host, on in ranks.items()}
 
 
-def survey(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
+def profile_hardware(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
     links = _remembered(group, "links", functools.partial(_links, group))
     return Hardware("measured", group.names, group.hosts, speeds(group, work, options), *links)

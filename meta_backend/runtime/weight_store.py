@@ -1,4 +1,4 @@
-"""What a mesh's current actors hold of one model. Only the dispatcher's thread touches it."""
+"""What a mesh's current workers hold of one model. Only the dispatcher's thread touches it."""
 
 import operator
 from collections import OrderedDict
@@ -12,7 +12,7 @@ from meta_backend.io.tensors.lazy_tensor import Loadable, block_of
 from meta_backend.ir.graph import Role
 from meta_backend.runtime.delivery import Delivery
 from meta_backend.runtime.device_runtime import Borrowed
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.ray.group import ActorGroup
 from meta_backend.sharding.program import Plan, WeightKey
 from meta_backend.sharding.search.capacity import Limit, fit
@@ -28,23 +28,23 @@ Progress = Callable[[str, int, int], None]
 class Loan(NamedTuple):
     """The one weight of `plan`, which lies on the devices as `answer` says."""
 
-    owner: "Residence"
+    owner: "WeightStore"
     plan: Plan
     answer: Any
 
 
-class Residence:
-    """Keeps the recipe, never the weights of a file, and loads them into whichever actors are alive."""
+class WeightStore:
+    """Knows where the weights are stored, and loads them into whichever workers are alive."""
 
     def __init__(
-        self, number: int, allowance: Allowance, weights: Mapping[str, Loadable], options: KernelOptions,
+        self, number: int, config: MeshConfig, weights: Mapping[str, Loadable], options: KernelOptions,
         loans: Mapping[str, Loan],
     ) -> None:  # fmt: skip
         self.number, self.options = number, options
         self.kernels: set[tuple[str, str]] = set()
         """The kernels in use, each with a weight type."""
         self.programs: OrderedDict[int, None] = OrderedDict()
-        self._allowance, self._loans = allowance, loans
+        self._config, self._loans = config, loans
         self._weights: Mapping[str, Loadable] | None = weights
         self._group: ActorGroup | None = None
         self._loaded: set[WeightKey] = set()
@@ -62,7 +62,7 @@ class Residence:
         ranks, free, kinds = range(len(group.names)), group.on_all("free_bytes"), group.kinds
         lenders = {loan.owner.number for loan in self._loans.values()}
         others = [held for number, held in group.held.items() if number not in lenders]
-        limits = self._allowance.only(group.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        limits = self._config.only(group.members).limits([sum(held[rank] for held in others) for rank in ranks])
         for first in dict.fromkeys(kinds):
             name, sharers = group.names[first], [rank for rank in ranks if kinds[rank] == first]
             headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)

@@ -33,9 +33,9 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        watchers = [asyncio.create_task(model.watch()) for model in gateway.models.values()]
+        agents = [asyncio.create_task(model.watch()) for model in gateway.models.values()]
         yield
-        for watcher in watchers:
+        for watcher in agents:
             watcher.cancel()
 
     app = FastAPIOffline(

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from meta_backend.errors import InputError
 from meta_backend.io.checkpoints.model_source import split_revision
 from meta_backend.runtime.devices import is_auto, parse_devices
-from meta_backend.runtime.mesh_config import Allowance
+from meta_backend.runtime.mesh_config import MeshConfig
 
 FORMAT_VERSION = 1
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".onnx")
@@ -76,12 +76,12 @@ class ModelConfig(_Section):
         if self.max_replicas < self.min_replicas:
             raise ValueError(f"max_replicas is {self.max_replicas}, less than min_replicas")
         if not is_auto(self.devices):
-            Allowance.of(parse_devices(self.devices), self.ratios, self.memory, self.grid)
+            MeshConfig.of(parse_devices(self.devices), self.ratios, self.memory, self.grid)
         self.name = self.name or _default_name(self.source)
         return self
 
     @property
-    def recipe_options(self) -> dict[str, Any]:
+    def spec_options(self) -> dict[str, Any]:
         return self.model_dump(include={"component", "tokenizer", "layers", "quantize", "precision"})
 
 

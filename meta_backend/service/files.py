@@ -7,7 +7,7 @@ from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.model_source import split_revision
 from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.service.config import ModelConfig
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_model
 
 
@@ -15,8 +15,8 @@ def fetch_model(model: ModelConfig) -> str:
     """Refuses a model that could not load. Returns its source, pinned to a commit if it is on the hub."""
     found = open_model(model.source, model.component)
     if isinstance(found, Checkpoint):
-        recipe = EncoderRecipe(found, **model.recipe_options)
+        spec = EncoderSpec(found, **model.spec_options)
         with contextlib.suppress(ModelFileError):  # without a tokenizer it still takes ids
-            _ = recipe.tokenizer
+            _ = spec.tokenizer
     folder = found.folder
     return f"{split_revision(model.source)[0]}@{folder.commit}" if isinstance(folder, HubFolder) else model.source

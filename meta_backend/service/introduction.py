@@ -9,7 +9,7 @@ from meta_backend.service.config import ModelConfig
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.tasks.codec import Codec
 from meta_backend.tasks.encoder_card import encoder_card
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.stages import Stages
 from meta_backend.tasks.voice import Voice
 
@@ -24,7 +24,7 @@ class Introduction(NamedTuple):
     """As an SVG picture."""
     example: Any
     """An input that the model takes: text, token ids or codes."""
-    recipe: EncoderRecipe | None = None
+    spec: EncoderSpec | None = None
     """With it the gateway tokenizes and checks requests, and needs no files."""
     no_tokenizer: bool = False
     no_embeddings: str | None = None
@@ -34,37 +34,37 @@ class Introduction(NamedTuple):
 
 
 def introduce(model: Any, config: ModelConfig) -> Introduction:
-    recipe = model._recipe
+    spec = model._spec
     if isinstance(model, Voice):
         voice = VoiceCard(sample_rate=model.sample_rate, speakers=model.speakers)
         return Introduction(voice, _plan_of_stages(model), _speakable_text(model))
     if isinstance(model, Codec):
-        codec = CodecCard(sample_rate=model.sample_rate, samples_per_frame=recipe.decoder.hop)
-        codes = [[0] * recipe.decoder.books] * _EXAMPLE_FRAMES
-        return Introduction(codec, _plan_of_stages(model), codes, encodes_audio=recipe.encoder is not None)
+        codec = CodecCard(sample_rate=model.sample_rate, samples_per_frame=spec.decoder.hop)
+        codes = [[0] * spec.decoder.books] * _EXAMPLE_FRAMES
+        return Introduction(codec, _plan_of_stages(model), codes, encodes_audio=spec.encoder is not None)
     no_tokenizer = True
     with contextlib.suppress(ModelFileError):
-        no_tokenizer = recipe.tokenizer is None
+        no_tokenizer = spec.tokenizer is None
     example = _TOKEN_IDS if no_tokenizer else _PROMPT
     no_embeddings = None
     try:
-        _ = recipe.modules  # they are kept in the recipe, so the gateway need not read them
+        _ = spec.modules  # they are kept in the recipe, so the gateway need not read them
     except ModelFileError as error:
         no_embeddings = str(error).replace(config.source, config.name)  # callers should not learn paths
-    return Introduction(encoder_card(recipe), model.explain().svg(), example, recipe, no_tokenizer, no_embeddings)
+    return Introduction(encoder_card(spec), model.explain().svg(), example, spec, no_tokenizer, no_embeddings)
 
 
 def _plan_of_stages(model: Voice | Codec) -> str:
     """All the stages, as `meta-backend plan` draws them. `explain` would show only the one that ran last."""
     sharded, devices = model._model, model._devices
     sharding = sharded.sharding
-    plan = Stages(model._recipe.stages(devices), sharded.types).try_plan(sharding, sharding.ratios)
+    plan = Stages(model._spec.stages(devices), sharded.types).try_plan(sharding, sharding.ratios)
     return Explanation(plan, devices, sharding.preset, sharding.reason).svg()
 
 
 def _speakable_text(voice: Voice) -> str:
     """espeak reads digits in every language. A voice that reads letters itself knows only its own alphabet."""
-    settings = voice._recipe.settings
+    settings = voice._spec.settings
     if settings.phoneme_type == "espeak":
         return _SENTENCE if settings.language.startswith("en") else _DIGITS
     letters = [symbol for symbol in settings.phoneme_id_map if symbol.isalpha() and not symbol.isupper()]

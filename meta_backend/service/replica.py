@@ -24,7 +24,7 @@ from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES
 from meta_backend.service.refusal import UnknownSpeaker
-from meta_backend.tasks.batching import Arrays, Order, encode_jointly
+from meta_backend.tasks.batching import Arrays, Order, encode_together
 from meta_backend.tasks.codec import Codec
 from meta_backend.tasks.loading import load
 from meta_backend.tasks.voice import Voice
@@ -50,7 +50,7 @@ class Replica:
         )
         try:
             self._model: Any = load(
-                config.source, self._mesh, config.policy, kernel=config.kernel, **config.recipe_options
+                config.source, self._mesh, config.policy, kernel=config.kernel, **config.spec_options
             )
             self._introduction = introduce(self._model, config)
             self._warm_up()
@@ -85,7 +85,7 @@ class Replica:
     ) -> list[Arrays | MetaBackendError]:
         left = threading.Event()
         try:
-            return list(await self._run(encode_jointly, self._model, orders, wanted, left.is_set, lane=lane))
+            return list(await self._run(encode_together, self._model, orders, wanted, left.is_set, lane=lane))
         except MetaBackendError as error:
             if len(orders) == 1:
                 return [error]
@@ -116,7 +116,7 @@ class Replica:
 
     def _check_speaker(self, speaker: int | str | None) -> None:
         try:
-            self._model._recipe.speaker_number(speaker)
+            self._model._spec.speaker_number(speaker)
         except InputError as error:
             raise UnknownSpeaker(str(error)) from None
 

@@ -16,7 +16,7 @@ from meta_backend.service.refusal import checking, invalid
 from meta_backend.service.served import ServedModel
 from meta_backend.tasks import token_batch
 from meta_backend.tasks.batching import Order
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.token_batch import TokenBatch
 
 # The tokenizer holds the GIL for a whole prompt. No vocabulary averages this many characters in a token.
@@ -37,16 +37,16 @@ router = APIRouter(responses=schemas.ERRORS)
 async def encode(body: schemas.EncodeRequest, request: Request, gateway: TheGateway) -> Response:
     """Hidden states, with the names and shapes of the Python result."""
     model, limits = gateway.choose(request, body.model, "encoder"), gateway.limits
-    recipe = _recipe(model)
+    spec = _spec(model)
     with checking("layers"):
-        wanted = recipe.wanted(body.layers)
+        wanted = spec.wanted(body.layers)
     with checking("pad_to"):
-        tokenize = functools.partial(recipe.tokenize, limit=recipe.token_limit(body.pad_to))
+        tokenize = functools.partial(spec.tokenize, limit=spec.token_limit(body.pad_to))
     with model.queue.place(), checking("input"):
         options = (body.input, body.attention_mask, body.pad_to, body.chat)
         batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, tokenize, *options)
-        states = len(wanted or ()) + (not wanted or recipe.architecture.settings.layers in wanted)
-        numbers = states * batch.ids.size * recipe.architecture.settings.width
+        states = len(wanted or ()) + (not wanted or spec.architecture.settings.layers in wanted)
+        numbers = states * batch.ids.size * spec.architecture.settings.width
         _reserve_result(request, numbers, arrays.wants_json(request), limits)
         answer = model.encode(Order(batch, body.mask_padding, body.zero_padding), wanted)
     return await arrays.arrays_response(request, await answer)
@@ -60,21 +60,21 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
     or the mean over the prompt's tokens, and is not normalised.
     """
     model, limits = gateway.choose(request, body.model, "encoder"), gateway.limits
-    recipe = _recipe(model)
+    spec = _spec(model)
     _check_embeddings(body, model)
     with model.queue.place(), checking("input"):
-        tokenize = functools.partial(recipe.tokenize_to_embed, limit=recipe.embedding_limit)
+        tokenize = functools.partial(spec.tokenize_to_embed, limit=spec.embedding_limit)
         options = (body.input, body.attention_mask, None, body.chat)
         batch = await aside(len(await request.body()) > _LARGE_BODY, _tokenize, model, limits, tokenize, *options)
         truncated = np.flatnonzero(batch.truncated).tolist()
         # sentence-transformers cuts a prompt to the length that its model declares. OpenAI refuses it.
-        if truncated and not (recipe.modules and recipe.modules.max_tokens):
-            message = f"prompt {truncated[0]} is over the model's {recipe.embedding_limit} tokens; shorten it"
+        if truncated and not (spec.modules and spec.modules.max_tokens):
+            message = f"prompt {truncated[0]} is over the model's {spec.embedding_limit} tokens; shorten it"
             raise invalid("input", message, _TOO_LONG)
-        _reserve_result(request, len(batch.ids) * recipe.embedding_width, True, limits)
-        answer = model.encode(Order(batch, zero_padding=True, embed=True), recipe.layers)
+        _reserve_result(request, len(batch.ids) * spec.embedding_width, True, limits)
+        answer = model.encode(Order(batch, zero_padding=True, embed=True), spec.layers)
 
-    vectors: Any = _shortened((await answer)["embeddings"], body.dimensions or recipe.embedding_width)
+    vectors: Any = _shortened((await answer)["embeddings"], body.dimensions or spec.embedding_width)
     if body.encoding_format == "base64":
         vectors = [base64.b64encode(vector.astype("<f4").tobytes()).decode() for vector in vectors]
     data = [{"object": "embedding", "index": index, "embedding": vector} for index, vector in enumerate(vectors)]
@@ -91,7 +91,7 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
 def _check_embeddings(body: schemas.EmbeddingsRequest, model: ServedModel) -> None:
     if model.introduction and model.introduction.no_embeddings:
         raise invalid("model", model.introduction.no_embeddings)
-    width = _recipe(model).embedding_width
+    width = _spec(model).embedding_width
     if body.dimensions and body.dimensions > width:
         raise invalid("dimensions", f"{model.name} gives {width} dimensions; ask for at most that many")
     if body.model not in (None, model.name) and not isinstance(_rows(body.input)[0], str):
@@ -117,9 +117,9 @@ def _rows(given: Any) -> list[Any]:
     return [given] if isinstance(given, str) or isinstance(given[0], int) else given
 
 
-def _recipe(model: ServedModel) -> EncoderRecipe:
-    assert model.introduction and model.introduction.recipe
-    return model.introduction.recipe
+def _spec(model: ServedModel) -> EncoderSpec:
+    assert model.introduction and model.introduction.spec
+    return model.introduction.spec
 
 
 def _tokenize(
@@ -132,7 +132,7 @@ def _tokenize(
     chat: Any,
 ) -> TokenBatch:
     """As the recipe's `batch` and `embedding_batch`, but it stops at the first prompt that passes a limit."""
-    recipe = _recipe(model)
+    spec = _spec(model)
     rows = _rows(given)
     if len(rows) > limits.prompts:
         raise InputError(f"there are {len(rows)} prompts, and the limit is {limits.prompts}; send several requests")
@@ -140,7 +140,7 @@ def _tokenize(
         if chat is not False:
             raise invalid("chat", "chat is for text; leave it out with token ids")
         _check_tokens(len(rows), pad_to or max(map(len, rows)), limits)
-        return recipe.batch(None, rows, mask, pad_to)
+        return spec.batch(None, rows, mask, pad_to)
 
     if mask is not None:
         raise invalid("attention_mask", "attention_mask is for token ids; leave it out with text")
@@ -155,7 +155,7 @@ def _tokenize(
     for index, text in enumerate(rows):
         tokenized.append(tokenize(text, f"prompt {index}", chat=chat))
         _check_tokens(len(rows), longest := max(longest, pad_to or len(tokenized[-1][0])), limits)
-    return token_batch.from_tokens(tokenized, pad_to, recipe.text_pad_id)
+    return token_batch.from_tokens(tokenized, pad_to, spec.text_pad_id)
 
 
 def _check_tokens(prompts: int, tokens: int, limits: Limits) -> None:

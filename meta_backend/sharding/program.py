@@ -16,7 +16,7 @@ from meta_backend.ir.interpreter import Ranges, take_ranges
 from meta_backend.sharding.placement import Group, Overlapping, Placement, Split, within
 
 CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "send"]
-Lane = tuple[Group, bool]
+CommGroup = tuple[Group, bool]
 """A group, and whether its first member only sends to its second."""
 WeightKey = tuple[str, Role]
 Block = dict[int, Ranges]
@@ -59,7 +59,7 @@ class Collective:
         return self.result if self.kind == "all_gather" or not self.source.nbytes else self.source
 
     @property
-    def lane(self) -> Lane:
+    def comm_group(self) -> CommGroup:
         return self.group, self.kind == "send"
 
 
@@ -85,8 +85,8 @@ class Program:
         last.nodes.append(node)
 
     @property
-    def lanes(self) -> set[Lane]:
-        return {step.lane for step in self.steps if isinstance(step, Collective)}
+    def comm_groups(self) -> set[CommGroup]:
+        return {step.comm_group for step in self.steps if isinstance(step, Collective)}
 
     @property
     def output_bytes(self) -> int:
@@ -144,12 +144,12 @@ class Plan:
         return max(([step for step in program.steps if isinstance(step, Collective)] for program in programs), key=len)
 
     @functools.cached_property
-    def lanes(self) -> list[set[Lane]]:
-        return [program.lanes for program in self.programs]
+    def comm_groups(self) -> list[set[CommGroup]]:
+        return [program.comm_groups for program in self.programs]
 
     @functools.cached_property
     def is_pipeline(self) -> bool:
-        return any(is_send for lanes in self.lanes for _, is_send in lanes)
+        return any(is_send for comm_groups in self.comm_groups for _, is_send in comm_groups)
 
     def weight_bytes(self) -> list[int]:
         return [sum(value.nbytes for value in program.weights.values()) for program in self.programs]

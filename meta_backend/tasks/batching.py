@@ -22,7 +22,7 @@ class Order(NamedTuple):
     """Return only "embeddings", with the vectors of `TextEncoder.embed`."""
 
 
-def encode_jointly(
+def encode_together(
     encoder: TextEncoder, orders: Sequence[Order], wanted: Sequence[int] | None, abandoned: Callable[[], bool]
 ) -> list[Arrays]:
     """For each order, the fields of the Encoding that it would have got alone."""
@@ -30,7 +30,7 @@ def encode_jointly(
     for batch, _, zero_padding, embed in orders:
         own = itertools.islice(sequences, len(batch.ids))
         if embed:
-            vectors = [encoder._recipe.embedding(found, mask) for found, mask in zip(own, batch.mask, strict=True)]
+            vectors = [encoder._spec.embedding(found, mask) for found, mask in zip(own, batch.mask, strict=True)]
             results.append({"embeddings": np.stack(vectors)})
         else:
             fields = vars(encoder._encoding(_padded(own, batch.ids.shape), batch, zero_padding, wanted))

@@ -17,7 +17,7 @@ from meta_backend.io.tensors.converted_tensor import ConvertedTensor
 from meta_backend.io.tokenizers.tokenizer import Chat
 from meta_backend.models.text.llama import Llama, deepstack_tensor
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.token_batch import TokenBatch
 
 # Prompts are sorted by length this many at a time. An unfinished output counts its rows in that order.
@@ -40,18 +40,18 @@ class BulkJob:
 
     def __init__(
         self,
-        recipe: EncoderRecipe,
+        spec: EncoderSpec,
         prompts: Iterable[tuple[str, str]],
         chat: Chat,
         options: BulkOptions,
         spool: IO[bytes],
     ) -> None:
-        self._recipe, self._options, self._spool = recipe, options, spool
+        self._spec, self._options, self._spool = spec, options, spool
         self._digest = hashlib.sha256()
-        limit = recipe.token_limit(options.pad_to)
-        tokenize, most = recipe.tokenize, recipe.architecture.max_tokens
+        limit = spec.token_limit(options.pad_to)
+        tokenize, most = spec.tokenize, spec.architecture.max_tokens
         if options.embed:
-            tokenize, most = recipe.tokenize_to_embed, recipe.embedding_limit
+            tokenize, most = spec.tokenize_to_embed, spec.embedding_limit
             limit = min(filter(None, (limit, most)), default=None)
 
         self.count = longest = truncated = 0
@@ -72,11 +72,11 @@ class BulkJob:
         self.tokens = options.pad_to or longest
 
     def identity(self, precision: str) -> JobIdentity:
-        model = self._recipe.architecture
+        model = self._spec.architecture
         # A GGUF holds its own settings, so its stamp covers them.
         settings: dict[str, Any] = {} if model.checkpoint.is_gguf else dict(model.checkpoint.settings)
         if self._options.embed:
-            settings["modules"] = self._recipe.modules.files if self._recipe.modules else {}
+            settings["modules"] = self._spec.modules.files if self._spec.modules else {}
         was_wrong = isinstance(model, Llama) and (not model.causal or deepstack_tensor(model.checkpoint) is not None)
         return JobIdentity(
             self._fingerprint(precision),
@@ -87,17 +87,17 @@ class BulkJob:
 
     def _fingerprint(self, precision: str) -> str:
         """Unfinished outputs store this, so the same job must always give the same one."""
-        recipe, options = self._recipe, self._options
+        spec, options = self._spec, self._options
         weights = []
-        for name, weight in sorted(recipe.weights.items()):
+        for name, weight in sorted(spec.weights.items()):
             stored = weight.source if isinstance(weight, ConvertedTensor) else weight
             weights.append((name, weight.type.dtype.name, getattr(stored, "stamp", None)))
         choices = (
             self.tokens,
             options.mask_padding,
             options.zero_padding,
-            recipe.layers,
-            recipe.text_pad_id,
+            spec.layers,
+            spec.text_pad_id,
             precision,
         )
         return hashlib.sha256(repr((self._digest.hexdigest(), choices, weights)).encode()).hexdigest()
@@ -105,16 +105,14 @@ class BulkJob:
     @functools.cached_property
     def arrays(self) -> dict[str, ArrayType]:
         """The results for all the prompts, with the main one first."""
-        recipe, rows = self._recipe, (self.count, self.tokens)
+        spec, rows = self._spec, (self.count, self.tokens)
         if self._options.embed:
-            vectors = ArrayType((self.count, recipe.embedding_width), _FLOAT)
+            vectors = ArrayType((self.count, spec.embedding_width), _FLOAT)
             return {"embeddings": vectors, "truncated": ArrayType((self.count,), _BOOL)}
         arrays = {}
-        if recipe.layers:
-            arrays["hidden_states"] = ArrayType(
-                (len(recipe.layers), *rows, recipe.architecture.settings.width), _FLOAT, 1
-            )
-        for name, result in recipe.trace([2])[1].items():
+        if spec.layers:
+            arrays["hidden_states"] = ArrayType((len(spec.layers), *rows, spec.architecture.settings.width), _FLOAT, 1)
+        for name, result in spec.trace([2])[1].items():
             if not name.isdigit():  # a pooled result has one row for the two tokens
                 arrays[name] = ArrayType((*rows[: result.shape[0]], result.shape[1]), _FLOAT)
         arrays |= dict.fromkeys(("input_ids", "attention_mask"), ArrayType(rows, _INTEGER))
@@ -132,7 +130,7 @@ class BulkJob:
                 tokens = len(window[order[0]][0]) if skips_padding else self.tokens
                 size = min(most, max(1, _BATCH_TOKENS // tokens))
                 taken, order = order[:size], order[size:]
-                batch = token_batch.from_tokens([window[i] for i in taken], self.tokens, self._recipe.text_pad_id)
+                batch = token_batch.from_tokens([window[i] for i in taken], self.tokens, self._spec.text_pad_id)
                 yield [start + index for index in taken], batch
 
     def _records(self) -> Iterator[tuple[np.ndarray, int]]:

@@ -14,7 +14,7 @@ from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.io import audio_file
 from meta_backend.models.audio.codec_settings import SAMPLE_RATE
 from meta_backend.sharding.layout import Policy
-from meta_backend.tasks.codec_spec import LATENT_FRAMES, SOUND_FRAMES, CodecRecipe, by_book
+from meta_backend.tasks.codec_spec import LATENT_FRAMES, SOUND_FRAMES, CodecSpec, by_book
 from meta_backend.tasks.stages import sound_window
 from meta_backend.tasks.windowed import Windowed, spans
 
@@ -39,20 +39,20 @@ class Codec(ModelHandle):
     sample_rate: int = SAMPLE_RATE
     """The number of samples in a second of decoded audio."""
 
-    def __init__(self, recipe: CodecRecipe, mesh: Mesh, policy: Policy) -> None:
-        self._recipe, self._devices, decoder = recipe, mesh.devices, recipe.decoder
-        self._model = model = mesh._shard(recipe.weights, recipe.input_names, policy, KernelOptions())
-        model.typical = recipe.stages(self._devices)["sound"].graph(model.types)
+    def __init__(self, spec: CodecSpec, mesh: Mesh, policy: Policy) -> None:
+        self._spec, self._devices, decoder = spec, mesh.devices, spec.decoder
+        self._model = model = mesh._shard(spec.weights, spec.input_names, policy, KernelOptions())
+        model.typical = spec.stages(self._devices)["sound"].graph(model.types)
         self._sound = Windowed(
             model, decoder.sound, 1, decoder.hop, {"latent": np.zeros((1, decoder.width), np.float32)}, {}
         )
-        self._latent = Windowed(model, decoder.latent, 1, 1, recipe.blank_codes, {})
+        self._latent = Windowed(model, decoder.latent, 1, 1, spec.blank_codes, {})
 
     def __repr__(self) -> str:
-        decoder = self._recipe.decoder
-        only = "" if self._recipe.encoder else ", decoder only"
+        decoder = self._spec.decoder
+        only = "" if self._spec.encoder else ", decoder only"
         frame = f"{decoder.books} codes for {decoder.hop} samples"
-        return f"<Codec {self._recipe.source!r}: {self.sample_rate} Hz, {frame}{only}, on {','.join(self._devices)}>"
+        return f"<Codec {self._spec.source!r}: {self.sample_rate} Hz, {frame}{only}, on {','.join(self._devices)}>"
 
     def decode(self, codes: ArrayLike, *, chunked: bool = False) -> NDArray[np.float32]:
         """Turn codes into audio.
@@ -72,7 +72,7 @@ class Codec(ModelHandle):
             >>> codec.decode(np.zeros((25, 16), int)).shape
             (48000,)
         """
-        return np.concatenate(list(self._pieces(self._recipe.checked(codes), chunked, None)))
+        return np.concatenate(list(self._pieces(self._spec.checked(codes), chunked, None)))
 
     def stream(self, codes: ArrayLike, *, chunked: bool = False) -> Iterator[NDArray[np.float32]]:
         """Decode a piece at a time, so that playing can start before all of it is computed.
@@ -86,7 +86,7 @@ class Codec(ModelHandle):
             >>> for piece in codec.stream(codes):
             ...     player.write(piece)
         """
-        return self._pieces(self._recipe.checked(codes), chunked, _FIRST_FRAMES)
+        return self._pieces(self._spec.checked(codes), chunked, _FIRST_FRAMES)
 
     def encode(self, audio: ArrayLike | str | os.PathLike[str], sample_rate: int | None = None) -> NDArray[np.int64]:
         """Turn audio into codes. Its channels are averaged, and it is resampled to 24 kHz.
@@ -110,11 +110,11 @@ class Codec(ModelHandle):
             >>> codec.encode(np.zeros(32000), sample_rate=16000).shape
             (25, 16)
         """
-        encoder = self._recipe.require_encoder()
+        encoder = self._spec.require_encoder()
         samples = audio_file.mono(audio, sample_rate, SAMPLE_RATE)[:, None]
-        if self._recipe.may_have_undivided_codebooks:
+        if self._spec.may_have_undivided_codebooks:
             warnings.warn(
-                f"{self._recipe.source} may give wrong codes: some versions of qwen3-tts.cpp's converter do not divide "
+                f"{self._spec.source} may give wrong codes: some versions of qwen3-tts.cpp's converter do not divide "
                 "the encoder's codebooks by their usage, and the file does not tell which one wrote it. To be sure, "
                 "encode with the Hugging Face folder or with qwentts.cpp's GGUF. Decoding is not affected",
                 stacklevel=2,
@@ -132,7 +132,7 @@ class Codec(ModelHandle):
 
     @functools.cached_property
     def _encoding(self) -> tuple[Windowed, Windowed]:
-        encoder = self._recipe.require_encoder()
+        encoder = self._spec.require_encoder()
         row = np.zeros((1, encoder.width), np.float32)
         return (
             Windowed(self._model, encoder.features, encoder.hop, 1, {"audio": row[:, :1]}, {}),

@@ -20,7 +20,7 @@ from meta_backend.tasks.stages import Stage, sound_window
 SOUND_FRAMES, LATENT_FRAMES = 32, 256
 
 
-class CodecRecipe:
+class CodecSpec:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.folder, self.source = checkpoint.folder, checkpoint.source
         self._original = checkpoint

@@ -26,7 +26,7 @@ from meta_backend.tasks.token_batch import TokenBatch
 _TYPICAL_TOKENS = 256
 
 
-class EncoderRecipe:
+class EncoderSpec:
     def __init__(
         self,
         source: Source | Checkpoint,

@@ -16,8 +16,8 @@ from meta_backend.io.outputs.encoding import Encoding
 from meta_backend.io.tokenizers.tokenizer import Chat
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.codec import Codec
-from meta_backend.tasks.codec_spec import CodecRecipe
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.codec_spec import CodecSpec
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_model
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.voice import Voice
@@ -114,11 +114,11 @@ def load(
     options = KernelOptions(precision, kernel)
     found = open_model(model, component)
     if isinstance(found, Checkpoint):
-        recipe = EncoderRecipe(
+        spec = EncoderSpec(
             found, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
         )
-        return cast(Model, TextEncoder(recipe, mesh, policy, options))
+        return cast(Model, TextEncoder(spec, mesh, policy, options))
     for name, value in {"tokenizer": tokenizer, "layers": layers, "quantize": quantize, "kernel": kernel}.items():
         if value is not None:
             raise InputError(f"{name}= is for text encoders, but {model} is an audio model; leave it out")
-    return cast(Model, Codec(found, mesh, policy) if isinstance(found, CodecRecipe) else Voice(found, mesh, policy))
+    return cast(Model, Codec(found, mesh, policy) if isinstance(found, CodecSpec) else Voice(found, mesh, policy))

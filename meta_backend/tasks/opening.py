@@ -9,8 +9,8 @@ from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
 from meta_backend.io.checkpoints.piper_voice import is_voice, read_voice
 from meta_backend.models.audio import codec_names
 from meta_backend.models.text.recognition import check_declared
-from meta_backend.tasks.codec_spec import CodecRecipe
-from meta_backend.tasks.voice_spec import VoiceRecipe
+from meta_backend.tasks.codec_spec import CodecSpec
+from meta_backend.tasks.voice_spec import VoiceSpec
 
 
 def _accept(checkpoint: Checkpoint) -> None:
@@ -38,13 +38,11 @@ def open_encoder(model: Source, component: str | None) -> Checkpoint:
     return checkpoint
 
 
-def open_model(
-    model: Source, component: str | None, headers_only: bool = False
-) -> Checkpoint | VoiceRecipe | CodecRecipe:
-    """An audio model's recipe, or else the checkpoint in which to look for a text encoder."""
+def open_model(model: Source, component: str | None, headers_only: bool = False) -> Checkpoint | VoiceSpec | CodecSpec:
+    """An audio model's spec, or else the checkpoint in which to look for a text encoder."""
     if is_voice(model):
         if component is not None:
             warnings.warn(f"{model} is a voice, which has no components, so {component!r} is not used", stacklevel=3)
-        return VoiceRecipe(read_voice(model))
+        return VoiceSpec(read_voice(model))
     checkpoint = open_checkpoint(model, component, _accept, headers_only)
-    return CodecRecipe(checkpoint) if codec_names.is_codec(checkpoint) else checkpoint
+    return CodecSpec(checkpoint) if codec_names.is_codec(checkpoint) else checkpoint

@@ -17,7 +17,7 @@ from meta_backend.runtime.model import Compiled
 from meta_backend.runtime.weight_store import Progress
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks import token_batch
-from meta_backend.tasks.encoder_spec import EncoderRecipe
+from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.token_batch import TokenBatch
 
 _CALLS_PER_STAGE, _FEWEST_ROWS = 8, 128
@@ -36,21 +36,21 @@ class TextEncoder(ModelHandle):
 
     def __init__(
         self,
-        recipe: EncoderRecipe,
+        spec: EncoderSpec,
         mesh: Mesh,
         policy: Policy,
         options: KernelOptions,
         progress: Progress | None = None,
     ) -> None:
-        self._recipe = recipe
-        self._model = mesh._shard(recipe.weights, recipe.input_names, policy, options)
+        self._spec = spec
+        self._model = mesh._shard(spec.weights, spec.input_names, policy, options)
         if self._model.sharding.goal == "throughput":
-            self._model.typical = recipe.trace([recipe.typical_tokens] * recipe.typical_batch)[0]
-        self._typical = self._compiled((recipe.typical_tokens,), recipe.layers)
+            self._model.typical = spec.trace([spec.typical_tokens] * spec.typical_batch)[0]
+        self._typical = self._compiled((spec.typical_tokens,), spec.layers)
         self._model.load(self._typical, progress)
 
     def __repr__(self) -> str:
-        model = self._recipe.architecture
+        model = self._spec.architecture
         total = model.settings.layers
         layers = f"{total} layers" if model.depth == total else f"{model.depth} of {total} layers"
         return f"<TextEncoder {model.checkpoint.source!r}: {model.NAME}, {layers}, width {model.settings.width}>"
@@ -90,8 +90,8 @@ class TextEncoder(ModelHandle):
             >>> encoder.encode(["a red fox"], pad_to=256, layers=[-2]).hidden_states.shape
             (1, 1, 256, 512)
         """
-        wanted = self._recipe.wanted(layers)
-        batch = self._recipe.batch(prompts, input_ids, attention_mask, pad_to, chat)
+        wanted = self._spec.wanted(layers)
+        batch = self._spec.batch(prompts, input_ids, attention_mask, pad_to, chat)
         return self._encode(batch, mask_padding, zero_padding, wanted)
 
     def embed(
@@ -118,13 +118,13 @@ class TextEncoder(ModelHandle):
             >>> encoder.embed(["a red fox", "snow"]).shape
             (2, 512)
         """
-        return self._embed(self._recipe.embedding_batch(prompts, input_ids, attention_mask, chat))
+        return self._embed(self._spec.embedding_batch(prompts, input_ids, attention_mask, chat))
 
     def _embed(self, batch: TokenBatch, timings: list[list[Timing]] | None = None) -> np.ndarray:
-        recipe, vectors = self._recipe, []
-        for call, results in self._run(batch, True, True, recipe.layers, timings):
+        spec, vectors = self._spec, []
+        for call, results in self._run(batch, True, True, spec.layers, timings):
             for index, sequence in enumerate(sequences_of(call, results), call.first):
-                vectors.append(recipe.embedding(sequence, batch.mask[index]))
+                vectors.append(spec.embedding(sequence, batch.mask[index]))
         return np.stack(vectors)
 
     def _encode(
@@ -160,7 +160,7 @@ class TextEncoder(ModelHandle):
 
     def _rows(self, batch: TokenBatch, mask_padding: bool, zero_padding: bool) -> tuple[list[int], np.ndarray | None]:
         """How many rows of each sequence to compute, and which one is pooled."""
-        architecture, (ids, mask, _) = self._recipe.architecture, batch
+        architecture, (ids, mask, _) = self._spec.architecture, batch
         pooled = architecture.pooled_positions(ids) if architecture.POOLS else None
         if mask_padding and zero_padding:
             lengths = [int(np.flatnonzero(row)[-1]) + 1 for row in mask]
@@ -174,7 +174,7 @@ class TextEncoder(ModelHandle):
     def _encoding(
         self, found: dict[str, np.ndarray], batch: TokenBatch, zero_padding: bool, wanted: Sequence[int] | None
     ) -> Encoding:
-        architecture, (ids, mask, truncated) = self._recipe.architecture, batch
+        architecture, (ids, mask, truncated) = self._spec.architecture, batch
         for states in found.values():
             if zero_padding and states.ndim == 3:
                 states[mask == 0] = 0
@@ -192,7 +192,7 @@ class TextEncoder(ModelHandle):
 
     def _compiled(self, lengths: tuple[int, ...], wanted: Sequence[int] | None) -> Compiled:
         states = tuple(sorted(set(wanted or ())))
-        return self._model.compiled((lengths, states), functools.partial(self._recipe.trace, lengths, states))
+        return self._model.compiled((lengths, states), functools.partial(self._spec.trace, lengths, states))
 
 
 def sequences_of(call: token_batch.PackedCall, results: Mapping[str, np.ndarray]) -> Iterator[dict[str, np.ndarray]]:

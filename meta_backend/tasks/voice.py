@@ -18,7 +18,7 @@ from meta_backend.errors import InputError, ModelFileError
 from meta_backend.models.audio import spline
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.stages import sound_window
-from meta_backend.tasks.voice_spec import FLOW_FRAMES, SOUND_FRAMES, Sentence, Speaker, VoiceRecipe
+from meta_backend.tasks.voice_spec import FLOW_FRAMES, SOUND_FRAMES, Sentence, Speaker, VoiceSpec
 from meta_backend.tasks.windowed import Arrays, Windowed, compile_whole
 
 _FIRST_FRAMES = 48
@@ -49,32 +49,32 @@ class Voice(ModelHandle):
         ...     soundfile.write("fox.wav", voice.speak("A red fox in snow."), voice.sample_rate)
     """
 
-    def __init__(self, recipe: VoiceRecipe, mesh: Mesh, policy: Policy) -> None:
-        self._recipe, self._vits, self._devices = recipe, (vits := recipe.model), mesh.devices
-        self._model = model = mesh._shard(recipe.weights, recipe.input_names, policy, KernelOptions())
-        model.typical = recipe.stages(self._devices)["sound"].graph(model.types)
-        (_, flowing, sounding), half = recipe.conditions(0), np.zeros((1, vits.channels // 2), np.float32)
+    def __init__(self, spec: VoiceSpec, mesh: Mesh, policy: Policy) -> None:
+        self._spec, self._vits, self._devices = spec, (vits := spec.model), mesh.devices
+        self._model = model = mesh._shard(spec.weights, spec.input_names, policy, KernelOptions())
+        model.typical = spec.stages(self._devices)["sound"].graph(model.types)
+        (_, flowing, sounding), half = spec.conditions(0), np.zeros((1, vits.channels // 2), np.float32)
         self._flow = Windowed(model, vits.flow, 1, 1, {"low": half, "high": half, "mask": half[:, :1]}, flowing)
         self._sound = Windowed(model, vits.sound, 1, vits.hop, {"low": half, "high": half}, sounding)
-        for stage in recipe.stages(self._devices).values():
+        for stage in spec.stages(self._devices).values():
             if stage.repeatable:
                 model.load(compile_whole(model, stage.function, stage.inputs))
 
     def __repr__(self) -> str:
         count = self._vits.speakers
         speakers = f"{count} speakers" if count > 1 else "one speaker"
-        name = Path(self._recipe.source).name
+        name = Path(self._spec.source).name
         return f"<Voice {name!r}: {self.sample_rate} Hz, {speakers}, on {','.join(self._devices)}>"
 
     @property
     def sample_rate(self) -> int:
         """The number of samples in a second of this voice's audio."""
-        return self._recipe.settings.sample_rate
+        return self._spec.settings.sample_rate
 
     @property
     def speakers(self) -> dict[str, int]:
         """The number of each speaker, by name. It is empty for a voice with only one."""
-        return dict(self._recipe.settings.speaker_id_map)
+        return dict(self._spec.settings.speaker_id_map)
 
     def speak(
         self,
@@ -108,7 +108,7 @@ class Voice(ModelHandle):
         Example:
             >>> audio = voice.speak("Hello there. How are you?", sentence_pause=0.3, seed=1)
         """
-        sentences = self._recipe.sentences(text, sentence_pause, line_pause)
+        sentences = self._spec.sentences(text, sentence_pause, line_pause)
         return np.concatenate(list(self._say(sentences, speed, speaker, seed)))
 
     def stream(
@@ -132,7 +132,7 @@ class Voice(ModelHandle):
             >>> for piece in voice.stream(story, line_pause=0.6):
             ...     player.write(piece)
         """
-        return self._stream(self._recipe.sentences(text, sentence_pause, line_pause), speed, speaker, seed)
+        return self._stream(self._spec.sentences(text, sentence_pause, line_pause), speed, speaker, seed)
 
     def synthesize(
         self,
@@ -161,7 +161,7 @@ class Voice(ModelHandle):
         Example:
             >>> audio = voice.synthesize([1, 0, 20, 0, 59, 0, 2], noise_scale=0, noise_w=0)
         """
-        sentence = Sentence(self._recipe.checked(phoneme_ids))
+        sentence = Sentence(self._spec.checked(phoneme_ids))
         return np.concatenate(list(self._say([sentence], speed, speaker, seed, noise_scale, noise_w)))
 
     def _run(self, graph: Callable[..., Any], inputs: Arrays) -> list[np.ndarray]:
@@ -184,8 +184,8 @@ class Voice(ModelHandle):
     ) -> Iterator[np.ndarray]:
         """Check the arguments now, and compute each piece of audio when it is asked for."""
         check_delivery(speed, seed, noise_scale, noise_w)
-        settings = self._recipe.settings
-        describing, flowing, sounding = self._recipe.conditions(self._recipe.speaker_number(speaker))
+        settings = self._spec.settings
+        describing, flowing, sounding = self._spec.conditions(self._spec.speaker_number(speaker))
         sound_noise = np.float32(settings.noise_scale if noise_scale is None else noise_scale)
         duration_noise = settings.noise_w if noise_w is None else noise_w
         flow_size = FLOW_FRAMES * len(self._devices)

@@ -36,7 +36,7 @@ class Sentence(NamedTuple):
     pause: float = 0.0
 
 
-class VoiceRecipe:
+class VoiceSpec:
     input_names = ("ids", "key_mask", "mask", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
 
     def __init__(self, file: VoiceFile) -> None:

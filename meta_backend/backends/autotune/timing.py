@@ -113,6 +113,6 @@ def time_exchange(backend: Backend, peers: Router, pair: Group, nbytes: int, epo
     program = Program({"x": x}, {}, [Collective("all_reduce", pair, x, total, None, "")])
     executable, inputs, samples = Executable(backend, program, {}, peers), {"x": np.zeros(x.shape, np.float32)}, []
     for _ in range(4):
-        peers.begin(epoch, executable.lanes)
+        peers.begin(epoch, executable.comm_groups)
         samples.append(executable.run(inputs).compute_seconds)
     return samples[1:]

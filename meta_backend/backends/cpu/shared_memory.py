@@ -67,13 +67,13 @@ class SharedMemoryCommunicator:
         timeout: float,
         combiner: Combiner,
         group: Group = (),
-        lane: int = 0,
+        group_number: int = 0,
         only_sends: bool = False,
     ) -> None:
-        self._segment, self._group, self._lane = segment, group or tuple(range(segment.ranks)), lane
+        self._segment, self._group, self._group_number = segment, group or tuple(range(segment.ranks)), group_number
         self._rank, self._member = rank, self._group.index(rank)
         self._timeout, self._combiner = timeout, combiner
-        self._headers = segment.headers(lane, segment.ranks * _HEADER_BYTES)
+        self._headers = segment.headers(group_number, segment.ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
         self._only_sends = only_sends
         # Evenly spaced counters take one wait.
@@ -109,7 +109,7 @@ class SharedMemoryCommunicator:
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
 
     def _slots(self, step: Collective, turn: int) -> list[int]:
-        return [_address(self._segment.slot(self._lane, rank, turn, step.whole.nbytes)) for rank in self._group]
+        return [_address(self._segment.slot(self._group_number, rank, turn, step.whole.nbytes)) for rank in self._group]
 
     def _prepare(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         turns = [tuple(map(self._job, self._pieces(step, self._slots(step, turn), source, result))) for turn in (0, 1)]

@@ -34,13 +34,13 @@ from meta_backend.runtime.ray.node_agent import Process
 from meta_backend.runtime.ray.rendezvous import RayStore
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
-from meta_backend.sharding.program import Lane, WeightKey
+from meta_backend.sharding.program import CommGroup, WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
 
 
-class Seat(NamedTuple):
+class WorkerConfig(NamedTuple):
     rank: int
     name: str
     threads: int
@@ -49,8 +49,8 @@ class Seat(NamedTuple):
     shares_a_card: bool
 
 
-class Joint(NamedTuple):
-    lane: Lane
+class CommSetup(NamedTuple):
+    comm_group: CommGroup
     number: int
     nccl_id: bytes | None
 
@@ -65,7 +65,7 @@ class DeviceActor:
 
     def prepare_host(
         self, names: Mapping[int, str], threads: int | None, allowed: list[int] | None, ray_cpus: float | None
-    ) -> list[Seat]:
+    ) -> list[WorkerConfig]:
         """Called on each host's first actor, with the devices there by rank."""
         allowed, cpus = allowed or cores.allowed_cores(), list(names.values()).count("cpu")
         if cpus and ray_cpus and not threads:
@@ -75,7 +75,7 @@ class DeviceActor:
         cards = [name for name in names.values() if name != "cpu"]
         path, is_shared = self._invitation.enter_context(new_segment()), len(set(cards)) < len(cards)
         return [
-            Seat(
+            WorkerConfig(
                 rank,
                 name,
                 *((self._shares.threads, next(own_cores)) if name == "cpu" else (1, allowed)),
@@ -85,16 +85,20 @@ class DeviceActor:
             for rank, name in names.items()
         ]
 
-    def start(self, seat: Seat, hosts: Sequence[int], address: str, timeout: float, card: str | None) -> str:
+    def start(self, config: WorkerConfig, hosts: Sequence[int], address: str, timeout: float, card: str | None) -> str:
         """Returns the hardware's name. `card` is the CUDA GPU to see, if Ray did not assign one."""
-        cores.run_on(seat.cores)
+        cores.run_on(config.cores)
         if card is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = card
-        self._seat, self._hosts, self._address, self._timeout = seat, hosts, address, timeout
-        self._cpu, self._segment, self._router = CpuBackend(seat.threads), Segment(seat.segment, len(hosts)), Router()
-        self._backend = backend = open_backend(seat.name, self._cpu)
-        self._probe, self._runtime = Probe(seat.threads, backend.name), Runtime(backend, self._router)
-        nccl.configure(seat.rank, seat.shares_a_card, address if any(hosts) else None)
+        self._config, self._hosts, self._address, self._timeout = config, hosts, address, timeout
+        self._cpu, self._segment, self._router = (
+            CpuBackend(config.threads),
+            Segment(config.segment, len(hosts)),
+            Router(),
+        )
+        self._backend = backend = open_backend(config.name, self._cpu)
+        self._probe, self._runtime = Probe(config.threads, backend.name), Runtime(backend, self._router)
+        nccl.configure(config.rank, config.shares_a_card, address if any(hosts) else None)
         return gg.backend_dev_description(backend.device).decode()
 
     def finish_host(self) -> None:
@@ -103,23 +107,23 @@ class DeviceActor:
     def new_nccl_group(self) -> bytes | None:
         return nccl.new_group_id()
 
-    def connect(self, joints: Sequence[Joint], store: str, silence: float) -> None:
-        rank, backend = self._seat.rank, self._backend
-        for joint in (joint for joint in joints if rank in joint.lane[0]):
-            group, only_sends = joint.lane
-            host = self._between_hosts(joint, RayStore(f"{store}/{joint.number}"), silence)
+    def connect(self, setups: Sequence[CommSetup], store: str, silence: float) -> None:
+        rank, backend = self._config.rank, self._backend
+        for setup in (setup for setup in setups if rank in setup.comm_group[0]):
+            group, only_sends = setup.comm_group
+            host = self._between_hosts(setup, RayStore(f"{store}/{setup.number}"), silence)
             peers: Communicator = host if backend is self._cpu else StagedCommunicator(host, backend)
-            if joint.nccl_id and isinstance(backend, CudaBackend):
+            if setup.nccl_id and isinstance(backend, CudaBackend):
                 place = (group.index(rank), len(group), backend.stream)
-                peers = nccl.NcclCommunicator(joint.nccl_id, *place, host, peers, only_sends)
-            self._router.by_lane[joint.lane] = peers
+                peers = nccl.NcclCommunicator(setup.nccl_id, *place, host, peers, only_sends)
+            self._router.by_group[setup.comm_group] = peers
 
-    def _between_hosts(self, joint: Joint, store: RayStore, silence: float) -> HostCommunicator:
-        (group, only_sends), rank, by_host = joint.lane, self._seat.rank, dict[int, Group]()
+    def _between_hosts(self, setup: CommSetup, store: RayStore, silence: float) -> HostCommunicator:
+        (group, only_sends), rank, by_host = setup.comm_group, self._config.rank, dict[int, Group]()
         for member in group:
             by_host[self._hosts[member]] = (*by_host.get(self._hosts[member], ()), member)
         here, combiner = by_host[self._hosts[rank]], self._cpu.combiner
-        local = SharedMemoryCommunicator(self._segment, rank, self._timeout, combiner, here, joint.number, only_sends)
+        local = SharedMemoryCommunicator(self._segment, rank, self._timeout, combiner, here, setup.number, only_sends)
         if len(by_host) == 1:
             return local
         place = list(by_host).index(self._hosts[rank]), len(by_host)
@@ -154,7 +158,7 @@ class DeviceActor:
 
     def run(self, request: Request | bytes) -> Reply | bytes:
         request = unwrap(request)
-        outbox = self._segment.outbox(self._seat.rank, request.outbox_bytes) if request.outbox_bytes else None
+        outbox = self._segment.outbox(self._config.rank, request.outbox_bytes) if request.outbox_bytes else None
         request.inputs = {name: received(self._segment, x) for name, x in request.inputs.items()}
         reply = self._runtime.run(request, outbox)
         return wrap(reply, reply.results.values())

@@ -20,11 +20,11 @@ from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError, MetaBackendError
 from meta_backend.runtime.cores import allowed_cores
 from meta_backend.runtime.ray import health_monitor, node_agent
-from meta_backend.runtime.ray.actor import HEALTH, DeviceActor, Joint
+from meta_backend.runtime.ray.actor import HEALTH, CommSetup, DeviceActor
 from meta_backend.runtime.ray.hosts import drivers_host, live_hosts
 from meta_backend.runtime.ray.rendezvous import RayStore
-from meta_backend.runtime.ray.scheduler import Site
-from meta_backend.sharding.program import Lane
+from meta_backend.runtime.ray.scheduler import Scheduler
+from meta_backend.sharding.program import CommGroup
 
 _START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
@@ -55,8 +55,10 @@ class GroupLost(DeviceError):
 
 
 class ActorGroup:
-    def __init__(self, site: Site, threads: int | None, timeout: float, abandoned: Callable[[], bool]) -> None:
-        self._site, self._timeout, self._abandoned = site, timeout, abandoned
+    def __init__(
+        self, scheduler: Scheduler, threads: int | None, timeout: float, abandoned: Callable[[], bool]
+    ) -> None:
+        self._scheduler, self._timeout, self._abandoned = scheduler, timeout, abandoned
         self._ended: str | None = None
         self._ending = threading.Lock()
         self.actors: list[Any] = []
@@ -70,12 +72,12 @@ class ActorGroup:
         """What has been measured or found out about these actors."""
         self.segment: Segment | None = None
         """Of the driver's host, if it has actors and this process may share their memory."""
-        self.transports: dict[Lane, str] = {}
+        self.transports: dict[CommGroup, str] = {}
         self._addresses: list[str] = []
         self._epochs, self._store = itertools.count(1), secrets.token_hex(8)
-        self._lease = site.acquire()
+        self._lease = scheduler.acquire()
         self.members = self._lease.members
-        self.names = [site.wishes[member].name for member in self.members]
+        self.names = [scheduler.specs[member].name for member in self.members]
         try:
             self._start(threads)
         except BaseException:
@@ -94,7 +96,7 @@ class ActorGroup:
         self.nodes = [node_of[claim.bundle] for claim in claims]
         if gone := [node for node in self.nodes if node not in hosts]:
             raise self._fail(f"the host of device {self.nodes.index(gone[0])} is gone")
-        if not self._lease.is_ours and not self._site.watchers.all_answer(
+        if not self._lease.is_ours and not self._scheduler.agents.all_answer(
             {hosts[n].id: hosts[n] for n in self.nodes}.values(), self._abandoned
         ):
             raise self._fail("a host of the placement group does not answer")
@@ -107,45 +109,45 @@ class ActorGroup:
             rank: self.actors[rank].prepare_host.remote(
                 {r: name for r, name in enumerate(self.names) if self.nodes[r] == node},
                 threads,
-                allowed_cores() if node == self.here and not self._site.is_shared else None,
-                hosts[node].resources.get("CPU") if self._site.is_shared else None,
+                allowed_cores() if node == self.here and not self._scheduler.is_shared else None,
+                hosts[node].resources.get("CPU") if self._scheduler.is_shared else None,
             )
             for rank, node in firsts.items()
         }
-        seats = sorted(itertools.chain(*self.wait(calls)))
-        self.threads: list[int] = [seat.threads for seat in seats]
+        configs = sorted(itertools.chain(*self.wait(calls)))
+        self.threads: list[int] = [config.threads for config in configs]
         calls = {
-            rank: actor.start.remote(seats[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card)
+            rank: actor.start.remote(configs[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card)
             for rank, actor in enumerate(self.actors)
         }
         self.hardware: list[str] = self.wait(calls, starting=True)
         if self.here in self.nodes and node_agent.find(self.processes[rank := self.nodes.index(self.here)]):
             with contextlib.suppress(OSError):
-                self.segment = Segment(seats[rank].segment, len(seats))
+                self.segment = Segment(configs[rank].segment, len(configs))
         self.wait({rank: self.actors[rank].finish_host.remote() for rank in firsts})
-        self.connect([(tuple(range(len(seats))), False)] * (len(seats) > 1))
+        self.connect([(tuple(range(len(configs))), False)] * (len(configs) > 1))
 
     def _locate(self) -> None:
         """Nothing can watch a process whose id is not known yet, so a far slower start than the first is lost."""
-        began, before = time.monotonic(), self._site.start_seconds
+        began, before = time.monotonic(), self._scheduler.start_seconds
         calls = {rank: actor.locate.remote() for rank, actor in enumerate(self.actors)}
         patience = before and max(health_monitor.SILENCE_SECONDS, _SLOWER_START * before)
         self.processes = self.wait(calls, starting=True, patience=patience)
-        self._site.start_seconds = before or time.monotonic() - began
+        self._scheduler.start_seconds = before or time.monotonic() - began
 
-    def connect(self, lanes: Iterable[Lane]) -> None:
+    def connect(self, comm_groups: Iterable[CommGroup]) -> None:
         """Give each lane that has none its communicators: NCCL if all its devices are CUDA's and it is installed."""
-        joints = []
-        for lane in sorted(set(lanes) - self.transports.keys()):
-            first, is_cuda = lane[0][0], all(self.names[rank].startswith("cuda:") for rank in lane[0])
+        setups = []
+        for comm_group in sorted(set(comm_groups) - self.transports.keys()):
+            first, is_cuda = comm_group[0][0], all(self.names[rank].startswith("cuda:") for rank in comm_group[0])
             nccl_id = self.ask(first, "new_nccl_group") if is_cuda else None
-            joints.append(Joint(lane, len(self.transports), nccl_id))
-            is_wide = len({self.nodes[rank] for rank in lane[0]}) > 1
-            self.transports[lane] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
-        if joints:
+            setups.append(CommSetup(comm_group, len(self.transports), nccl_id))
+            is_wide = len({self.nodes[rank] for rank in comm_group[0]}) > 1
+            self.transports[comm_group] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
+        if setups:
             # Later than the vigil, which can name the host, if it is the host that went silent.
             silence = 1.5 * health_monitor.SILENCE_SECONDS
-            self.on_all("connect", joints, self._store, silence, collective=True, starting=True)
+            self.on_all("connect", setups, self._store, silence, collective=True, starting=True)
             if self.spans_hosts and self.here:
                 RayStore(self._store).clear()
 
@@ -220,7 +222,7 @@ class ActorGroup:
                     raise self._fail(f"{late} did not start within {patience:.0f} s")
                 raise self._fail(f"{late} {lateness}", is_final=True)
             # A process that is still starting cannot answer a ping.
-            watch = watch or health_monitor.Vigil(self, self._site.watchers, pings=not starting)
+            watch = watch or health_monitor.HealthMonitor(self, self._scheduler.agents, pings=not starting)
             if trouble := watch.trouble():
                 raise self._fail(trouble)
 
@@ -274,7 +276,7 @@ class ActorGroup:
             if ray.is_initialized():
                 with contextlib.suppress(RayError, ValueError):
                     for node, processes in by_node.items():
-                        self._site.watchers.on(node).kill.remote(processes)
+                        self._scheduler.agents.on(node).kill.remote(processes)
                     for actor in self.actors:
                         ray.kill(actor)
             self._lease.release()

@@ -7,7 +7,7 @@ import ray
 from ray.exceptions import RayError
 
 from meta_backend.runtime.ray import node_agent
-from meta_backend.runtime.ray.hosts import Watchers
+from meta_backend.runtime.ray.hosts import NodeAgents
 
 POLL_SECONDS = 0.25
 SILENCE_SECONDS = 10.0
@@ -23,11 +23,11 @@ class Watched(Protocol):
     def label(self, rank: int) -> str: ...
 
 
-class Vigil:
+class HealthMonitor:
     """Time is counted in polls, not by the clock: a driver that was suspended must not blame its devices."""
 
-    def __init__(self, group: Watched, watchers: Watchers, pings: bool) -> None:
-        self._group, self._watchers, self._pings = group, watchers, pings
+    def __init__(self, group: Watched, agents: NodeAgents, pings: bool) -> None:
+        self._group, self._agents, self._pings = group, agents, pings
         self._asked: dict[int | str, Any] = {}
         self._unanswered, self._stopped = Counter[int | str](), Counter[int]()
 
@@ -40,9 +40,9 @@ class Vigil:
             if node == group.here:
                 stopped = node_agent.stopped(processes)
             else:
-                stopped = self._poll(node, lambda: self._watchers.on(node).stopped.remote(processes))  # noqa: B023
+                stopped = self._poll(node, lambda: self._agents.on(node).stopped.remote(processes))  # noqa: B023
             if self._unanswered[node] * POLL_SECONDS > SILENCE_SECONDS:
-                self._watchers.suspect(node)
+                self._agents.suspect(node)
                 return f"the host of {group.label(ranks[0])} stopped answering"
             for rank, (pid, _) in zip(ranks, processes, strict=False) if stopped is not None else ():
                 self._stopped[rank] = self._stopped[rank] + 1 if pid in stopped else 0
@@ -65,6 +65,6 @@ class Vigil:
         except RayError:
             self._unanswered[key] += 1
             if isinstance(key, str):
-                self._watchers.forget(key)
+                self._agents.forget(key)
         self._asked[key] = ask()
         return answer

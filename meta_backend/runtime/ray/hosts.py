@@ -16,7 +16,7 @@ from meta_backend.runtime.ray import node_agent
 
 ray.cloudpickle.register_pickle_by_value(node_agent)
 _OPTIONS: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
-_Watcher: Any = ray.remote(**_OPTIONS)(node_agent.Watcher)
+_NodeAgent: Any = ray.remote(**_OPTIONS)(node_agent.NodeAgent)
 _ours = functools.cache(node_agent.installed)
 _ANSWER_SECONDS, _FIRST_ANSWER_SECONDS = 3.0, 20.0
 
@@ -55,7 +55,7 @@ def free_resources(hosts: dict[str, Host]) -> dict[str, dict[str, float]]:
     return {id: free.get(id, {}) for id in hosts}
 
 
-class Watchers:
+class NodeAgents:
     """One on each host, other than the driver's, that a mesh has used."""
 
     def __init__(self) -> None:
@@ -66,7 +66,7 @@ class Watchers:
     def on(self, host: str) -> Any:
         if host not in self._actors:
             place = NodeAffinitySchedulingStrategy(host, soft=False)
-            self._actors[host] = _Watcher.options(scheduling_strategy=place).remote()
+            self._actors[host] = _NodeAgent.options(scheduling_strategy=place).remote()
         return self._actors[host]
 
     def suspect(self, host: str) -> None:
@@ -108,7 +108,7 @@ class Watchers:
             answer = ray.get(call, timeout=_ANSWER_SECONDS)
             self._started.add(host)
             return answer
-        except RayError:  # the watcher died, or its host did
+        except RayError:  # the agent died, or its host did
             self.forget(host)
             return None
 

@@ -50,7 +50,7 @@ def kill(processes: Sequence[Process]) -> None:
             found.kill()
 
 
-class Watcher:
+class NodeAgent:
     def __init__(self) -> None:
         self._installed = installed()
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from meta_backend.errors import DeviceError
-from meta_backend.runtime.devices import Wish, parse_wishes
+from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 
 # A token share: on one machine, devices may outnumber cores, and meshes divide the real ones among themselves.
 CPU_SHARE = 0.001
@@ -25,50 +25,52 @@ class Reservation(NamedTuple):
     claims: list[Claim]
 
 
-def reserve(wishes: Sequence[Wish], ray_is_ours: bool, cpus: float = CPU_SHARE, gpu_share: float = 1) -> Reservation:
+def reserve(
+    specs: Sequence[DeviceSpec], ray_is_ours: bool, cpus: float = CPU_SHARE, gpu_share: float = 1
+) -> Reservation:
     """On the user's Ray, each distinct `cuda:N` of a host is a GPU of Ray's choosing.
 
     Our own has no other tenants, so there `cuda:N` is exactly the Nth visible card, and meshes may share it.
     Other kinds of GPU are not reserved: Ray does not detect all of them.
     """
-    visible, sharers = os.environ.get("CUDA_VISIBLE_DEVICES"), Counter(wishes)
+    visible, sharers = os.environ.get("CUDA_VISIBLE_DEVICES"), Counter(specs)
     bundles: list[Bundle] = []
     claims, bundle_of = [], {}
-    for wish in wishes:
-        ordinal = int(wish.name.removeprefix("cuda:")) if wish.name.startswith("cuda:") else None
+    for spec in specs:
+        ordinal = int(spec.name.removeprefix("cuda:")) if spec.name.startswith("cuda:") else None
         if ordinal is None or ray_is_ours:
             card = "" if ordinal is None else visible.split(",")[ordinal].strip() if visible else str(ordinal)
             claims.append(Claim(len(bundles), 0, card))
-            bundles.append({"CPU": cpus if wish.name == "cpu" else CPU_SHARE})
+            bundles.append({"CPU": cpus if spec.name == "cpu" else CPU_SHARE})
             continue
-        if wish not in bundle_of:
-            bundle_of[wish] = len(bundles)
+        if spec not in bundle_of:
+            bundle_of[spec] = len(bundles)
             bundles.append({"CPU": CPU_SHARE, "GPU": gpu_share})
-        claims.append(Claim(bundle_of[wish], int(1000 * gpu_share) // sharers[wish] / 1000, None))
+        claims.append(Claim(bundle_of[spec], int(1000 * gpu_share) // sharers[spec] / 1000, None))
     return Reservation(bundles, claims)
 
 
 def bundles_for(devices: str, gpu_share: float = 1.0, cpus: float = CPU_SHARE) -> list[Bundle]:
     """For a placement group in which a mesh of `devices` is to run. `cpus` is for each CPU device."""
-    return reserve(parse_wishes(devices), False, cpus, gpu_share).bundles
+    return reserve(parse_device_specs(devices), False, cpus, gpu_share).bundles
 
 
-def claims_in(bundles: Sequence[Bundle], wishes: Sequence[Wish]) -> list[Claim]:
+def claims_in(bundles: Sequence[Bundle], specs: Sequence[DeviceSpec]) -> list[Claim]:
     """Within someone else's placement group. CPU devices take its last bundles, because the first is its owner's."""
     cards = [
         (at, min(b["GPU"], 1)) for at, b in enumerate(bundles) if b.get("GPU") for _ in range(max(int(b["GPU"]), 1))
     ]
-    wanted = Counter(wish for wish in wishes if wish.name.startswith("cuda:"))
+    wanted = Counter(spec for spec in specs if spec.name.startswith("cuda:"))
     if len(wanted) > len(cards):
         raise DeviceError(f"the devices need {len(wanted)} GPUs, but the placement group has {len(cards)}; add bundles")
-    card_of, others = dict(zip(wanted, cards[-len(wanted) :], strict=False)), len(wishes) - wanted.total()
+    card_of, others = dict(zip(wanted, cards[-len(wanted) :], strict=False)), len(specs) - wanted.total()
     plain = [at for at, bundle in enumerate(bundles) if not bundle.get("GPU")] or list(range(len(bundles)))
     turns = iter(sorted((plain[-others:] * others)[:others]))
     return [
         Claim(card_of[w][0], int(1000 * card_of[w][1]) // wanted[w] / 1000, None)
         if w in card_of
         else Claim(next(turns), 0, "")
-        for w in wishes
+        for w in specs
     ]
 
 

@@ -10,8 +10,8 @@ import ray
 from ray.exceptions import RayError
 
 from meta_backend.errors import DeviceError
-from meta_backend.runtime.devices import EACH, Wish, is_auto, on_each, parse_wishes
-from meta_backend.runtime.ray.hosts import Host, Watchers, free_resources, live_hosts
+from meta_backend.runtime.devices import EACH, DeviceSpec, is_auto, on_each, parse_device_specs
+from meta_backend.runtime.ray.hosts import Host, NodeAgents, free_resources, live_hosts
 from meta_backend.runtime.ray.local_ray import is_a_cluster, uses_users_ray
 from meta_backend.runtime.ray.reservation import Bundle, Claim, Reservation, claims_in, pack, reserve
 
@@ -40,23 +40,25 @@ def _remove(placement: Any) -> None:
             ray.util.remove_placement_group(placement)
 
 
-class Site:
+class Scheduler:
     """`borrowed` is the caller's placement group, and `wait` the seconds that room may take to appear."""
 
     def __init__(
         self, devices: str, threads: int | None, wait: float, borrowed: Any, abandoned: Callable[[], bool]
     ) -> None:
-        self.watchers, self._borrowed, self._wait, self._abandoned = Watchers(), borrowed, wait, abandoned
+        self.agents, self._borrowed, self._wait, self._abandoned = NodeAgents(), borrowed, wait, abandoned
         self._cpus, hosts = threads or 1, live_hosts()
-        self.wishes = parse_wishes(devices)
+        self.specs = parse_device_specs(devices)
         self.is_shared = not borrowed and (is_a_cluster() or len(hosts) > 1)
         """Others use these hosts too, so the devices reserve real CPUs."""
         if self.is_shared and is_auto(devices):
-            cards = [Wish(f"cuda:{n}", id) for id, h in hosts.items() for n in range(int(h.resources.get("GPU", 0)))]
-            self.wishes = cards or [Wish("cpu", EACH)]
-        needed = {"GPU" if wish.name.startswith("cuda") else "CPU" for wish in self.wishes if wish.host == EACH}
-        self.wishes = on_each(self.wishes, [id for id, host in hosts.items() if needed <= host.resources.keys()])
-        if not self.wishes:
+            cards = [
+                DeviceSpec(f"cuda:{n}", id) for id, h in hosts.items() for n in range(int(h.resources.get("GPU", 0)))
+            ]
+            self.specs = cards or [DeviceSpec("cpu", EACH)]
+        needed = {"GPU" if spec.name.startswith("cuda") else "CPU" for spec in self.specs if spec.host == EACH}
+        self.specs = on_each(self.specs, [id for id, host in hosts.items() if needed <= host.resources.keys()])
+        if not self.specs:
             raise DeviceError(f"no host of the cluster has the {' and '.join(needed)} that {devices!r} asks for")
         self._short_since: float | None = None
         self._has_started = False
@@ -65,13 +67,13 @@ class Site:
 
     def acquire(self) -> Lease:
         """Once the mesh has run, it makes do with fewer devices when the wait is over."""
-        everyone = tuple(range(len(self.wishes)))
+        everyone = tuple(range(len(self.specs)))
         if self._borrowed:
-            return Lease(self._borrowed, False, everyone, claims_in(self._borrowed.bundle_specs, self.wishes))
+            return Lease(self._borrowed, False, everyone, claims_in(self._borrowed.bundle_specs, self.specs))
         # The wait goes on across calls that give up sooner.
         began = time.monotonic()
         self._short_since = self._short_since or began
-        reservation = reserve(self.wishes, not uses_users_ray(), *[self._cpus] * self.is_shared)
+        reservation = reserve(self.specs, not uses_users_ray(), *[self._cpus] * self.is_shared)
         end = max(self._short_since + self._wait, began + _PATIENCE_SECONDS)
         lease = (self._on_the_cluster if self.is_shared else self._on_one_machine)(reservation, end)
         if not lease:
@@ -84,9 +86,9 @@ class Site:
 
     def could_grow(self, members: Sequence[int]) -> bool:
         """Whether there is room again for the devices that were left out."""
-        wishes = [wish for at, wish in enumerate(self.wishes) if at not in members]
-        missing = reserve(wishes, False, self._cpus)
-        return len(self._pack(missing, wishes)[0]) == len(missing.bundles)
+        specs = [spec for at, spec in enumerate(self.specs) if at not in members]
+        missing = reserve(specs, False, self._cpus)
+        return len(self._pack(missing, specs)[0]) == len(missing.bundles)
 
     def _on_one_machine(self, reservation: Reservation, end: float) -> Lease | None:
         self._check_hosts_exist(live_hosts())
@@ -95,7 +97,7 @@ class Site:
             while not self._abandoned() and time.monotonic() < end:
                 if asked.wait(_POLL_SECONDS):
                     undo.pop_all()
-                    return Lease(asked, True, tuple(range(len(self.wishes))), reservation.claims)
+                    return Lease(asked, True, tuple(range(len(self.specs))), reservation.claims)
         return None
 
     def _on_the_cluster(self, reservation: Reservation, end: float) -> Lease | None:
@@ -109,20 +111,22 @@ class Site:
                     lease = self._packed(reservation, partly=is_over and self._has_started)
                 if lease or is_over:
                     return lease
-                if not asked and now > patient_until and not self.watchers.silent():
+                if not asked and now > patient_until and not self.agents.silent():
                     asked = self._ask_for_nodes(reservation)
                 time.sleep(_POLL_SECONDS * (not asked))
             return None
         finally:
             _remove(asked)
 
-    def _pack(self, reservation: Reservation, wishes: Sequence[Wish]) -> tuple[dict[int, str], dict[str, Host]]:
-        silent = self.watchers.silent()
+    def _pack(self, reservation: Reservation, specs: Sequence[DeviceSpec]) -> tuple[dict[int, str], dict[str, Host]]:
+        silent = self.agents.silent()
         hosts = {id: host for id, host in live_hosts().items() if id not in silent}
-        return pack(reservation.bundles, self._allowed(reservation, wishes, hosts), free_resources(hosts)), hosts
+        return pack(reservation.bundles, self._allowed(reservation, specs, hosts), free_resources(hosts)), hosts
 
-    def _allowed(self, reservation: Reservation, wishes: Sequence[Wish], hosts: dict[str, Host]) -> list[list[str]]:
-        named = {claim.bundle: wish.host for claim, wish in zip(reservation.claims, wishes, strict=True)}
+    def _allowed(
+        self, reservation: Reservation, specs: Sequence[DeviceSpec], hosts: dict[str, Host]
+    ) -> list[list[str]]:
+        named = {claim.bundle: spec.host for claim, spec in zip(reservation.claims, specs, strict=True)}
         taken = {name for name in named.values() if name in hosts}
 
         def allowed(name: str | None) -> list[str]:
@@ -133,10 +137,10 @@ class Site:
         return [allowed(named[at]) for at in range(len(reservation.bundles))]
 
     def _packed(self, reservation: Reservation, partly: bool) -> Lease | None:
-        placed, hosts = self._pack(reservation, self.wishes)
+        placed, hosts = self._pack(reservation, self.specs)
         if len(placed) < (1 if partly else len(reservation.bundles)):
             return None
-        if not self.watchers.all_answer([hosts[id] for id in set(placed.values())], self._abandoned):
+        if not self.agents.all_answer([hosts[id] for id in set(placed.values())], self._abandoned):
             return self._packed(reservation, partly) if partly and not self._abandoned() else None
         kept = sorted(placed)
         selectors = [{_NODE_ID: placed[at]} for at in kept]
@@ -152,30 +156,30 @@ class Site:
 
     def _ask_for_nodes(self, reservation: Reservation) -> Any:
         """A placement group that has to wait is what makes an autoscaler add nodes."""
-        if any(wish.host for wish in self.wishes):
+        if any(spec.host for spec in self.specs):
             return None
         return ray.util.placement_group(reservation.bundles, "PACK")
 
     def _in_order(self, placement: Any, reservation: Reservation) -> Lease | None:
         """Ray chose the hosts. Like devices are renumbered, so that those of a host follow each other."""
         hosts, node_of = live_hosts(), ray.util.placement_group_table(placement)["bundles_to_node_id"]
-        if not self.watchers.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
+        if not self.agents.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
             _remove(placement)
             return None
-        claims, cpus = list(reservation.claims), [at for at, wish in enumerate(self.wishes) if wish.name == "cpu"]
+        claims, cpus = list(reservation.claims), [at for at, spec in enumerate(self.specs) if spec.name == "cpu"]
         by_host = sorted((claims[at] for at in cpus), key=lambda claim: list(hosts).index(node_of[claim.bundle]))
         for at, claim in zip(cpus, by_host, strict=True):
             claims[at] = claim
         return Lease(placement, True, tuple(range(len(claims))), claims)
 
     def _check_hosts_exist(self, hosts: dict[str, Host]) -> None:
-        for name in {wish.host for wish in self.wishes}:
+        for name in {spec.host for spec in self.specs}:
             if name and not any(host.is_called(name) for host in hosts.values()):
                 known = ", ".join(f"{host} ({host.name})" for host in hosts.values())
                 raise DeviceError(f"Ray has no host {name!r}; it has {known}. To use a cluster, give its address")
 
     def _no_room(self, bundles: Sequence[Bundle]) -> DeviceError:
-        hosts, silent = live_hosts(), self.watchers.silent()
+        hosts, silent = live_hosts(), self.agents.silent()
         if not self._has_started:
             self._check_hosts_exist(hosts)
         cpus, gpus = (sum(bundle.get(kind, 0) for bundle in bundles) for kind in ("CPU", "GPU"))
@@ -189,6 +193,6 @@ class Site:
             for id, free in free_resources(hosts).items()
         )
         return DeviceError(
-            f"Ray found no room for {len(self.wishes)} devices on {round(cpus)} CPUs and {gpus:g} GPUs within "
+            f"Ray found no room for {len(self.specs)} devices on {round(cpus)} CPUs and {gpus:g} GPUs within "
             f"{self._wait:g} s: {state}. Ask for fewer, add nodes, or raise `wait` (--wait)"
         )

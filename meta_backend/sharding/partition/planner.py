@@ -15,7 +15,7 @@ from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.sharding.alignment import share_out
 from meta_backend.sharding.partition.resharding import Resharder
-from meta_backend.sharding.partition.strategies import Way, following, repeated
+from meta_backend.sharding.partition.strategies import OpStrategy, following, repeated
 from meta_backend.sharding.placement import MIRRORED, PARTIAL, Group, Placement, Split
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, Reason, in_lockstep
 from meta_backend.sharding.rules import Rule, rule_for
@@ -27,7 +27,7 @@ SCATTER_MIN_BYTES = 256 * 1024
 
 
 class Scatter(NamedTuple):
-    """A sum of at least `least_bytes` is settled by rows, in these shares."""
+    """A sum of at least `least_bytes` is reduced by rows, in these shares."""
 
     shares: tuple[float, ...]
     least_bytes: float
@@ -132,9 +132,10 @@ class _Planner(Resharder):
         if node.op == "max":
             node = self._reduced_locally(node)
         if rule.additive and all(self.own(value) == PARTIAL for value in node.inputs):
-            return self._apply(node, Way([PARTIAL] * len(node.inputs), PARTIAL, 0), rule)
-        ways = list(self._ways(node, rule))
-        self._apply(node, min(ways, key=lambda way: self._cost(node, way)) if ways[1:] else ways[0], rule)
+            return self._apply(node, OpStrategy([PARTIAL] * len(node.inputs), PARTIAL, 0), rule)
+        strategies = list(self._strategies(node, rule))
+        best = min(strategies, key=lambda each: self._cost(node, each)) if len(strategies) > 1 else strategies[0]
+        self._apply(node, best, rule)
 
     def _reduced_locally(self, node: Node) -> Node:
         """Of a split dimension, only each device's largest has to be gathered."""
@@ -144,42 +145,42 @@ class _Planner(Resharder):
             return node
         counts = tuple(min(size, 1) for size in own.sizes())
         tops = Value(resized(x.shape, dim, sum(counts)), x.dtype)
-        self._apply(Node("max", (x,), tops, node.attrs), Way([own], Split(dim, (counts,)), 0), rule_for(node))
+        self._apply(Node("max", (x,), tops, node.attrs), OpStrategy([own], Split(dim, (counts,)), 0), rule_for(node))
         return Node("max", (tops,), node.output, node.attrs)
 
-    def _apply(self, node: Node, way: Way, rule: Rule) -> None:
-        for value, placement in zip(node.inputs, way.operands, strict=True):
+    def _apply(self, node: Node, strategy: OpStrategy, rule: Rule) -> None:
+        for value, placement in zip(node.inputs, strategy.operands, strict=True):
             if placement != PARTIAL and PARTIAL in self.forms[value]:
-                self.origins[value] = ""  # how a sum is settled is the planner's choice, not the policy's
-        leader = way.follows if way.follows is not None else rule.anchor
+                self.origins[value] = ""  # how a sum is reduced is the planner's choice, not the policy's
+        leader = strategy.follows if strategy.follows is not None else rule.anchor
         rival = "" if leader is None else self.origins[node.inputs[leader]]
         operands = []
-        for value, placement in zip(node.inputs, way.operands, strict=True):
+        for value, placement in zip(node.inputs, strategy.operands, strict=True):
             ready = self.forms[value].get(placement)
             operands.append(ready or self.parts(value, placement, Reason(node.op, self.origins[value], rival)))
-        for member, part in enumerate(self.add_form(node.output, way.result)):
-            attrs = node.attrs | way.attrs(member) if way.attrs else node.attrs
+        for member, part in enumerate(self.add_form(node.output, strategy.result)):
+            attrs = node.attrs | strategy.attrs(member) if strategy.attrs else node.attrs
             self.programs[member].add(Node(node.op, tuple(parts[member] for parts in operands), part, attrs))
         named = [value.name for value in node.inputs if value.name]
         self.labels[node.output] = named[-1] if named else self.labels[node.inputs[-1]] if node.inputs else node.op
         self.origins[node.output] = rival
 
-    def _ways(self, node: Node, rule: Rule) -> Iterator[Way]:
-        """The ways worth comparing, best first among equals."""
+    def _strategies(self, node: Node, rule: Rule) -> Iterator[OpStrategy]:
+        """The strategies worth comparing, best first among equals."""
         if rule.anchor is not None and isinstance(fixed := self.own(node.inputs[rule.anchor]), Split):
-            if not (way := following(node, rule, rule.anchor, fixed)):
+            if not (strategy := following(node, rule, rule.anchor, fixed)):
                 raise PolicyError(
                     f"{node.inputs[rule.anchor].name!r} cannot be split along its taps (dim {fixed.dim}); "
                     "split its output channels (dim 0) or its input channels (dim 2)"
                 )
-            yield way
+            yield strategy
             return
         for operand, value in enumerate(node.inputs):
             for placement in self.forms[value]:
                 split = self._scatter(value) if placement == PARTIAL else placement
-                way = following(node, rule, operand, split) if isinstance(split, Split) else None
-                if way and (rule.anchor is None or way.operands[rule.anchor] == MIRRORED):
-                    yield way
+                strategy = following(node, rule, operand, split) if isinstance(split, Split) else None
+                if strategy and (rule.anchor is None or strategy.operands[rule.anchor] == MIRRORED):
+                    yield strategy
         yield repeated(node)
 
     def _scatter(self, value: Value) -> Split | None:
@@ -191,7 +192,7 @@ class _Planner(Resharder):
             return None
         return _by_rows(dim, value.shape[dim], shares)
 
-    def _cost(self, node: Node, way: Way) -> int:
-        """Bytes that cross between devices, counting a sum left owing as if it were settled at once."""
-        owed = 2 * node.output.nbytes if way.result == PARTIAL else 0
-        return owed + sum(map(self.cost, node.inputs, way.operands))
+    def _cost(self, node: Node, strategy: OpStrategy) -> int:
+        """Bytes that cross between devices, counting a partial sum as if it were reduced at once."""
+        reduction = 2 * node.output.nbytes if strategy.result == PARTIAL else 0
+        return reduction + sum(map(self.cost, node.inputs, strategy.operands))

@@ -53,7 +53,7 @@ class Resharder:
         if wanted in forms:
             return forms[wanted]
         if PARTIAL in forms and not isinstance(wanted, Overlapping):
-            # Dropping the partial form keeps later ops from settling the same sum again.
+            # Dropping the partial form keeps later ops from reducing the same sum again.
             if isinstance(wanted, Split):
                 return self._exchange("reduce_scatter", value, forms.pop(PARTIAL), wanted, wanted, reason)
             return self._exchange("all_reduce", value, forms.pop(PARTIAL), wanted, None, reason)

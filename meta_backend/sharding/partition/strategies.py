@@ -1,4 +1,4 @@
-"""The ways to run one op on a group of devices, read from its rule."""
+"""The strategies for running one op on a group of devices, read from its rule."""
 
 import functools
 import itertools
@@ -16,7 +16,7 @@ from meta_backend.sharding.rules import Dims, Rule, Window
 _MOST_NEW_SEGMENTS = 8
 
 
-class Way(NamedTuple):
+class OpStrategy(NamedTuple):
     operands: Sequence[Placement]
     result: Placement
     follows: int | None = None
@@ -25,13 +25,13 @@ class Way(NamedTuple):
     """Tells a member which part it has, where that cannot be seen from its operands' shapes."""
 
 
-def repeated(node: Node) -> Way:
+def repeated(node: Node) -> OpStrategy:
     """Every device does all of it."""
-    return Way([MIRRORED] * len(node.inputs), MIRRORED)
+    return OpStrategy([MIRRORED] * len(node.inputs), MIRRORED)
 
 
-def following(node: Node, rule: Rule, operand: int, split: Split) -> Way | None:
-    """The way that uses an operand as it lies, if the rule allows it."""
+def following(node: Node, rule: Rule, operand: int, split: Split) -> OpStrategy | None:
+    """The strategy that uses an operand as it lies, if the rule allows it."""
     factor = rule.operands[operand][split.dim]
     if factor is None:
         if node.op == "take" and len(node.inputs) == 1:
@@ -52,7 +52,9 @@ def following(node: Node, rule: Rule, operand: int, split: Split) -> Way | None:
 
     tell = _LOCAL_ATTRS.get(factor.name)
     operands = [placed(dims, MIRRORED) for dims in rule.operands]
-    return Way(operands, placed(rule.result, PARTIAL), operand, functools.partial(tell, node, steps) if tell else None)
+    return OpStrategy(
+        operands, placed(rule.result, PARTIAL), operand, functools.partial(tell, node, steps) if tell else None
+    )
 
 
 def _table_rows(node: Node, steps: Split, member: int) -> dict[str, Any]:
@@ -69,7 +71,7 @@ def _sequences(node: Node, steps: Split, member: int) -> dict[str, Any]:
 _LOCAL_ATTRS = {"table_rows": _table_rows, "sequences": _sequences}
 
 
-def _with_halo(node: Node, window: Window, split: Split) -> Way:
+def _with_halo(node: Node, window: Window, split: Split) -> OpStrategy:
     """A result goes to the device that has the row where its window would start without padding."""
     dim, length, count = window.dim, node.inputs[0].shape[window.dim], node.output.shape[window.dim]
     ends = itertools.accumulate(split.sizes(), initial=0)
@@ -87,10 +89,10 @@ def _with_halo(node: Node, window: Window, split: Split) -> Way:
         return {"padding": tuple(pads[member] if d == dim else p for d, p in enumerate(node.attrs["padding"], 2))}
 
     result = Split(dim, (tuple(stop - start for start, stop in itertools.pairwise(cuts)),))
-    return Way([Overlapping(tuple(spans), dim), *[MIRRORED] * len(node.inputs[1:])], result, 0, attrs)
+    return OpStrategy([Overlapping(tuple(spans), dim), *[MIRRORED] * len(node.inputs[1:])], result, 0, attrs)
 
 
-def _taken_in_place(node: Node, split: Split) -> Way | None:
+def _taken_in_place(node: Node, split: Split) -> OpStrategy | None:
     """Each result stays on the device that has its source, and padding goes with what is next to it."""
     indices, members = node.attrs["indices"], len(split.segments[0])
     owners, places = positions(split)
@@ -104,4 +106,4 @@ def _taken_in_place(node: Node, split: Split) -> Way | None:
     sizes = np.bincount(segment * members + owner, minlength=(segment[-1] + 1) * members).reshape(-1, members)
     local = np.where(indices == FILL, FILL, places[indices]).astype(np.int32)
     result = Split(split.dim, tuple(map(tuple, sizes.tolist())))
-    return Way([split], result, 0, lambda member: {"indices": local[owner == member]})
+    return OpStrategy([split], result, 0, lambda member: {"indices": local[owner == member]})

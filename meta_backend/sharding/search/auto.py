@@ -40,7 +40,7 @@ def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
     return any(hosts) or (len(hosts) > 1 and sum(map(flops_of, graph.nodes)) >= _LEAST_FLOPS)
 
 
-def settle_shares(
+def choose_shares(
     sharding: Sharding,
     plan_for: Callable[[Sequence[float]], Plan],
     hosts: Sequence[int],
@@ -102,7 +102,7 @@ def _balanced(plan_for: Callable[[Sequence[float]], Plan], ratios: list[float], 
         plan = plan_for(ratios)
         finishes = (prediction := predict(plan, hardware)).finishes
         tried.append((prediction.seconds, ratios))
-        if any(map(len, plan.lanes)) or min(finishes) * _MARGIN >= max(finishes) or not min(finishes):
+        if any(map(len, plan.comm_groups)) or min(finishes) * _MARGIN >= max(finishes) or not min(finishes):
             break
         ratios = [ratio / finish for ratio, finish in zip(ratios, finishes, strict=True)]
     return min(tried)[1]
