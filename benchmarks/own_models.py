@@ -15,7 +15,7 @@ import numpy as np
 import meta_backend as mb
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from benchmarks.machine import cpu_name
-from meta_backend.runtime.ray.local_ray import ray_session
+from meta_backend.runtime.ray.session import ray_session
 from meta_backend.tasks.encoder_spec import EncoderSpec
 
 SIZE, ROUNDS = 2048, 21

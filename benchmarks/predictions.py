@@ -17,7 +17,7 @@ from meta_backend.sharding.cost import predict
 def predict_last_call(model):
     last, dispatcher = next(reversed(model._compiled.values())), model._dispatcher
     work = work_of(last.graph, model.types)
-    hardware = dispatcher.call(lambda: profile_hardware(dispatcher.group(), work, model.weight_store.options))
+    hardware = dispatcher.call(lambda: profile_hardware(dispatcher.executor(), work, model.weight_store.options))
     return predict(last.plan, hardware)
 
 

@@ -24,20 +24,30 @@ def private_probe_cache(tmp_path_factory):
     os.environ["META_BACKEND_CACHE"] = str(tmp_path_factory.mktemp("probe-cache"))
 
 
-@pytest.fixture(scope="session")
-def meshes():
-    """`meshes(n)` is a mesh of n one-thread devices, started once. `n` may be a grid."""
+def _meshes_of(executor):
     started = {}
 
     def mesh(devices):
         if devices not in started:
             grid = devices if isinstance(devices, tuple) else (devices,)
-            started[devices] = mb.Mesh(f"{math.prod(grid)}xcpu", grid=grid, threads=1)
+            started[devices] = mb.Mesh(f"{math.prod(grid)}xcpu", grid=grid, threads=1, executor=executor)
         return started[devices]
 
     yield mesh
     for each in started.values():
         each.close()
+
+
+@pytest.fixture(scope="session")
+def meshes():
+    """`meshes(n)` is an inline mesh of n one-thread devices, started once. `n` may be a grid."""
+    yield from _meshes_of("inline")
+
+
+@pytest.fixture(scope="session")
+def ray_meshes():
+    """The same, with a Ray actor for each device. While one is open, other meshes need not start Ray."""
+    yield from _meshes_of("ray")
 
 
 @pytest.fixture(scope="session")

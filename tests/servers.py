@@ -21,7 +21,7 @@ import urllib3
 _CLONE_NEWNET, _SET_FLAGS, _UP = 0x40000000, 0x8914, 0x1
 QUIET_RAY = """
 import sys, ray
-from meta_backend.runtime.ray.local_ray import ray_session
+from meta_backend.runtime.ray.session import ray_session
 with ray_session(2):
     print("Ray is at", ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()

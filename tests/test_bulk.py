@@ -33,12 +33,12 @@ def prompts(count):
     return [" ".join(rng.choice(["fox", "snow", "dusk", "old", "red"], rng.integers(1, 13))) for _ in range(count)]
 
 
-def test_every_field_in_input_order_with_truncation_reported(meshes, clip, tmp_path, monkeypatch, capsys):
+def test_every_field_in_input_order_with_truncation_reported(ray_meshes, clip, tmp_path, monkeypatch, capsys):
     (model, tokenizer, folder), texts = clip, prompts(70)
     monkeypatch.setattr(bulk, "WINDOW", 32)
     monkeypatch.setattr(bulk, "_BATCH_TOKENS", 60)
     (tmp_path / "p.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
-    meshes(1)  # Ray is up already
+    ray_meshes(1)  # Ray is up already
     options = ["--column", "text", "--layers=-2,-1", "--pad-to", "12", "--zero-padding", "--devices", "2xcpu"]
     assert (
         main(["encode", str(folder), "--prompts", f"{tmp_path}/p.jsonl", *options, "-o", f"{tmp_path}/o.safetensors"])
@@ -91,7 +91,7 @@ def test_it_resumes_after_a_kill_and_spares_the_old_output(clip, tmp_path, capsy
 
 
 @pytest.fixture
-def interrupted(meshes, tmp_path, monkeypatch, capsys):
+def interrupted(tmp_path, monkeypatch, capsys):
     """`interrupted(**settings)` runs a job on a Qwen3 until Ctrl-C. It returns the model and the command."""
 
     def run(**settings):
@@ -105,7 +105,6 @@ def interrupted(meshes, tmp_path, monkeypatch, capsys):
             write(*arguments)
             raise KeyboardInterrupt
 
-        meshes(1)  # Ray is up already
         monkeypatch.setattr(bulk, "_BATCH_TOKENS", 60)
         with monkeypatch.context() as patch:
             patch.setattr(PartialOutput, "write", write_and_stop)

@@ -131,8 +131,8 @@ def test_an_id_outside_the_table_is_refused_before_any_kernel_runs(meshes, bad_i
         (lambda w, x, y: x, np.ones(1), "missing a required argument: 'y'"),
     ],
 )
-def test_bad_calls_are_refused_and_leave_the_devices_running(meshes, function, x, message):
-    pids = meshes(2)._pids()
+def test_bad_calls_are_refused_and_leave_the_devices_running(ray_meshes, function, x, message):
+    pids = ray_meshes(2)._pids()
     with pytest.raises(mb.InputError, match=message):
-        meshes(2).compile(function, {"w": np.ones((3, 4))})(x)
-    assert meshes(2)._pids() == pids
+        ray_meshes(2).compile(function, {"w": np.ones((3, 4))})(x)
+    assert ray_meshes(2)._pids() == pids

@@ -77,9 +77,8 @@ def test_a_folder_of_an_old_version_with_a_length_limit_and_lower_case(meshes, t
     assert_same_vectors(found, SentenceTransformer(str(folder), device="cpu").encode(TEXTS))
 
 
-def test_the_command(meshes, tmp_path, capsys):
+def test_the_command(tmp_path, capsys):
     theirs = save_sentence_model(tmp_path / "model", **PROMPT)
-    meshes(1)  # Ray is up already
     command = ["encode", str(tmp_path / "model"), *TEXTS, "--embed", "--devices", "cpu"]
     assert main([*command, "-o", str(tmp_path / "out.safetensors")]) == 0
     assert_same_vectors(load_file(tmp_path / "out.safetensors")["embeddings"], theirs.encode(TEXTS))

@@ -151,7 +151,7 @@ def test_grids_and_layers_use_nccl(folders):
         for policy in (("batch", "tensor"), ("layers", "tensor"), "heads", "layers", "auto", "auto:throughput"):
             found = mb.load(folders["float32"], mesh, policy).encode(input_ids=ids, attention_mask=mask)
             assert relative_error(found.last_hidden_state, expected) < 1e-4, policy
-        assert set(mesh._dispatcher.group().transports.values()) == {"NCCL"}
+        assert set(mesh._dispatcher.executor().transports.values()) == {"NCCL"}
 
 
 @needing("cuda")
@@ -172,8 +172,8 @@ with local_ray._quiet_environment(), mock.patch("ray._private.node.Node.start_ap
             for policy in (mb.split(0), mb.split(1), "layers"):
                 found = mesh.compile(lambda w, x: x @ w["a"].T @ w["b"].T, w, policy)(np.eye(64))
                 assert np.abs(found - w["a"].T @ w["b"].T).max() < 1e-5
-            assert mesh._dispatcher.group().spans_hosts
-            assert transports <= set(mesh._dispatcher.group().transports.values())
+            assert mesh._dispatcher.executor().spans_hosts
+            assert transports <= set(mesh._dispatcher.executor().transports.values())
     cluster.shutdown()
 """
     done = run_python("-c", script)
@@ -392,7 +392,7 @@ def test_two_actors_use_nccl_hold_half_each_sleep_and_survive_a_kill():
     weight, x = np.ones((8192, 8192), np.float32), np.ones((4, 8192), np.float32)
     with mb.Mesh("cuda:0,cuda:0", retries=0) as mesh:
         run = mesh.compile(lambda w, x: mb.ops.linear(x, w["w"]), {"w": weight}, mb.split(1))
-        assert list(mesh._dispatcher.group().transports.values()) == ["NCCL"]
+        assert list(mesh._dispatcher.executor().transports.values()) == ["NCCL"]
         assert (run(x) == 8192).all()
         awake, _ = ggml.device_memory(CARDS["cuda:0"].handle)
         run.sleep()

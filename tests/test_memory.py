@@ -51,12 +51,12 @@ def test_an_actor_reads_and_holds_what_the_plan_says(tmp_path, capsys, type_name
         assert eventually(lambda: all([memory(pid) for pid in pids] - idle < planned / 10))
 
 
-def test_only_the_rows_looked_up_are_dequantized(meshes):
+def test_only_the_rows_looked_up_are_dequantized(ray_meshes):
     rows, ids = 256_384, np.array([0, 256_383, 128_192, 77])
     data, values = quantize(np.random.default_rng(0).normal(size=(64, 256)), "Q4_K")
     table = ArrayTensor.from_bytes(np.tile(data, (rows // 64, 1)), (rows, 256), WEIGHT_TYPES["Q4_K"])
-    pid = meshes(2)._pids()[0]
+    pid = ray_meshes(2)._pids()[0]
     idle = restart_peak(pid)
-    run = meshes(2).compile(lambda w, ids: mb.ops.embedding(ids, w["table"]), {"table": table}, "tensor")
+    run = ray_meshes(2).compile(lambda w, ids: mb.ops.embedding(ids, w["table"]), {"table": table}, "tensor")
     np.testing.assert_allclose(run(ids), values[ids % 64], atol=1e-6)
     assert memory(pid, "VmHWM") - idle < rows // 2 * 256 * 4 / 2

@@ -22,8 +22,8 @@ def matmul(w, x):
     return mb.ops.linear(x, w["w"])
 
 
-def test_threads_and_models_share_a_mesh(meshes):
-    runs = [meshes(3).compile(matmul, {"w": W * (index + 1)}, {"w": mb.split(1)}) for index in range(3)]
+def test_threads_and_models_share_a_mesh(ray_meshes):
+    runs = [ray_meshes(3).compile(matmul, {"w": W * (index + 1)}, {"w": mb.split(1)}) for index in range(3)]
 
     def call(seed):
         x = np.random.default_rng(seed).normal(size=(1 + seed % 23, 16))
@@ -72,7 +72,7 @@ def test_a_call_runs_again_when_an_actor_is_lost_and_ends_at_its_deadline():
         assert [usage.memory_bytes >= W.nbytes / 2 and usage.compute_seconds > 0 for usage in mesh._usage()] == [
             True
         ] * 2
-        mesh._dispatcher.settings = mesh._dispatcher.settings._replace(timeout=1.2)
+        mesh._dispatcher.options = mesh._dispatcher.options._replace(timeout=1.2)
         os.kill(mesh._pids()[1], signal.SIGSTOP)
         with pytest.raises(mb.DeviceError, match=r"device 1 .* missed the call's deadline"):
             run(W)
@@ -148,7 +148,7 @@ def test_bad_arguments(arguments, message):
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-def test_a_large_result_is_put_together_whole(meshes, axis):
+def test_a_large_result_is_put_together_whole(ray_meshes, axis):
     x = np.random.default_rng(0).standard_normal((3, 1501, 701), np.float32)
-    run = meshes(2).compile(lambda w: w["x"] * 2, {"x": x}, mb.split(axis))
+    run = ray_meshes(2).compile(lambda w: w["x"] * 2, {"x": x}, mb.split(axis))
     assert (run() == x * 2).all()

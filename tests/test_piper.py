@@ -399,7 +399,7 @@ def test_bad_requests(john, call, message):
 def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
     assert main(["plan", JOHN, "--devices", "2xcpu", "--policy", policy, "--json"]) == 0
     report, model = json.loads(capsys.readouterr().out), mb.load(JOHN, meshes(2), policy)._model
-    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.group().held[
+    assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.executor().held[
         model.weight_store.number
     ]
     assert bool(report["collectives"]) == (policy == "tensor")

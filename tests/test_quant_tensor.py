@@ -61,16 +61,16 @@ def test_a_placed_tensor_keeps_its_placement_as_a_weight(meshes, grid, placement
         meshes(1).compile(product, {"w": placed})
 
 
-def test_functions_share_the_one_copy_on_the_devices(meshes):
+def test_functions_share_the_one_copy_on_the_devices(ray_meshes):
     def resident():
-        return sum(psutil.Process(pid).memory_full_info().uss for pid in meshes(2)._pids())
+        return sum(psutil.Process(pid).memory_full_info().uss for pid in ray_meshes(2)._pids())
 
     row = mb.QuantTensor.quantize(np.tile(ARRAY[0], 8), "q4_1")
     tensor, x = mb.QuantTensor(row.tobytes() * 16384, "q4_1", (16384, 4096)), row.dequantize()[None]
     before = resident()
-    placed = tensor.to(meshes(2), mb.split(0))
+    placed = tensor.to(ray_meshes(2), mb.split(0))
     loaded = resident()
-    runs = [meshes(2).compile(product, {"w": placed}) for _ in range(3)]
+    runs = [ray_meshes(2).compile(product, {"w": placed}) for _ in range(3)]
     for run in runs:
         assert relative_error(run(x), np.full((1, 16384), (x**2).sum())) < 0.01
     assert loaded - before > 0.9 * tensor.nbytes > 3 * (resident() - loaded)

@@ -6,7 +6,7 @@ import numbers
 import os
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
@@ -20,8 +20,9 @@ from meta_backend.frontends.ggml.ggml_program import GgmlProgram
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quant_tensor import QuantTensor
 from meta_backend.runtime.calls import Usage
-from meta_backend.runtime.devices import EACH, check_threads, is_auto, parse_device_specs
-from meta_backend.runtime.dispatcher import Dispatcher, Settings
+from meta_backend.runtime.devices import EACH, check_threads, inline_refusal, is_auto, parse_device_specs
+from meta_backend.runtime.dispatcher import Dispatcher
+from meta_backend.runtime.executor import MeshOptions
 from meta_backend.runtime.mesh_config import Memory, MeshConfig
 from meta_backend.runtime.model import ShardedModel
 from meta_backend.runtime.profiling import profile_hardware
@@ -34,7 +35,7 @@ from meta_backend.sharding.search.capacity import Limit
 
 
 class Mesh:
-    """The devices that models run on, each in a process of its own.
+    """The devices that models run on.
 
     A mesh holds any number of models, and any thread may use it. Close it, or use it in a `with` block.
 
@@ -50,6 +51,8 @@ class Mesh:
         timeout: The most seconds that a call may take, with its retries.
         wait: The most seconds that room for the devices may take to appear on a cluster.
         retries: How often a call whose device is lost runs again on new ones.
+        executor: "ray" gives each device a process of its own, on any host. "inline" gives each a thread of this
+            process, which starts at once, but takes at most one GPU and does not outlive a crash in native code.
 
     Raises:
         InputError: An argument cannot be used.
@@ -72,6 +75,7 @@ class Mesh:
         timeout: float = 3600.0,
         wait: float = 60.0,
         retries: int = 2,
+        executor: Literal["ray", "inline"] = "ray",
     ) -> None:
         specs = parse_device_specs(devices)
         if not (address or is_auto(devices) or any(spec.host == EACH for spec in specs)):
@@ -85,12 +89,16 @@ class Mesh:
             raise InputError(f"retries is {retries!r}; give a whole number, zero or more")
         if not isinstance(address, str | None):
             raise InputError(f"address is {address!r}; give the Ray head's HOST:PORT")
-        dispatcher = Dispatcher(Settings(devices, address, threads, timeout, wait, retries))
+        if executor not in ("ray", "inline"):
+            raise InputError(f'executor is {executor!r}; give "ray" or "inline"')
+        if executor == "inline" and (reason := "an address names a cluster" if address else inline_refusal(specs)):
+            raise InputError(f'{devices!r} cannot run inline, because {reason}; use executor="ray"')
+        dispatcher = Dispatcher(MeshOptions(devices, address, threads, timeout, wait, retries, executor))
         self._dispatcher: Dispatcher = dispatcher
         try:
-            self._names: tuple[str, ...] = tuple(spec.name for spec in dispatcher.call(dispatcher.site).specs)
+            self._names: tuple[str, ...] = dispatcher.call(dispatcher.device_names)
             self._config: MeshConfig = MeshConfig.of(self._names, ratios, memory, grid)
-            self._threads: int = max(dispatcher.call(dispatcher.group).threads)
+            self._threads: int = max(dispatcher.call(dispatcher.executor).threads)
         except BaseException:
             dispatcher.close()
             raise
@@ -199,8 +207,9 @@ class Mesh:
 
     def __repr__(self) -> str:
         grid = f", grid={self.grid}" if self.grid[1:] else ""
+        inline = ", executor='inline'" if self._dispatcher.options.executor == "inline" else ""
         state = ", closed" if self._dispatcher.is_closed else ""
-        return f"Mesh({','.join(self._names)!r}{grid}, threads={self._threads}{state})"
+        return f"Mesh({','.join(self._names)!r}{grid}, threads={self._threads}{inline}{state})"
 
     def _shard(
         self, weights: Mapping[str, Loadable], input_names: Collection[str], policy: Policy, options: KernelOptions,
@@ -217,13 +226,15 @@ class Mesh:
 
     def _profile(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
         def job() -> tuple[Hardware, list[Limit]]:
-            group = self._dispatcher.group()
-            return profile_hardware(group, work, options), WeightStore(-1, self._config, {}, options, {}).limits(group)
+            executor = self._dispatcher.executor()
+            return profile_hardware(executor, work, options), WeightStore(-1, self._config, {}, options, {}).limits(
+                executor
+            )
 
         return self._dispatcher.call(job)
 
     def _pids(self) -> list[int]:
-        return [pid for pid, _ in self._dispatcher.call(self._dispatcher.group).processes]
+        return self._dispatcher.call(self._dispatcher.executor).pids
 
     def _usage(self) -> list[Usage]:
         """What each device has used so far. Neither this nor `_is_up` waits for the devices."""

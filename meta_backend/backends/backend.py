@@ -9,6 +9,8 @@ import numpy as np
 
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.collectives.interface import Communicator, HostCommunicator
+from meta_backend.collectives.staged import StagedCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -88,6 +90,24 @@ class Backend:
         self.arena_version = 0
         """Changes when the activations' memory moves, which spoils every graph placed before."""
         self._allocator = gg.gallocr_new(self.buffer_type)
+
+    def close(self) -> None:
+        """Free the device's memory and threads, once nothing that was made on it is left. A second call is harmless."""
+        if self.handle:
+            gg.gallocr_free(self._allocator)
+            gg.backend_free(self.handle)
+            self._allocator = self.handle = 0
+            self._host_buffer = np.empty(0, np.uint8)
+
+    def new_group_id(self) -> bytes | None:
+        """An id by which devices of this kind can form a group that bypasses host memory. None if they cannot."""
+        return None
+
+    def communicator(
+        self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool
+    ) -> Communicator:
+        """This device's end of a group that `host` joins. `place` is its index there, and the group's size."""
+        return StagedCommunicator(host, self)
 
     def place(self, graph: Pointer) -> None:
         """Give a graph's tensors addresses in the arena. Programs run one at a time, so they share it."""

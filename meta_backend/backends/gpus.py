@@ -1,5 +1,6 @@
 """The GPUs that ggml's registry offers, and why one that is present may be missing from it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -56,6 +57,15 @@ def why_unusable(kind: str) -> str:
     if cards:
         return f"ggml cannot use {cards[0]}; its driver may be older than the toolkit that ggml-python was built with"
     return f"no {kind} GPU is visible; check its driver, and any VISIBLE_DEVICES variable"
+
+
+def in_process_refusal(names: Sequence[str]) -> str | None:
+    """Why one process cannot run these GPUs beside a user's program, if it cannot."""
+    if len(names) > 1:
+        return "each GPU needs a process of its own"
+    if names and names[0].startswith("cuda:") and names[0] != "cuda:0":
+        return "a process runs only its first CUDA GPU, which CUDA_VISIBLE_DEVICES chooses"
+    return None
 
 
 def require_gpu(name: str) -> Gpu:

@@ -16,7 +16,7 @@ from meta_backend.api.mesh import Mesh
 from meta_backend.backends.executable import Timing
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.cli.display import print_table, size
-from meta_backend.cli.mesh import start_mesh
+from meta_backend.cli.mesh import executor_for, start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
 from meta_backend.cli.progress import show_progress
 from meta_backend.errors import DeviceError, InputError
@@ -86,7 +86,9 @@ def run(arguments: argparse.Namespace) -> None:
             # The first device again, with the same thread count, and so the same kernels.
             if arguments.address:
                 mesh.close()  # on a cluster, it holds the room that the other needs
-            single = cleanup.enter_context(Mesh(mesh.devices[0], address=arguments.address, threads=mesh._threads))
+            device, executor = mesh.devices[0], executor_for(mesh.devices[0], arguments.address)
+            single = Mesh(device, address=arguments.address, threads=mesh._threads, executor=executor)
+            cleanup.enter_context(single)
             expected = _results(TextEncoder(spec, single, "mirrored", options), sample, arguments)[main_field]
             relative, largest = np.linalg.norm(found - expected) / np.linalg.norm(expected), abs(found - expected).max()
             print(f"against one device: relative L2 error = {relative:.3g}, max|diff| = {largest:.3g}")

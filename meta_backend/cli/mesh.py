@@ -1,10 +1,21 @@
 """The mesh that a command's flags ask for."""
 
 import argparse
+import os
+from typing import Literal
 
 from meta_backend.api.mesh import Mesh
+from meta_backend.runtime.devices import inline_refusal, parse_device_specs
 
 
 def start_mesh(arguments: argparse.Namespace) -> Mesh:
-    options = ("address", "wait", "grid", "threads", "ratios", "memory")
-    return Mesh(arguments.devices, **{name: getattr(arguments, name) for name in options})
+    options = {name: getattr(arguments, name) for name in ("address", "wait", "grid", "threads", "ratios", "memory")}
+    return Mesh(arguments.devices, **options, executor=executor_for(arguments.devices, arguments.address))
+
+
+def executor_for(devices: str, address: str | None) -> Literal["ray", "inline"]:
+    """One device on this host needs no Ray, which takes longer to start than most commands take to run."""
+    if address or os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+        return "ray"
+    specs = parse_device_specs(devices)
+    return "inline" if len(specs) == 1 and not inline_refusal(specs) else "ray"

@@ -15,11 +15,11 @@ from ctypes import c_bool, c_char_p, c_float, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import numpy as np
 
 from meta_backend.compat import cuda_libraries
+from meta_backend.compat.patching import patched
 from meta_backend.errors import DeviceError
 
 Pointer = int
@@ -135,6 +135,9 @@ _SIGNATURES = {
     "backend_tensor_get": "vppzz",
     "backend_graph_compute": "ipp",
     "backend_cpu_set_n_threads": "vpi",
+    "backend_cpu_set_abort_callback": "vppp",
+    "backend_free": "vp",
+    "backend_event_free": "vp",
     "backend_graph_compute_async": "ipp",
     "backend_reg_by_name": "ps",
     "backend_reg_dev_count": "zp",
@@ -162,7 +165,7 @@ def _binding() -> ModuleType:
     if was_built_with("cuda"):
         cuda_libraries.preload()
     find = ctypes.CDLL.__getitem__
-    with mock.patch.object(ctypes.CDLL, "__getitem__", lambda lib, name: find(lib, _HIDDEN.get(name) or name)):
+    with patched(ctypes.CDLL, "__getitem__", lambda lib, name: find(lib, _HIDDEN.get(name) or name)):
         try:
             import ggml.ggml
         except (OSError, RuntimeError) as error:

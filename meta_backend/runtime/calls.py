@@ -8,8 +8,8 @@ import numpy as np
 
 from meta_backend.backends.executable import Reply
 from meta_backend.runtime.device_runtime import Request
+from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.messages import shares, unwrap, wrap
-from meta_backend.runtime.ray.group import ActorGroup
 from meta_backend.runtime.weight_store import WeightStore
 from meta_backend.sharding.program import Plan
 
@@ -31,9 +31,9 @@ class Usage:
     waiting_seconds: float = 0.0
 
 
-def can_overlap(group: ActorGroup, plan: Plan) -> bool:
+def can_overlap(executor: Executor, plan: Plan) -> bool:
     """Whether to start the next request before this one is back. Its tensors must then avoid the shared boxes."""
-    return plan.is_pipeline or group.spans_hosts or group.segment is None
+    return plan.is_pipeline or executor.spans_hosts or executor.segment is None
 
 
 class PendingCall:
@@ -41,18 +41,18 @@ class PendingCall:
 
     def __init__(
         self,
-        group: ActorGroup,
+        executor: Executor,
         weight_store: WeightStore,
         number: int,
         plan: Plan,
         inputs: Mapping[str, np.ndarray],
         profile: bool,
     ) -> None:
-        self.group, self._plan = group, plan
-        self._segment = segment = None if can_overlap(group, plan) else group.segment
-        resident, epoch = weight_store.programs, group.next_epoch()
+        self.executor, self._plan = executor, plan
+        self._segment = segment = None if can_overlap(executor, plan) else executor.segment
+        resident, epoch = weight_store.programs, executor.next_epoch()
         if is_new := number not in resident:
-            group.connect(comm_group for comm_groups in plan.comm_groups for comm_group in comm_groups)
+            executor.connect(comm_group for comm_groups in plan.comm_groups for comm_group in comm_groups)
         resident[number] = None
         resident.move_to_end(number)
         forget = [resident.popitem(last=False)[0] for _ in range(len(resident) - CACHED_PROGRAMS)]
@@ -62,7 +62,7 @@ class PendingCall:
             if program.steps or program.outputs or forget or is_new:
                 size, sent = program.output_bytes if segment else 0, program if is_new else None
                 request = Request(weight_store.number, number, share, sent, forget, epoch, profile, size)
-                self._calls[rank] = group.actors[rank].run.remote(wrap(request, share.values()))
+                self._calls[rank] = executor.submit(rank, "run", wrap(request, share.values()))
 
     @property
     def must_finish_at_once(self) -> bool:
@@ -70,7 +70,7 @@ class PendingCall:
         return self._segment is not None
 
     def result(self, deadline: float) -> Outcome:
-        answers = self.group.wait(self._calls, collective=True, deadline=deadline)
+        answers = self.executor.wait(self._calls, collective=True, deadline=deadline)
         replies, returned = dict(zip(self._calls, map(unwrap, answers), strict=True)), []
         for rank, program in enumerate(self._plan.programs):
             if self._segment and program.outputs:

@@ -63,6 +63,12 @@ class CoreShares:
     locks: list[int] = field(default_factory=list)
     """Open files whose locks tell other meshes that the cores are taken, until this process ends."""
 
+    def release(self) -> None:
+        while self.locks:
+            lock = self.locks.pop()
+            fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough once a forked child has a copy
+            os.close(lock)
+
 
 def share_cores(allowed: Collection[int], devices: int, threads: int | None) -> CoreShares:
     """Pin each thread to a core of its own if enough are free. Otherwise let the system move them all."""
@@ -96,6 +102,12 @@ def _claim(core: int) -> int | None:
         except OSError:
             os.close(lock)
     return None
+
+
+def run_thread_on(cores: Collection[int]) -> None:
+    """Confine the calling thread alone. Threads that it starts inherit that."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, cores)
 
 
 def run_on(cores: Collection[int]) -> None:

@@ -8,30 +8,31 @@ from meta_backend.errors import ModelFileError
 from meta_backend.io.tensors.converted_tensor import read_bytes
 from meta_backend.io.tensors.file_copies import Copy, Original, digest, files_of, reading
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
-from meta_backend.runtime.ray.group import ActorGroup
+from meta_backend.runtime.executor import Executor
 
 
 class Delivery:
-    def __init__(self, group: ActorGroup, weights: Iterable[Loadable]) -> None:
-        self._group, self._copies = group, dict[str, dict[Original, Copy]]()
-        firsts = sorted({group.nodes.index(node) for node in group.nodes if node != group.here})
+    def __init__(self, executor: Executor, weights: Iterable[Loadable]) -> None:
+        self._executor, self._copies = executor, dict[int, dict[Original, Copy]]()
+        remote_hosts = {host for rank, host in enumerate(executor.hosts) if not executor.is_local(rank)}
+        firsts = sorted(map(executor.hosts.index, remote_hosts))
         originals = sorted(set[Original]().union(*map(files_of, weights))) if firsts else []
-        answers = group.wait({rank: group.actors[rank].find_files.remote(originals) for rank in firsts})
+        answers = executor.wait({rank: executor.submit(rank, "find_files", originals) for rank in firsts})
         for rank, found in zip(firsts, answers, strict=True):
-            self._copies[group.nodes[rank]] = copies = {
+            self._copies[executor.hosts[rank]] = copies = {
                 o: copy for o, copy in zip(originals, found, strict=True) if copy
             }
             for original, copy in copies.items():
                 if copy.digest != digest(*original):
                     raise ModelFileError(
-                        f"the host of {group.label(rank)} has a different {copy.path}: {copy.stamp[0]:,} bytes with "
+                        f"the host of {executor.label(rank)} has a different {copy.path}: {copy.stamp[0]:,} bytes with "
                         f"digest {copy.digest}, against the driver's {original.stamp[0]:,} and {digest(*original)}. "
                         "Replace it, or delete it so that the driver sends the weights"
                     )
 
     def to(self, rank: int, part: Loadable) -> Loadable:
         """`part` as that device can read it: from its host's copy, or else as bytes that the driver has read."""
-        copies = self._copies.get(self._group.nodes[rank])
+        copies = self._copies.get(self._executor.hosts[rank])
         if copies is None:
             return part
         if files_of(part) <= copies.keys():

@@ -13,7 +13,7 @@ from meta_backend.backends.matmul_kernels import KERNELS
 from meta_backend.backends.weights import Stored, store
 from meta_backend.collectives.router import Router
 from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.runtime.host_memory import map_large_blocks, return_freed_memory
+from meta_backend.runtime.host_memory import return_freed_memory
 from meta_backend.sharding.program import Program, WeightKey
 
 
@@ -48,7 +48,6 @@ class _Model:
 
 class Runtime:
     def __init__(self, backend: Backend, peers: Router) -> None:
-        map_large_blocks()
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
 
@@ -70,6 +69,12 @@ class Runtime:
             gc.collect()  # a GPU program's launches refer back to it, and so to its weights
         self._backend.release_arena()
         return_freed_memory()
+
+    def close(self) -> None:
+        """Free every model, and then the device."""
+        for model in list(self._models):
+            self.unload(model)
+        self._backend.close()
 
     def run(self, request: Request, outbox: np.ndarray | None = None) -> Reply:
         model, number = self._models[request.model], request.program_id

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meta_backend.backends.gpus import KINDS, usable_gpus
+from meta_backend.backends.gpus import KINDS, in_process_refusal, usable_gpus
 from meta_backend.errors import InputError
 
 EACH = "each"
@@ -57,6 +57,13 @@ def on_each(specs: Sequence[DeviceSpec], hosts: Sequence[str]) -> list[DeviceSpe
     """Those for each host come first, host by host."""
     repeated = [DeviceSpec(spec.name, host) for host in hosts for spec in specs if spec.host == EACH]
     return repeated + [spec for spec in specs if spec.host != EACH]
+
+
+def inline_refusal(specs: Sequence[DeviceSpec]) -> str | None:
+    """Why these devices cannot all be in this process, if they cannot."""
+    if any(spec.host for spec in specs):
+        return "a device names a host"
+    return in_process_refusal([spec.name for spec in specs if spec.name != "cpu"])
 
 
 def check_threads(threads: int | None) -> None:

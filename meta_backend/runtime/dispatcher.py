@@ -1,4 +1,4 @@
-"""The one thread that talks to a mesh's actors, so that they all see requests in the same order."""
+"""The one thread that talks to a mesh's workers, so that they all see requests in the same order."""
 
 import contextlib
 import os
@@ -8,89 +8,66 @@ import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError, Future
 from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn, TypeVar
-
-import ray
+from typing import Any, NoReturn, TypeVar
 
 from meta_backend.backends.executable import Reply
-from meta_backend.backends.gpus import require_gpu
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.calls import Usage
-from meta_backend.runtime.devices import parse_device_specs
+from meta_backend.runtime.executor import TIMEOUT_NOTE, Executor, Launcher, MeshOptions
 from meta_backend.runtime.forks import UnpicklableError, forked_error
-from meta_backend.runtime.ray.group import TIMEOUT_NOTE, ActorGroup
-from meta_backend.runtime.ray.local_ray import ray_session, refuse_forked_child, uses_users_ray
-from meta_backend.runtime.ray.scheduler import Scheduler
+from meta_backend.runtime.inline import InlineLauncher
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
 # Jobs give up this long before their callers, so that they can say which device was late.
 _GRACE_SECONDS = 0.5
-REGROW_SECONDS = 10.0
 
 
-class Settings(NamedTuple):
-    devices: str
-    address: str | None
-    threads: int | None
-    timeout: float
-    wait: float
-    retries: int
+def _launcher(options: MeshOptions, is_abandoned: Callable[[], bool]) -> Launcher:
+    if options.executor == "inline":
+        return InlineLauncher(options, is_abandoned)
+    from meta_backend.runtime.ray.launcher import RayLauncher  # importing Ray takes longer than many inline calls
+
+    return RayLauncher(options, is_abandoned)
 
 
 class Dispatcher:
-    def __init__(self, settings: Settings) -> None:
-        refuse_forked_child()
-        self.settings, self._pid = settings, os.getpid()
-        self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
+    """Runs jobs one after another on its own thread. A job is a function that uses the mesh's executor."""
+
+    def __init__(self, options: MeshOptions) -> None:
+        self.options, self._pid = options, os.getpid()
+        self._launcher = _launcher(options, self._is_abandoned)
         self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
-        self._resources = contextlib.ExitStack()
-        self._scheduler: Scheduler | None = None
-        self._group: ActorGroup | None = None
+        self._executor: Executor | None = None
         self._current: Future[Any] | None = None
         self._abandoned: Future[Any] | None = None
         self._closed = False
-        self._next_look, self._usage = 0.0, dict[int, Usage]()
+        self._usage: dict[int, Usage] = {}
         self._thread = threading.Thread(target=self._serve, name="meta-backend-dispatcher", daemon=True)
         self._thread.start()
 
     def __reduce__(self) -> NoReturn:
         raise UnpicklableError
 
-    def scheduler(self) -> Scheduler:
-        """For jobs."""
-        if self._scheduler is None:
-            s, specs = self.settings, parse_device_specs(self.settings.devices)
-            for spec in specs:
-                if spec.name != "cpu" and not (s.address or uses_users_ray()):  # whose GPUs may be on other hosts
-                    require_gpu(spec.name)
-            self._resources.enter_context(ray_session(len(specs), s.address))
-            self._scheduler = Scheduler(s.devices, s.threads, s.wait, self._borrowed, self._is_abandoned)
-            self._resources.callback(self._scheduler.agents.close)
-            self._usage = {rank: Usage(rank, spec.name) for rank, spec in enumerate(self._scheduler.specs)}
-        elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
-            raise DeviceError("Ray was shut down under this mesh; make a new mesh")
-        return self._scheduler
+    def device_names(self) -> tuple[str, ...]:
+        """Only a job may call this. It may start Ray, to learn which hosts there are."""
+        names = tuple(spec.name for spec in self._launcher.specs())
+        self._usage = self._usage or {rank: Usage(rank, name) for rank, name in enumerate(names)}
+        return names
 
-    def group(self) -> ActorGroup:
-        """For jobs. The live actors: new ones if the last failed, or if there is room again for those it lacked."""
-        scheduler, group = self.scheduler(), self._group
-        if group and group.alive and len(group.members) < len(scheduler.specs) and time.monotonic() > self._next_look:
-            self._next_look = time.monotonic() + REGROW_SECONDS
-            if scheduler.could_grow(group.members):
-                group.on_all("locate")  # after any requests that are under way
-                group.kill("more devices are available again")
-        if group is None or not group.alive:
-            if group:
-                group.kill()  # waits for another thread that is doing so
-            self._group = group = ActorGroup(
-                scheduler, self.settings.threads, self.settings.timeout, self._is_abandoned
-            )
-        return group
+    def executor(self) -> Executor:
+        """Only a job may call this. It starts a new executor if the last failed, or if more devices are back."""
+        if self._executor and self._executor.alive:
+            self._launcher.retire_if_outgrown(self._executor)
+        if self._executor is None or not self._executor.alive:
+            if self._executor:
+                self._executor.kill()  # waits for another thread that is doing so
+            self._executor = self._launcher.launch()
+        return self._executor
 
     @property
     def is_up(self) -> bool:
-        return bool(not self.is_forked and self._group and self._group.is_whole)
+        return bool(not self.is_forked and self._executor and self._executor.is_whole)
 
     @property
     def is_closed(self) -> bool:
@@ -106,28 +83,28 @@ class Dispatcher:
             raise forked_error(f"this mesh belongs to process {self._pid}, and a forked child cannot use it")
 
     def account(self, replies: Mapping[int, Reply]) -> None:
-        if group := self._group:
-            for rank, reply in replies.items() if len(group.members) > max(replies, default=0) else ():
-                usage = self._usage[group.members[rank]]
+        if executor := self._executor:
+            for rank, reply in replies.items() if len(executor.members) > max(replies, default=0) else ():
+                usage = self._usage[executor.members[rank]]
                 usage.compute_seconds += reply.feed_seconds + reply.compute_seconds - reply.waiting_seconds
                 usage.waiting_seconds += reply.waiting_seconds
                 usage.memory_bytes = reply.arena_bytes
 
     def usage(self) -> list[Usage]:
-        group = self._group if self.is_up else None
+        executor = self._executor if self.is_up else None
         held = (
-            {m: sum(each[r] for each in list(group.held.values())) for r, m in enumerate(group.members)}
-            if group
+            {m: sum(each[r] for each in list(executor.held.values())) for r, m in enumerate(executor.members)}
+            if executor
             else {}
         )
         return [replace(u, memory_bytes=held[m] + u.memory_bytes if m in held else 0) for m, u in self._usage.items()]
 
     def deadline(self) -> float:
-        return time.monotonic() + self.settings.timeout - self._grace
+        return time.monotonic() + self.options.timeout - self._grace
 
     @property
     def _grace(self) -> float:
-        return min(_GRACE_SECONDS, self.settings.timeout / 2)
+        return min(_GRACE_SECONDS, self.options.timeout / 2)
 
     def submit(self, job: Callable[[], T]) -> Future[T]:
         """Takes no lock, so a finalizer may call it."""
@@ -152,7 +129,7 @@ class Dispatcher:
             if not future.cancel():
                 self._abandoned = future
             if isinstance(error, TimeoutError):
-                raise DeviceError(f"the call took over {self.settings.timeout:g} s {TIMEOUT_NOTE}") from None
+                raise DeviceError(f"the call took over {self.options.timeout:g} s {TIMEOUT_NOTE}") from None
             raise
 
     def close(self, wait: bool = True) -> None:
@@ -165,15 +142,15 @@ class Dispatcher:
         return self._closed or (threading.current_thread() is self._thread and self._abandoned is self._current)
 
     def _serve(self) -> None:
-        with self._resources:
+        with contextlib.closing(self._launcher):
             while self._serve_one():
                 pass
             with contextlib.suppress(queue.Empty):
                 while True:
                     if item := self._queue.get_nowait():
                         item[0].cancel()
-            if self._group:
-                self._group.kill()
+            if self._executor:
+                self._executor.kill()
 
     def _serve_one(self) -> bool:
         """A method of its own, so that nothing of a finished job stays referenced while the thread idles."""

@@ -1,11 +1,4 @@
-"""Keeps a forked child away from its parent's Ray, whose threads it lacks and whose sockets it shares."""
-
-import atexit
-import ctypes
-import signal
-
-from ray._private import state, worker
-from ray.experimental import internal_kv
+"""The errors for a mesh that has reached another process, by a fork or a pickle."""
 
 from meta_backend.errors import DeviceError
 
@@ -16,7 +9,7 @@ _ADVICE = (
 
 
 def forked_error(what: str) -> DeviceError:
-    return DeviceError(f"{what}, because Ray does not survive a fork; {_ADVICE}")
+    return DeviceError(f"{what}, because a mesh's threads do not survive a fork; {_ADVICE}")
 
 
 class UnpicklableError(DeviceError, TypeError):
@@ -27,26 +20,3 @@ class UnpicklableError(DeviceError, TypeError):
             "a mesh and its models cannot be pickled, copied or sent to another process; call them from this "
             "process's threads, or open a mesh in a child that was started with multiprocessing's \"spawn\" method"
         )
-
-
-def disown_ray() -> None:
-    """Call this in a new child. However it then ends, it neither waits for Ray's threads nor stops the parent's Ray."""
-    driver = worker.global_worker
-    # Their destructors would join threads that do not exist here, so they must outlive the interpreter.
-    for kept in (driver, driver.node, worker._global_node, state.state, internal_kv.global_gcs_client):
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
-    # Ray's handles and its exception hook do nothing in a process that is not connected.
-    driver.node = None
-    driver.mode = None
-    atexit.unregister(worker.shutdown)
-    # Ray's own handler would print a stack trace when a Pool ends its workers.
-    if (handler := signal.getsignal(signal.SIGTERM)) is not None:
-        signal.signal(signal.SIGTERM, handler)
-    skip_native_destructors()
-
-
-def skip_native_destructors() -> None:
-    """Once Python has finished, leave with its exit status. Ray's C++ globals would hang in their destructors."""
-    libc = ctypes.CDLL(None)
-    if hasattr(libc, "on_exit"):
-        libc.on_exit(libc._exit, None)

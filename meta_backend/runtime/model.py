@@ -1,4 +1,4 @@
-"""One set of weights on a mesh, with a bounded cache of programs over them. It outlives the actors that hold it."""
+"""One set of weights on a mesh, with a bounded cache of programs over them. It outlives the workers that hold it."""
 
 import contextlib
 import functools
@@ -21,10 +21,10 @@ from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
 from meta_backend.runtime.dispatcher import Dispatcher
+from meta_backend.runtime.executor import Executor, WorkersLost
 from meta_backend.runtime.forks import UnpicklableError
 from meta_backend.runtime.layout_choice import choose_layout
 from meta_backend.runtime.mesh_config import MeshConfig
-from meta_backend.runtime.ray.group import ActorGroup, GroupLost
 from meta_backend.runtime.weight_store import Loan, Progress, WeightStore
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy, Sharding
@@ -51,7 +51,7 @@ class Compiled:
 class _Call(NamedTuple):
     start: Callable[[], PendingCall | Outcome]
     deadline: float
-    state: PendingCall | Outcome | GroupLost
+    state: PendingCall | Outcome | WorkersLost
     """What came of starting it the first time."""
 
 
@@ -156,14 +156,14 @@ class ShardedModel:
         compiled.check_ids(inputs)
         deadline = self._dispatcher.deadline()
 
-        def job(group: ActorGroup, current: Compiled) -> PendingCall | Outcome:
-            pending = PendingCall(group, self.weight_store, current.number, current.plan, inputs, profile)
+        def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
+            pending = PendingCall(executor, self.weight_store, current.number, current.plan, inputs, profile)
             return pending.result(deadline) if pending.must_finish_at_once else pending
 
         start = functools.partial(self._with_plan, compiled, deadline, job)
         try:
             return _Call(start, deadline, start())
-        except GroupLost as lost:
+        except WorkersLost as lost:
             return _Call(start, deadline, lost)
 
     def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
@@ -171,7 +171,7 @@ class ShardedModel:
 
         def attempt() -> Outcome:
             state = states.pop() if states else call.start()
-            if isinstance(state, GroupLost):
+            if isinstance(state, WorkersLost):
                 raise state
             return state.result(call.deadline) if isinstance(state, PendingCall) else state
 
@@ -183,11 +183,11 @@ class ShardedModel:
         return results
 
     def _persist(self, attempt: Callable[[], T]) -> T:
-        """Try again on new actors when a device is lost."""
-        for _ in range(self._dispatcher.settings.retries):
+        """Try again on new workers when a device is lost."""
+        for _ in range(self._dispatcher.options.retries):
             try:
                 return attempt()
-            except GroupLost as lost:
+            except WorkersLost as lost:
                 warnings.warn(f"{lost.cause}; starting the devices again", stacklevel=1)
         return attempt()
 
@@ -195,17 +195,17 @@ class ShardedModel:
         self,
         compiled: Compiled,
         deadline: float,
-        job: Callable[[ActorGroup, Compiled], T],
+        job: Callable[[Executor, Compiled], T],
         progress: Progress | None = None,
     ) -> T:
         """Run `job` on the dispatcher's thread, with the weights loaded and a plan for the devices that there are."""
 
         def loaded() -> T:
-            group = self._dispatcher.group()
-            if group.members != self._members or compiled.sharding is not self.sharding:
+            executor = self._dispatcher.executor()
+            if executor.members != self._members or compiled.sharding is not self.sharding:
                 raise _DevicesChanged
-            self.weight_store.load(group, compiled.plan, progress)
-            return job(group, compiled)
+            self.weight_store.load(executor, compiled.plan, progress)
+            return job(executor, compiled)
 
         while True:
             try:
@@ -227,15 +227,17 @@ class ShardedModel:
             warnings.warn(f"{state}, so the model is planned again: {policy}", stacklevel=1)
 
     def _chosen_layout(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
-        group = self._dispatcher.group()
-        config, limits = self._config.only(group.members), self.weight_store.limits(group)
+        executor = self._dispatcher.executor()
+        config, limits = self._config.only(executor.members), self.weight_store.limits(executor)
 
         def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
             return Sharding(policy, self.types, self._input_names, grid, self._pinned if is_whole else {})
 
         def chosen(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
             options = self.weight_store.options
-            return choose_layout(sharding, remake, graph, self.types, group, config, limits, options), group.members
+            return choose_layout(
+                sharding, remake, graph, self.types, executor, config, limits, options
+            ), executor.members
 
         if is_whole := config is self._config:
             return chosen(remake(self._policy, config.grid) if self._members else self.sharding)
@@ -244,7 +246,7 @@ class ShardedModel:
                 return chosen(remake(self._policy, config.grid))
             return chosen(remake("auto", config.grid))
         except DeviceError as error:
-            if isinstance(error, GroupLost):
+            if isinstance(error, WorkersLost):
                 raise
-            left = f"only {len(group.names)} of the {len(self._config.names)} devices are left"
+            left = f"only {len(executor.names)} of the {len(self._config.names)} devices are left"
             raise DeviceError(f"{left}, and {error}") from None

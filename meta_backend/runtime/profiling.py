@@ -1,4 +1,4 @@
-"""Measures a group's devices and links for the cost model."""
+"""Measures an executor's devices and links for the cost model."""
 
 import functools
 import itertools
@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from meta_backend.backends.autotune.probe import Case
 from meta_backend.backends.matmul_kernels import KernelOptions
-from meta_backend.runtime.ray.group import ActorGroup
+from meta_backend.runtime.executor import Executor
 from meta_backend.sharding.hardware import Hardware, Link, Speed
 
 T = TypeVar("T")
@@ -25,11 +25,11 @@ _MOST_HOSTS_IN_PAIRS = 5
 _SHARED_MEMORY_BYTES_PER_SECOND, _STORED_BYTES = 4e9, 1 << 17
 
 
-def _remembered(group: ActorGroup, key: object, measure: Callable[[], T]) -> T:
-    if key not in group.known or time.monotonic() > group.known[key][0] + _FRESH_SECONDS:
+def _remembered(executor: Executor, key: object, measure: Callable[[], T]) -> T:
+    if key not in executor.measurements or time.monotonic() > executor.measurements[key][0] + _FRESH_SECONDS:
         found = measure()
-        group.known[key] = time.monotonic(), found
-    return group.known[key][1]
+        executor.measurements[key] = time.monotonic(), found
+    return executor.measurements[key][1]
 
 
 def _evened(found: Sequence[Speed], builds: Sequence[object], noise: float = _NOISE) -> list[Speed]:
@@ -41,18 +41,18 @@ def _evened(found: Sequence[Speed], builds: Sequence[object], noise: float = _NO
     return [usual if noise**-0.5 < own.flops / usual.flops < noise**0.5 else own for own, usual in pairs]
 
 
-def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
+def speeds(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
     """All at once, as they will run."""
 
     def measure() -> list[Speed]:
-        for rank in set(group.kinds):  # the probe first, so that it disturbs nothing
-            group.ask(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
-        builds = list(zip(group.hardware, group.threads, strict=True))
+        for rank in set(executor.representatives):  # the probe first, so that it disturbs nothing
+            executor.rpc(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
+        builds = list(zip(executor.hardware, executor.threads, strict=True))
 
         def timed() -> list[Speed]:
             """Like devices on one host differ only by the scheduler's luck."""
-            places = list(zip(builds, group.hosts, strict=True))
-            return _evened(group.on_all("time_work", dict(work), options), places, math.inf)
+            places = list(zip(builds, executor.hosts, strict=True))
+            return _evened(executor.collective_rpc("time_work", dict(work), options), places, math.inf)
 
         found = timed()
         for _ in range(_SECOND_LOOKS):
@@ -62,7 +62,7 @@ def speeds(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions
             found = list(map(max, found, timed()))
         return _evened(found, builds)
 
-    return _remembered(group, (frozenset(work), options), measure)
+    return _remembered(executor, (frozenset(work), options), measure)
 
 
 def _link(seconds_for: Callable[[int], float], largest: int) -> Link:
@@ -72,47 +72,47 @@ def _link(seconds_for: Callable[[int], float], largest: int) -> Link:
     return Link(latency, nbytes / max(seconds - latency, seconds / 4))
 
 
-def _between(group: ActorGroup, pair: tuple[int, int]) -> Link:
+def _between(executor: Executor, pair: tuple[int, int]) -> Link:
     def seconds_for(nbytes: int) -> float:
-        epoch = group.next_epoch()
-        calls = {rank: group.actors[rank].time_exchange.remote(pair, nbytes, epoch) for rank in pair}
-        samples = [each for both in group.wait(calls, collective=True) for each in both]
+        epoch = executor.next_epoch()
+        calls = {rank: executor.submit(rank, "time_exchange", pair, nbytes, epoch) for rank in pair}
+        samples = [each for both in executor.wait(calls, collective=True) for each in both]
         # A network lets a first burst through too fast; on one host, only a busy core makes a sample differ.
         return float(min(samples) if is_local or nbytes < _SMALLEST_BYTES else statistics.median(samples))
 
-    group.connect([(pair, False)])
-    is_local = group.hosts[pair[0]] == group.hosts[pair[1]] and group.names[pair[0]] == "cpu"
+    executor.connect([(pair, False)])
+    is_local = executor.hosts[pair[0]] == executor.hosts[pair[1]] and executor.names[pair[0]] == "cpu"
     return _link(seconds_for, _LOCAL_BYTES if is_local else _LARGEST_BYTES)
 
 
-def _to_driver(group: ActorGroup, rank: int) -> Link:
+def _to_driver(executor: Executor, rank: int) -> Link:
     def once(nbytes: int) -> float:
         start = time.perf_counter()
-        group.ask(rank, "blank", nbytes)
+        executor.rpc(rank, "blank", nbytes)
         return time.perf_counter() - start
 
     def seconds_for(nbytes: int) -> float:
         return statistics.median(once(nbytes) for _ in range(3))
 
     # Between hosts a result goes through Ray's object store, which has a toll that a small reply does not pay.
-    stored = _STORED_BYTES if group.spans_hosts or group.nodes[rank] != group.here else 4
-    if group.nodes[rank] == group.here:
+    stored = _STORED_BYTES if executor.spans_hosts or not executor.is_local(rank) else 4
+    if executor.is_local(rank):
         return Link(seconds_for(stored), _SHARED_MEMORY_BYTES_PER_SECOND)
     link = _link(seconds_for, _LARGEST_BYTES)
     return link._replace(seconds=max(link.seconds, seconds_for(stored) - stored / link.bytes_per_second))
 
 
-def _links(group: ActorGroup) -> tuple[dict[tuple[int, int], Link], dict[int, Link]]:
-    ranks = {host: [rank for rank, each in enumerate(group.hosts) if each == host] for host in group.hosts}
-    links = {(host, host): _between(group, (on[0], on[1])) for host, on in ranks.items() if on[1:]}
+def _links(executor: Executor) -> tuple[dict[tuple[int, int], Link], dict[int, Link]]:
+    ranks = {host: [rank for rank, each in enumerate(executor.hosts) if each == host] for host in executor.hosts}
+    links = {(host, host): _between(executor, (on[0], on[1])) for host, on in ranks.items() if on[1:]}
     for a, b in itertools.combinations(ranks, 2):
         if a == 0 or len(ranks) <= _MOST_HOSTS_IN_PAIRS:
-            links[a, b] = _between(group, (ranks[a][0], ranks[b][0]))
+            links[a, b] = _between(executor, (ranks[a][0], ranks[b][0]))
         else:
             links[a, b] = min(links[0, a], links[0, b], key=lambda link: link.bytes_per_second)
-    return links, {host: _to_driver(group, on[0]) for host, on in ranks.items()}
+    return links, {host: _to_driver(executor, on[0]) for host, on in ranks.items()}
 
 
-def profile_hardware(group: ActorGroup, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
-    links = _remembered(group, "links", functools.partial(_links, group))
-    return Hardware("measured", group.names, group.hosts, speeds(group, work, options), *links)
+def profile_hardware(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
+    links = _remembered(executor, "links", functools.partial(_links, executor))
+    return Hardware("measured", executor.names, executor.hosts, speeds(executor, work, options), *links)

@@ -12,8 +12,8 @@ from meta_backend.io.tensors.lazy_tensor import Loadable, block_of
 from meta_backend.ir.graph import Role
 from meta_backend.runtime.delivery import Delivery
 from meta_backend.runtime.device_runtime import Borrowed
+from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.mesh_config import MeshConfig
-from meta_backend.runtime.ray.group import ActorGroup
 from meta_backend.sharding.program import Plan, WeightKey
 from meta_backend.sharding.search.capacity import Limit, fit
 
@@ -46,52 +46,54 @@ class WeightStore:
         self.programs: OrderedDict[int, None] = OrderedDict()
         self._config, self._loans = config, loans
         self._weights: Mapping[str, Loadable] | None = weights
-        self._group: ActorGroup | None = None
+        self._executor: Executor | None = None
         self._loaded: set[WeightKey] = set()
 
     def vacate(self, for_good: bool = False) -> None:
-        group, self._group, self._loaded, self.programs = self._group, None, set(), OrderedDict()
+        executor, self._executor, self._loaded, self.programs = self._executor, None, set(), OrderedDict()
         if for_good:
             self._weights, self._loans = None, {}
-        if group and group.alive:
-            group.held.pop(self.number, None)
-            group.on_all("unload", self.number)
+        if executor and executor.alive:
+            executor.held.pop(self.number, None)
+            executor.collective_rpc("unload", self.number)
 
-    def limits(self, group: ActorGroup) -> list[Limit]:
+    def limits(self, executor: Executor) -> list[Limit]:
         """The budgets, less what other models hold, and the memory that is free now."""
-        ranks, free, kinds = range(len(group.names)), group.on_all("free_bytes"), group.kinds
+        ranks, free, kinds = range(len(executor.names)), executor.collective_rpc("free_bytes"), executor.representatives
         lenders = {loan.owner.number for loan in self._loans.values()}
-        others = [held for number, held in group.held.items() if number not in lenders]
-        limits = self._config.only(group.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        others = [held for number, held in executor.held.items() if number not in lenders]
+        limits = self._config.only(executor.members).limits([sum(held[rank] for held in others) for rank in ranks])
         for first in dict.fromkeys(kinds):
-            name, sharers = group.names[first], [rank for rank in ranks if kinds[rank] == first]
+            name, sharers = executor.names[first], [rank for rank in ranks if kinds[rank] == first]
             headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)
-            lent = sum(group.held[number][rank] for number in lenders & group.held.keys() for rank in sharers)
-            label = group.label(first) if group.spans_hosts else name
+            lent = sum(executor.held[number][rank] for number in lenders & executor.held.keys() for rank in sharers)
+            label = executor.label(first) if executor.spans_hosts else name
             limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom))
         return limits
 
-    def load(self, group: ActorGroup, plan: Plan, progress: Progress | None = None) -> None:
+    def load(self, executor: Executor, plan: Plan, progress: Progress | None = None) -> None:
         if self._weights is None:
             raise InputError("this model was unloaded; load or compile it again")
-        if self._group is not group:
+        if self._executor is not executor:
             self.vacate()
-            self._group = group
+            self._executor = executor
         if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
             if not self._loaded:  # memory may have been taken while this model slept
-                fit(lambda _: plan, [1] * len(plan.programs), self.limits(group), adjustable=False)
+                fit(lambda _: plan, [1] * len(plan.programs), self.limits(executor), adjustable=False)
             try:
-                borrowed = {key: found for key in missing if (found := self._borrow(group, plan, key))}
-                self._send(group, plan, self._weights, missing, borrowed, progress or (lambda stage, done, total: None))
+                borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
+                self._send(
+                    executor, plan, self._weights, missing, borrowed, progress or (lambda stage, done, total: None)
+                )
             except Exception:
                 self.vacate()
                 raise
             self._loaded.update(missing)
-            before = group.held.get(self.number, [0] * len(plan.programs))
+            before = executor.held.get(self.number, [0] * len(plan.programs))
             added = [sum(p.weights[key].nbytes for key in missing if key not in borrowed) for p in plan.programs]
-            group.held[self.number] = list(map(operator.add, before, added))
+            executor.held[self.number] = list(map(operator.add, before, added))
 
-    def _borrow(self, group: ActorGroup, plan: Plan, key: WeightKey) -> Borrowed | None:
+    def _borrow(self, executor: Executor, plan: Plan, key: WeightKey) -> Borrowed | None:
         """A weight that is on the devices already, in the same parts and the same layout."""
         if not (loan := self._loans.get(key[0])) or loan.owner.options != self.options or loan.owner._weights is None:
             return None
@@ -99,14 +101,14 @@ class WeightStore:
             return None
         ((name, role),) = loan.plan.programs[0].weights
         if role is not key[1] or any(
-            plan.block(r, key[0]) != loan.plan.block(r, name) for r in range(len(group.names))
+            plan.block(r, key[0]) != loan.plan.block(r, name) for r in range(len(executor.names))
         ):
             return None
-        loan.owner.load(group, loan.plan)
+        loan.owner.load(executor, loan.plan)
         return Borrowed(loan.owner.number, (name, role))
 
     def _send(
-        self, group: ActorGroup, plan: Plan, weights: Mapping[str, Loadable], keys: list[WeightKey],
+        self, executor: Executor, plan: Plan, weights: Mapping[str, Loadable], keys: list[WeightKey],
         borrowed: Mapping[WeightKey, Borrowed], progress: Progress,
     ) -> None:  # fmt: skip
         def parts(rank: int, batch: list[WeightKey]) -> dict[WeightKey, Loadable | Borrowed]:
@@ -121,18 +123,20 @@ class WeightStore:
         cases = {key: case_of(weights[key[0]].type) for key in keys if key[1] is Role.MATMUL}
         total, done = sum(sizes.values()), 0
         progress("choosing kernels", done, total)
-        delivery, kinds = Delivery(group, (weights[name] for name, _ in keys)), group.kinds
-        rankings = {first: group.ask(first, "rank_kernels", set(cases.values()), self.options) for first in set(kinds)}
+        delivery, kinds = Delivery(executor, (weights[name] for name, _ in keys)), executor.representatives
+        rankings = {
+            first: executor.rpc(first, "rank_kernels", set(cases.values()), self.options) for first in set(kinds)
+        }
         check_pin(rankings.values(), self.options)
         self.kernels |= {(order[0], case.type) for found in rankings.values() for case, order in found.items()}
 
         batch: list[WeightKey] = []
         for key in keys:
             batch.append(key)
-            if sum(map(sizes.__getitem__, batch)) >= _LOAD_BATCH_BYTES * len(group.actors) or key is keys[-1]:
+            if sum(map(sizes.__getitem__, batch)) >= _LOAD_BATCH_BYTES * len(executor.names) or key is keys[-1]:
                 progress("loading", done, total)
                 kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
-                actors = enumerate(group.actors)
-                group.wait({r: actor.load.remote(self.number, parts(r, batch), kernels[r]) for r, actor in actors})
+                ranks = range(len(executor.names))
+                executor.wait({r: executor.submit(r, "load", self.number, parts(r, batch), kernels[r]) for r in ranks})
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)

@@ -18,8 +18,8 @@ from meta_backend.api.mesh import Mesh
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.io import audio_file
 from meta_backend.runtime.devices import parse_devices
-from meta_backend.runtime.ray.local_ray import uses_users_ray
 from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for
+from meta_backend.runtime.ray.session import uses_users_ray
 from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES

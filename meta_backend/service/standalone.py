@@ -23,8 +23,8 @@ from ray.serve.handle import DeploymentHandle
 from meta_backend.backends.gpus import require_gpu
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import parse_devices
-from meta_backend.runtime.ray.local_ray import ray_session, uses_users_ray
 from meta_backend.runtime.ray.reservation import bundles_for
+from meta_backend.runtime.ray.session import ray_session, uses_users_ray
 from meta_backend.service.app import create_app
 from meta_backend.service.config import ServiceConfig
 from meta_backend.service.connections import BoundedConnection

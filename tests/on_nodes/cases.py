@@ -17,10 +17,9 @@ from support import ROOT, eventually, relative_error, run_python, worst_window_d
 import meta_backend as mb
 from benchmarks import faults, nodes
 from meta_backend.cli.main import main
-from meta_backend.runtime import dispatcher
-from meta_backend.runtime.ray import health_monitor
-from meta_backend.runtime.ray.local_ray import ray_session
+from meta_backend.runtime.ray import health_monitor, launcher
 from meta_backend.runtime.ray.reservation import bundles_for
+from meta_backend.runtime.ray.session import ray_session
 
 SMALL, VOICE = os.environ["SMALL"], "en_US-john-medium"
 IDS, PHONEMES = np.random.default_rng(0).integers(32000, size=(4, 70)), [1, 0, 41, 0, 59, 0, 3, 0, 23, 0, 35, 0, 2]
@@ -31,7 +30,7 @@ def mesh_of(devices, **options):
 
 
 def hosts_of(mesh):
-    return mesh._dispatcher.call(mesh._dispatcher.group).hosts
+    return mesh._dispatcher.call(mesh._dispatcher.executor).hosts
 
 
 def sent_to(node):
@@ -63,7 +62,7 @@ def network(private):
 @pytest.fixture(scope="module")
 def one_device():
     with mesh_of("cpu") as mesh:
-        assert mesh._dispatcher._group.segment, "the driver's host comes first"
+        assert mesh._dispatcher._executor.segment, "the driver's host comes first"
         return answers(mesh, "mirrored"), speech(mesh)
 
 
@@ -133,7 +132,11 @@ def test_a_mesh_uses_the_placement_group_that_it_is_in():
     def inside():
         with mb.Mesh("2xcpu", threads=1) as mesh:
             total = mesh.compile(lambda w, x: x.sum(), {}, "batch")(np.ones(6))
-            return total, mesh._dispatcher._group.hosts, [g["state"] for g in ray.util.placement_group_table().values()]
+            return (
+                total,
+                mesh._dispatcher._executor.hosts,
+                [g["state"] for g in ray.util.placement_group_table().values()],
+            )
 
     group = ray.util.placement_group(bundles_for("2xcpu", cpus=2), "STRICT_SPREAD")
     total, hosts, states = ray.get(
@@ -146,7 +149,7 @@ def test_a_mesh_uses_the_placement_group_that_it_is_in():
 
 def test_faults_under_load(network, monkeypatch):
     monkeypatch.setattr(health_monitor, "SILENCE_SECONDS", 3)
-    monkeypatch.setattr(dispatcher, "REGROW_SECONDS", 0.5)
+    monkeypatch.setattr(launcher, "REGROW_SECONDS", 0.5)
     outcomes, slowest, _, left = faults.fault_run(
         network, SMALL, ["kill", "stop", "cut"], seed=4, longest_cut=7, overlap=0
     )

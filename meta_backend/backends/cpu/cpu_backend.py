@@ -12,6 +12,7 @@ from meta_backend.backends.backend import Backend, Context, ggml_supports
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.filters import arrange
 from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -48,6 +49,15 @@ class CpuBackend(Backend):
         gg.backend_cpu_set_n_threads(self.handle, threads)
         self.threads = threads
         self._workspace = kernels.Workspace()
+
+    def stop_when_set(self, flag: ctypes.c_int32) -> None:
+        """Make a graph fail after its current op once `flag` is not zero. The caller keeps `flag` alive."""
+        gg.backend_cpu_set_abort_callback(self.handle, kernels.op_address("is_set"), ctypes.addressof(flag))
+
+    def communicator(
+        self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool
+    ) -> Communicator:
+        return host
 
     def place(self, graph: Pointer) -> None:
         version = self.arena_version

@@ -25,6 +25,7 @@ _HEADER_BYTES = 128
 _TAGS_AT = 64
 _TAG = struct.Struct("qqq")
 _ELEMENT_BYTES = 4
+_POLL_SECONDS = 0.5
 
 Combiner = Callable[[CombineJob], Callable[[], None]]
 """Makes a function that runs a copy or a sum on the device's threads."""
@@ -69,13 +70,14 @@ class SharedMemoryCommunicator:
         group: Group = (),
         group_number: int = 0,
         only_sends: bool = False,
+        is_cancelled: Callable[[], bool] = lambda: False,
     ) -> None:
         self._segment, self._group, self._group_number = segment, group or tuple(range(segment.ranks)), group_number
         self._rank, self._member = rank, self._group.index(rank)
         self._timeout, self._combiner = timeout, combiner
         self._headers = segment.headers(group_number, segment.ranks * _HEADER_BYTES)
         self._counters = _address(self._headers)
-        self._only_sends = only_sends
+        self._only_sends, self._is_cancelled = only_sends, is_cancelled
         # Evenly spaced counters take one wait.
         spacing = self._group[:2][-1] - self._group[0]
         is_even = self._group == tuple(self._group[0] + at * spacing for at in range(len(self._group)))
@@ -156,12 +158,20 @@ class SharedMemoryCommunicator:
         _TAG.pack_into(self._headers, self._rank * _HEADER_BYTES + tag_at, *tag)
         library().mb_post(self._counters + self._rank * _HEADER_BYTES, self._posted)
         for peers, spacing in self._waits:
-            counters = self._counters + peers[0] * _HEADER_BYTES, len(peers), spacing * _HEADER_BYTES
-            if (late := library().mb_wait(*counters, self._posted, self._timeout)) >= 0:
-                raise DeviceError(f"device {peers[late]} did not join a collective within {self._timeout:g} s")
+            self._wait_for(peers, spacing)
         for peer in self._group:
             if (theirs := _TAG.unpack_from(self._headers, peer * _HEADER_BYTES + tag_at)) != tag:
                 raise DeviceError(f"device {peer} is out of step: at (request, step, bytes) {theirs}, not {tag}")
+
+    def _wait_for(self, peers: Group, spacing: int) -> None:
+        counters = self._counters + peers[0] * _HEADER_BYTES, len(peers), spacing * _HEADER_BYTES
+        left = self._timeout
+        while (late := library().mb_wait(*counters, self._posted, min(left, _POLL_SECONDS))) >= 0:
+            left -= _POLL_SECONDS
+            if self._is_cancelled():
+                raise DeviceError(f"it was stopped while it waited for device {peers[late]}")
+            if left <= 0:
+                raise DeviceError(f"device {peers[late]} did not join a collective within {self._timeout:g} s")
 
 
 def _array(kind: Any, items: Sequence[Any]) -> Any:

@@ -11,9 +11,10 @@ import numpy as np
 
 from meta_backend.backends import gpus
 from meta_backend.backends.backend import Backend, Work
-from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels
+from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels, nccl
 from meta_backend.backends.cuda.cuda import cublas, driver, make
 from meta_backend.backends.matmul_kernels import ON_CPU, Kernel
+from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -42,11 +43,37 @@ class CudaBackend(Backend):
         self._cublas = make(cublas.Create_v2)
         cublas.SetStream_v2(self._cublas, self.stream)
         cublas.SetMathMode(self._cublas, _SUMS_IN_F32)
-        cublas.SetWorkspace_v2(self._cublas, make(driver.MemAlloc_v2, _CUBLAS_WORKSPACE_BYTES), _CUBLAS_WORKSPACE_BYTES)
+        self._workspace = make(driver.MemAlloc_v2, _CUBLAS_WORKSPACE_BYTES)
+        cublas.SetWorkspace_v2(self._cublas, self._workspace, _CUBLAS_WORKSPACE_BYTES)
         self._handover = gg.backend_event_new(self.device)
         self._decoded, *self._slot_free = (make(driver.EventCreate, _NO_TIMING) for _ in range(3))
         self._slots = self._slot_bytes = 0
         self._turns = itertools.cycle(range(2))
+
+    def close(self) -> None:
+        if self.handle:
+            driver.CtxSynchronize()
+            for address in self._locked:
+                with contextlib.suppress(DeviceError):  # locking it may have failed
+                    driver.MemHostUnregister(address)
+            self._resize_slots(0)
+            cublas.Destroy_v2(self._cublas)
+            driver.MemFree_v2(self._workspace)
+            for event in (self._decoded, *self._slot_free):
+                driver.EventDestroy_v2(event)
+            for stream in (self.stream, self._side_stream):
+                driver.StreamDestroy_v2(stream)
+            gg.backend_event_free(self._handover)
+        super().close()
+
+    def new_group_id(self) -> bytes | None:
+        return nccl.new_group_id()
+
+    def communicator(
+        self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool
+    ) -> Communicator:
+        staged = super().communicator(host, group_id, place, only_sends)
+        return nccl.NcclCommunicator(group_id, *place, self.stream, host, staged, only_sends) if group_id else staged
 
     def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
         dtype = weight.dtype

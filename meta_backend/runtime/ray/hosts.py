@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from meta_backend.compat.ray import free_resources_by_node
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.ray import node_agent
 
@@ -51,7 +51,7 @@ def live_hosts() -> dict[str, Host]:
 
 def free_resources(hosts: dict[str, Host]) -> dict[str, dict[str, float]]:
     """A Ray client cannot see what is taken."""
-    free = available_resources_per_node() if drivers_host() else {id: host.resources for id, host in hosts.items()}
+    free = free_resources_by_node() if drivers_host() else {id: host.resources for id, host in hosts.items()}
     return {id: free.get(id, {}) for id in hosts}
 
 

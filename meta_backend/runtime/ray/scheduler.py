@@ -12,8 +12,8 @@ from ray.exceptions import RayError
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import EACH, DeviceSpec, is_auto, on_each, parse_device_specs
 from meta_backend.runtime.ray.hosts import Host, NodeAgents, free_resources, live_hosts
-from meta_backend.runtime.ray.local_ray import is_a_cluster, uses_users_ray
 from meta_backend.runtime.ray.reservation import Bundle, Claim, Reservation, claims_in, pack, reserve
+from meta_backend.runtime.ray.session import is_a_cluster, uses_users_ray
 
 _NODE_ID = "ray.io/node-id"
 _LOOKS_LIKE_AN_ID = re.compile("[0-9a-f]{56}")

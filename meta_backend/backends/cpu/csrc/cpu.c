@@ -36,6 +36,9 @@ MB_API int64_t mb_runs_build(const char *name) {
     return !strcmp(name, "generic");
 }
 
+/* ggml asks this between ops, to learn whether another thread has cancelled the graph. */
+MB_API bool mb_is_set(const volatile int32_t *flag) { return *flag != 0; }
+
 /* NULL if this build or this CPU lacks it. */
 MB_API const engine *mb_engine(const char *name) {
 #ifdef __AVX2__

@@ -12,17 +12,15 @@ import threading
 import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any
-from unittest import mock
 
 import psutil
 import ray
-from ray._private import node, ray_constants, services, worker
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
+from meta_backend.compat import ray as ray_compat
+from meta_backend.compat.patching import variables
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.runtime import forks
-from meta_backend.runtime.ray import ray_environment
+from meta_backend.runtime.ray import environment
 
 _START_SECONDS = 120
 _STOP_SECONDS = 30
@@ -114,7 +112,7 @@ def _check_same_cluster(address: str) -> None:
 
 
 def _join(address: str) -> None:
-    find_own = services.node_ip_address_from_perspective
+    own_address = None
     if endpoint := _endpoint(address):
         try:  # Ray would keep trying for minutes
             with socket.create_connection(endpoint, _CONNECT_SECONDS) as connection:
@@ -122,12 +120,9 @@ def _join(address: str) -> None:
         except OSError as error:
             raise DeviceError(f"nothing answers at {address} ({error}); start the head, or check its port") from None
         if not ipaddress.ip_address(ours).is_loopback:
-            find_own = mock.Mock(return_value=ours)  # Ray's would look for a route to the internet
+            own_address = ours
     try:
-        with (
-            mock.patch.object(worker, "listen_error_messages", _skip),
-            mock.patch.object(services, "node_ip_address_from_perspective", find_own),
-        ):
+        with ray_compat.quiet_driver(own_address):
             ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
@@ -167,17 +162,17 @@ class _Owner:
         """Call this in a forked child."""
         if self._reaper and self._reaper.stdin:
             self._reaper.stdin.close()  # the reaper acts once every copy of this pipe is closed
-        forks.disown_ray()
+        ray_compat.disown_ray()
 
     def _keep(self) -> None:
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(ray_environment.environment(ray_environment.proxy_exemption()))
+                stack.enter_context(variables(environment.proxy_exemption()))
                 if self.address:
                     _join(self.address)
                 elif not _user_named_a_cluster():
                     stack.enter_context(_quiet_environment())
-                    _start_on_loopback(self._devices, stack.enter_context(ray_environment.temporary_folder()))
+                    _start_on_loopback(self._devices, stack.enter_context(environment.temporary_folder()))
                     self._reaper = _start_reaper()
                     stack.callback(_dismiss, self._reaper)
                 else:
@@ -203,22 +198,15 @@ def _quiet_environment() -> Iterator[None]:
         wanted["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
     added = {name: value for name, value in wanted.items() if name not in os.environ}
     try:
-        with ray_environment.environment(added):
-            _reread_auth_settings()
+        with variables(added):
+            ray_compat.reread_auth_settings()
             yield
     finally:
-        _reread_auth_settings()
-
-
-def _reread_auth_settings() -> None:
-    Config.initialize("")
-    AuthenticationTokenLoader.instance().reset_cache()
+        ray_compat.reread_auth_settings()
 
 
 def _start_reaper() -> subprocess.Popen[bytes]:
-    assert worker._global_node
-    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
-    pids = [str(child.pid) for child in psutil.Process(raylet.process.pid).children()]
+    pids = [str(child.pid) for child in psutil.Process(ray_compat.raylet_pid()).children()]
     command = [sys.executable, "-P", os.path.join(os.path.dirname(__file__), "reaper.py"), *pids]
     return subprocess.Popen(
         command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
@@ -231,27 +219,15 @@ def _dismiss(reaper: subprocess.Popen[bytes]) -> None:
         reaper.communicate(b"\n", _CONNECT_SECONDS)
 
 
-def _skip(*args: Any, **kwargs: Any) -> None:
-    pass
-
-
 def _start_on_loopback(devices: int, folder: str | None = None) -> None:
     loopback = os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] == "0"
-    with (
-        # Ray read these two when it was imported.
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
-        mock.patch.object(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        # Even with the dashboard off, its process would start and look for cloud metadata addresses.
-        mock.patch.object(node.Node, "start_api_server", _skip),
-        # It prints to standard output about things that we raise as errors, or mean to do.
-        mock.patch.object(worker, "listen_error_messages", _skip),
-    ):
+    with ray_compat.quiet_local_node(loopback):
         ray.init(
             address="local",
             include_dashboard=False,
             # Ray starts a worker for each CPU ahead of time. Later devices fit too: they reserve a token share.
             num_cpus=devices,
-            object_store_memory=ray_environment.object_store_bytes(),
+            object_store_memory=environment.object_store_bytes(),
             _temp_dir=folder,
             logging_level=logging.ERROR,
             log_to_driver=False,

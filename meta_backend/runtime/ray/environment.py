@@ -5,10 +5,9 @@ import os
 import re
 import resource
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from ray._common.utils import get_default_ray_temp_dir
-
+from meta_backend.compat.ray import default_temporary_folder
 from meta_backend.errors import DeviceError
 
 _LOOPBACK = "127.0.0.1,localhost,::1"
@@ -17,23 +16,6 @@ _USABLE_FOLDER = re.compile(r"/[A-Za-z0-9_./-]{1,40}")
 # Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
 _STORE_BYTES = 1 << 30
 _LEAST_STORE_BYTES = 80 << 20
-
-
-@contextlib.contextmanager
-def environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set `variables` for the duration. One that the user changes meanwhile keeps the user's value."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if os.environ.get(name) != variables[name]:
-                continue
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
 
 
 def proxy_exemption() -> dict[str, str]:
@@ -47,7 +29,7 @@ def proxy_exemption() -> dict[str, str]:
 @contextlib.contextmanager
 def temporary_folder() -> Iterator[str | None]:
     """Another path to Ray's temporary folder if Ray cannot use its real one, and otherwise None."""
-    if _USABLE_FOLDER.fullmatch(get_default_ray_temp_dir()) or not os.path.isdir("/proc/self/fd"):
+    if _USABLE_FOLDER.fullmatch(default_temporary_folder()) or not os.path.isdir("/proc/self/fd"):
         yield None
         return
     folder = os.path.join(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray")

@@ -1,4 +1,4 @@
-"""One generation of a mesh's actors. After any failure it is killed whole, never repaired."""
+"""The executor whose workers are Ray actors. It notices an actor that dies, stops or is cut off."""
 
 import contextlib
 import itertools
@@ -6,30 +6,30 @@ import math
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import psutil
 import ray
-from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from meta_backend.collectives.gloo import PeerLost
 from meta_backend.collectives.segment import Segment
-from meta_backend.errors import DeviceError, MetaBackendError
+from meta_backend.compat.ray import is_known_dead
+from meta_backend.errors import MetaBackendError
 from meta_backend.runtime.cores import allowed_cores
+from meta_backend.runtime.executor import INTERRUPTED, START_SECONDS, TIMEOUT_NOTE, Calls, Executor, WorkersLost
 from meta_backend.runtime.ray import health_monitor, node_agent
-from meta_backend.runtime.ray.actor import HEALTH, CommSetup, DeviceActor
+from meta_backend.runtime.ray.actor import HEALTH, DeviceActor, Meeting
 from meta_backend.runtime.ray.hosts import drivers_host, live_hosts
 from meta_backend.runtime.ray.rendezvous import RayStore
 from meta_backend.runtime.ray.scheduler import Scheduler
+from meta_backend.runtime.worker import CommSetup
 from meta_backend.sharding.program import CommGroup
 
-_START_SECONDS = 120.0
 _EXIT_SECONDS = 5.0
 _SLOWER_START = 5
-TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
 
 _ACTOR_OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
@@ -39,45 +39,23 @@ _ACTOR_OPTIONS: dict[str, Any] = {
 }
 _Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
 
-Calls = Mapping[int, Any]
-"""By rank."""
 
-
-class GroupLost(DeviceError):
-    """A device or its host failed, so the same work may well succeed on new ones."""
-
-    def __init__(self, cause: str) -> None:
-        super().__init__(f"{cause}; the next call starts the devices again")
-        self.cause = cause
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GroupLost, (self.cause,)
-
-
-class ActorGroup:
+class RayExecutor(Executor):
     def __init__(
         self, scheduler: Scheduler, threads: int | None, timeout: float, abandoned: Callable[[], bool]
     ) -> None:
         self._scheduler, self._timeout, self._abandoned = scheduler, timeout, abandoned
-        self._ended: str | None = None
         self._ending = threading.Lock()
         self.actors: list[Any] = []
         self.processes: list[node_agent.Process] = []
         self.nodes: list[str] = []
         """Each rank's host, by Ray's id. `here` is the driver's."""
         self.here = drivers_host()
-        self.held: dict[int, list[int]] = {}
-        """For each model that is loaded, the bytes of its weights on each device."""
-        self.known: dict[object, Any] = {}
-        """What has been measured or found out about these actors."""
-        self.segment: Segment | None = None
-        """Of the driver's host, if it has actors and this process may share their memory."""
-        self.transports: dict[CommGroup, str] = {}
         self._addresses: list[str] = []
-        self._epochs, self._store = itertools.count(1), secrets.token_hex(8)
+        self._store = secrets.token_hex(8)
         self._lease = scheduler.acquire()
-        self.members = self._lease.members
-        self.names = [scheduler.specs[member].name for member in self.members]
+        members = self._lease.members
+        super().__init__(members, [scheduler.specs[member].name for member in members])
         try:
             self._start(threads)
         except BaseException:
@@ -115,12 +93,16 @@ class ActorGroup:
             for rank, node in firsts.items()
         }
         configs = sorted(itertools.chain(*self.wait(calls)))
-        self.threads: list[int] = [config.threads for config in configs]
+        self.threads = [config.threads for config in configs]
+        # Later than the health monitor, which can name the host, if it is the host that went silent.
+        meeting = Meeting(self._store, silence=1.5 * health_monitor.SILENCE_SECONDS)
         calls = {
-            rank: actor.start.remote(configs[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card)
+            rank: actor.start.remote(
+                configs[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card, meeting
+            )
             for rank, actor in enumerate(self.actors)
         }
-        self.hardware: list[str] = self.wait(calls, starting=True)
+        self.hardware = self.wait(calls, starting=True)
         if self.here in self.nodes and node_agent.find(self.processes[rank := self.nodes.index(self.here)]):
             with contextlib.suppress(OSError):
                 self.segment = Segment(configs[rank].segment, len(configs))
@@ -136,70 +118,54 @@ class ActorGroup:
         self._scheduler.start_seconds = before or time.monotonic() - began
 
     def connect(self, comm_groups: Iterable[CommGroup]) -> None:
-        """Give each lane that has none its communicators: NCCL if all its devices are CUDA's and it is installed."""
+        """A group uses NCCL if all its devices are CUDA's and it is installed."""
         setups = []
         for comm_group in sorted(set(comm_groups) - self.transports.keys()):
-            first, is_cuda = comm_group[0][0], all(self.names[rank].startswith("cuda:") for rank in comm_group[0])
-            nccl_id = self.ask(first, "new_nccl_group") if is_cuda else None
+            ranks, _ = comm_group
+            is_cuda = all(self.names[rank].startswith("cuda:") for rank in ranks)
+            nccl_id = self.rpc(ranks[0], "new_device_group") if is_cuda else None
             setups.append(CommSetup(comm_group, len(self.transports), nccl_id))
-            is_wide = len({self.nodes[rank] for rank in comm_group[0]}) > 1
-            self.transports[comm_group] = "NCCL" if nccl_id else "Gloo" if is_wide else "shared memory"
+            spans_hosts = len({self.nodes[rank] for rank in ranks}) > 1
+            self.transports[comm_group] = "NCCL" if nccl_id else "Gloo" if spans_hosts else "shared memory"
         if setups:
-            # Later than the vigil, which can name the host, if it is the host that went silent.
-            silence = 1.5 * health_monitor.SILENCE_SECONDS
-            self.on_all("connect", setups, self._store, silence, collective=True, starting=True)
+            self.wait(self._submit_to_all("connect", setups), collective=True, starting=True)
             if self.spans_hosts and self.here:
                 RayStore(self._store).clear()
 
     @property
     def alive(self) -> bool:
-        return self._ended is None and ray.is_initialized()
+        return super().alive and ray.is_initialized()
 
     @property
     def is_whole(self) -> bool:
-        """A call is what ends a group that has lost an actor, but Ray tells this process at once."""
-        return self.alive and all(actor._get_local_state() != ActorTableData.DEAD for actor in self.actors)
+        return self.alive and not any(map(is_known_dead, self.actors))
 
     @property
-    def spans_hosts(self) -> bool:
-        return any(self.hosts)
+    def pids(self) -> list[int]:
+        return [pid for pid, _ in self.processes]
 
-    @property
-    def kinds(self) -> list[int]:
-        """For each rank, the first that is the same device on the same host, and can answer for it."""
-        places = list(zip(self.hosts, self.names, strict=True))
-        return list(map(places.index, places))
-
-    def next_epoch(self) -> int:
-        return next(self._epochs)
+    def is_local(self, rank: int) -> bool:
+        return self.nodes[rank] == self.here
 
     def label(self, rank: int) -> str:
         pid = f", pid {self.processes[rank][0]}" if self.processes else ""
         host = f" on {self._addresses[rank]}" if self._addresses and self.nodes[rank] != self.here else ""
         return f"device {rank} ({self.names[rank]}{pid}{host})"
 
-    def ask(self, rank: int, method: str, *arguments: Any) -> Any:
-        return self.wait({rank: getattr(self.actors[rank], method).remote(*arguments)})[0]
-
-    def on_all(self, method: str, *arguments: Any, **how: Any) -> list[Any]:
-        calls = {rank: getattr(actor, method).remote(*arguments) for rank, actor in enumerate(self.actors)}
-        return self.wait(calls, **how)
+    def submit(self, rank: int, method: str, *arguments: Any) -> Any:
+        return getattr(self.actors[rank], method).remote(*arguments)
 
     def wait(
         self,
         calls: Calls,
         collective: bool = False,
-        starting: bool = False,
         deadline: float | None = None,
+        starting: bool = False,
         patience: float | None = None,
     ) -> list[Any]:
-        """Their results, in order. Any thread may wait.
-
-        If `collective`, the others may be waiting for an actor that fails, so any error ends the group.
-        Past the `deadline` the call has failed. After `patience` seconds, it is worth trying on new actors.
-        """
+        """Actors that are `starting` get longer. After `patience` seconds, it is worth trying on new ones."""
         lost_at = time.monotonic() + (patience or math.inf)
-        limit = _START_SECONDS + 5 * len(calls) if starting else self._timeout
+        limit = START_SECONDS + 5 * len(calls) if starting else self._timeout
         lateness = f"took over {limit:g} s to start" if starting else f"missed the call's deadline {TIMEOUT_NOTE}"
         deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
         while True:
@@ -212,9 +178,9 @@ class ActorGroup:
                 raise self._explain(calls, error, collective) from error
 
             if self._abandoned():
-                raise self._fail("the call was interrupted, or the mesh was closed", is_final=True)
+                raise self._fail(INTERRUPTED, is_final=True)
             if self._ended:
-                raise GroupLost(self._ended)
+                raise WorkersLost(self._ended)
             if time.monotonic() > min(deadline, lost_at):
                 _, pending = ray.wait(references, num_returns=len(references), timeout=0)
                 late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
@@ -250,18 +216,11 @@ class ActorGroup:
                 cause = failure.cause
                 if isinstance(cause, PeerLost):
                     lost = f"{self.label(rank)} found that {cause}"
-                elif collective or not isinstance(cause, MetaBackendError):
-                    return self._fail(f"{self.label(rank)} failed: {cause}", is_final=True)
                 else:
-                    return DeviceError(f"{self.label(rank)}: {cause}") if isinstance(cause, DeviceError) else cause
+                    return self._error_for(rank, cause, collective)
             except RayError:
                 return self._fail(f"{self.label(rank)} died: it was killed, ran out of memory or crashed")
         return self._fail(lost or f"Ray failed: {error}")
-
-    def _fail(self, what: str, is_final: bool = False) -> DeviceError:
-        """Other callers hear the first cause, not that it ended their actors."""
-        self.kill(what)
-        return DeviceError(str(GroupLost(what))) if is_final else GroupLost(self._ended or what)
 
     def kill(self, why: str = "the devices were stopped") -> None:
         with self._ending:

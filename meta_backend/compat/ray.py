@@ -1,0 +1,113 @@
+"""Every patch of Ray Core, and every use of its private names. Check each of them when Ray's version changes."""
+
+import atexit
+import contextlib
+import ctypes
+import signal
+from collections.abc import Iterator
+from typing import Any
+
+from ray._common.utils import get_default_ray_temp_dir
+from ray._private import node, ray_constants, services, state, worker
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
+
+from meta_backend.compat.patching import patched
+
+_NAMESPACE = "meta-backend"
+
+
+def _skip(*arguments: Any, **options: Any) -> None:
+    pass
+
+
+@contextlib.contextmanager
+def quiet_driver(own_address: str | None = None) -> Iterator[None]:
+    """For `ray.init`. Without `own_address`, Ray finds this host's by looking for a route to the internet."""
+    with contextlib.ExitStack() as patches:
+        # It prints to standard output about things that we raise as errors, or mean to do.
+        patches.enter_context(patched(worker, "listen_error_messages", _skip))
+        if own_address:
+            patches.enter_context(patched(services, "node_ip_address_from_perspective", lambda *_, **__: own_address))
+        yield
+
+
+@contextlib.contextmanager
+def quiet_local_node(loopback: bool) -> Iterator[None]:
+    """For the `ray.init` that starts a private Ray."""
+    with (
+        # Ray read these two when it was imported.
+        patched(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
+        patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # Even with the dashboard off, its process would start and look for cloud metadata addresses.
+        patched(node.Node, "start_api_server", _skip),
+        quiet_driver(),
+    ):
+        yield
+
+
+def without_crash_handler() -> contextlib.AbstractContextManager[None]:
+    """For `ray.init`. Ray would take SIGTERM for a crash, and print a trace."""
+    return patched(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True)
+
+
+def reread_auth_settings() -> None:
+    """Ray reads its authentication variables only once."""
+    Config.initialize("")
+    AuthenticationTokenLoader.instance().reset_cache()
+
+
+def default_temporary_folder() -> str:
+    return get_default_ray_temp_dir()
+
+
+def raylet_pid() -> int:
+    """Of the Ray that this process started."""
+    assert worker._global_node
+    (raylet,) = worker._global_node.all_processes[ray_constants.PROCESS_TYPE_RAYLET]
+    return raylet.process.pid
+
+
+def free_resources_by_node() -> dict[str, dict[str, float]]:
+    return state.available_resources_per_node()
+
+
+def is_known_dead(actor: Any) -> bool:
+    """It asks nobody, and so never waits."""
+    return actor._get_local_state() == ActorTableData.DEAD
+
+
+def store_put(key: str, value: bytes) -> None:
+    internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+
+
+def store_get(key: str) -> bytes | None:
+    return internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+
+
+def store_clear(prefix: str) -> None:
+    internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=_NAMESPACE)
+
+
+def disown_ray() -> None:
+    """Call this in a new child. However it then ends, it neither waits for Ray's threads nor stops the parent's Ray."""
+    driver = worker.global_worker
+    # Their destructors would join threads that do not exist here, so they must outlive the interpreter.
+    for kept in (driver, driver.node, worker._global_node, state.state, internal_kv.global_gcs_client):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
+    # Ray's handles and its exception hook do nothing in a process that is not connected.
+    driver.node = None
+    driver.mode = None
+    atexit.unregister(worker.shutdown)
+    # Ray's own handler would print a stack trace when a Pool ends its workers.
+    if (handler := signal.getsignal(signal.SIGTERM)) is not None:
+        signal.signal(signal.SIGTERM, handler)
+    skip_native_destructors()
+
+
+def skip_native_destructors() -> None:
+    """Once Python has finished, leave with its exit status. Ray's C++ globals would hang in their destructors."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)

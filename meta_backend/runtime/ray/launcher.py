@@ -1,0 +1,63 @@
+"""Starts or joins Ray for a mesh, and starts its executors there."""
+
+import contextlib
+import time
+from collections.abc import Callable
+
+import ray
+
+from meta_backend.backends.gpus import require_gpu
+from meta_backend.errors import DeviceError
+from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
+from meta_backend.runtime.executor import Executor, MeshOptions
+from meta_backend.runtime.ray.ray_executor import RayExecutor
+from meta_backend.runtime.ray.scheduler import Scheduler
+from meta_backend.runtime.ray.session import ray_session, refuse_forked_child, uses_users_ray
+
+REGROW_SECONDS = 10.0
+
+
+class RayLauncher:
+    def __init__(self, options: MeshOptions, is_abandoned: Callable[[], bool]) -> None:
+        refuse_forked_child()
+        self._options, self._is_abandoned = options, is_abandoned
+        # Only the thread that makes the mesh knows this.
+        self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
+        self._resources = contextlib.ExitStack()
+        self._scheduler: Scheduler | None = None
+        self._next_look = 0.0
+
+    def specs(self) -> list[DeviceSpec]:
+        return self._connected().specs
+
+    def launch(self) -> Executor:
+        return RayExecutor(self._connected(), self._options.threads, self._options.timeout, self._is_abandoned)
+
+    def retire_if_outgrown(self, executor: Executor) -> None:
+        scheduler = self._connected()
+        if len(executor.members) < len(scheduler.specs) and time.monotonic() > self._next_look:
+            self._next_look = time.monotonic() + REGROW_SECONDS
+            if scheduler.could_grow(executor.members):
+                executor.collective_rpc("locate")  # after any requests that are under way
+                executor.kill("more devices are available again")
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _connected(self) -> Scheduler:
+        """The scheduler. The first call starts or joins Ray."""
+        if self._scheduler is None:
+            options = self._options
+            specs = parse_device_specs(options.devices)
+            if not (options.address or uses_users_ray()):  # whose GPUs may be on other hosts
+                for spec in specs:
+                    if spec.name != "cpu":
+                        require_gpu(spec.name)
+            self._resources.enter_context(ray_session(len(specs), options.address))
+            self._scheduler = Scheduler(
+                options.devices, options.threads, options.wait, self._borrowed, self._is_abandoned
+            )
+            self._resources.callback(self._scheduler.agents.close)
+        elif not ray.is_initialized():  # any call would start one, with Ray's own defaults
+            raise DeviceError("Ray was shut down under this mesh; make a new mesh")
+        return self._scheduler

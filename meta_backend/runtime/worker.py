@@ -1,0 +1,162 @@
+"""The object that owns one device. An executor calls its methods, in a process or on a thread of its own."""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from meta_backend.backends.autotune import timing
+from meta_backend.backends.autotune.probe import Case, Probe
+from meta_backend.backends.cpu.cpu_backend import CpuBackend
+from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
+from meta_backend.backends.executable import Reply
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.backends.open_backend import open_backend
+from meta_backend.collectives.interface import HostCommunicator
+from meta_backend.collectives.router import Router
+from meta_backend.collectives.segment import Segment, new_segment
+from meta_backend.compat.ggml import gg
+from meta_backend.io.tensors.file_copies import Copy, Original, find_copy
+from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.runtime import cores
+from meta_backend.runtime.device_runtime import Borrowed, Request, Runtime
+from meta_backend.runtime.messages import received, unwrap, wrap
+from meta_backend.sharding.hardware import Speed
+from meta_backend.sharding.placement import Group
+from meta_backend.sharding.program import CommGroup, WeightKey
+
+
+class WorkerConfig(NamedTuple):
+    """What one worker gets of its host."""
+
+    rank: int
+    name: str
+    threads: int
+    cores: list[int]
+    segment: str
+    """The path by which to open the host's shared memory."""
+    shares_a_card: bool
+
+
+class CommSetup(NamedTuple):
+    """What the members of a group must agree on to connect."""
+
+    comm_group: CommGroup
+    number: int
+    device_group_id: bytes | None = None
+    """From `new_device_group`, if the members can exchange tensors without the host's memory."""
+
+
+class HostShares:
+    """Shares out a host's cores among the devices there, and makes their shared memory.
+
+    `names` has those devices by rank. Without `threads`, the CPU devices divide the `allowed` cores among them.
+    """
+
+    def __init__(self, names: Mapping[int, str], threads: int | None, allowed: list[int]) -> None:
+        cards = [name for name in names.values() if name != "cpu"]
+        cpus = len(names) - len(cards)
+        self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
+        self._segment = contextlib.ExitStack()
+        path = self._segment.enter_context(new_segment())
+
+        own_cores = iter(self._shares.cores)
+        shares_a_card = len(set(cards)) < len(cards)
+        self.configs = [
+            WorkerConfig(rank, name, self._shares.threads, next(own_cores), path, shares_a_card)
+            if name == "cpu"
+            else WorkerConfig(rank, name, 1, allowed, path, shares_a_card)
+            for rank, name in names.items()
+        ]
+
+    def close_segment_path(self) -> None:
+        """Call this once every process has opened the shared memory."""
+        self._segment.close()
+
+    def release(self) -> None:
+        """Let other meshes have the cores. A process that ends does so anyway."""
+        self.close_segment_path()
+        self._shares.release()
+
+
+class Worker:
+    """Holds a device's weights and programs, runs them, and joins the other workers in collectives."""
+
+    def open(self, config: WorkerConfig, ranks: int, timeout: float) -> str:
+        """Open the device, as one of `ranks`. Returns the name of its hardware."""
+        self._config, self._timeout = config, timeout
+        self._cpu = CpuBackend(config.threads)
+        self._backend = open_backend(config.name, self._cpu)
+        self._segment = Segment(config.segment, ranks)
+        self._router = Router()
+        self._probe = Probe(config.threads, self._backend.name)
+        self._runtime = Runtime(self._backend, self._router)
+        return gg.backend_dev_description(self._backend.device).decode()
+
+    def is_cancelled(self) -> bool:
+        """Whether to give up waiting for a peer. A worker in a process of its own is killed instead."""
+        return False
+
+    def new_device_group(self) -> bytes | None:
+        return self._backend.new_group_id()
+
+    def connect(self, setups: Sequence[CommSetup]) -> None:
+        for setup in setups:
+            members, only_sends = setup.comm_group
+            if self._config.rank in members:
+                place = (members.index(self._config.rank), len(members))
+                communicator = self._backend.communicator(
+                    self._host_communicator(setup), setup.device_group_id, place, only_sends
+                )
+                self._router.by_group[setup.comm_group] = communicator
+
+    def _host_communicator(self, setup: CommSetup) -> HostCommunicator:
+        """Joins the group's members through host memory."""
+        return self._shared_memory(setup, setup.comm_group[0])
+
+    def _shared_memory(self, setup: CommSetup, members: Group) -> HostCommunicator:
+        return SharedMemoryCommunicator(
+            self._segment,
+            self._config.rank,
+            self._timeout,
+            self._cpu.combiner,
+            members,
+            setup.number,
+            only_sends=setup.comm_group[1],
+            is_cancelled=self.is_cancelled,
+        )
+
+    def free_bytes(self) -> int:
+        return self._backend.free_bytes()
+
+    def time_work(self, work: Mapping[Case, float], options: KernelOptions) -> Speed:
+        return timing.time_work(self._backend, self._probe, work, options)
+
+    def time_exchange(self, pair: Group, nbytes: int, epoch: int) -> list[float]:
+        return timing.time_exchange(self._backend, self._router, pair, nbytes, epoch)
+
+    def blank(self, nbytes: int) -> np.ndarray:
+        """A reply of that size, for timing the link to the driver."""
+        return np.zeros(nbytes, np.uint8)
+
+    def rank_kernels(self, cases: Collection[Case], options: KernelOptions) -> dict[Case, list[str]]:
+        return self._probe.rankings(cases, options)
+
+    def find_files(self, originals: Sequence[Original]) -> list[Copy | None]:
+        return list(map(find_copy, originals))
+
+    def load(
+        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
+    ) -> None:
+        self._runtime.load(model, parts, rankings)
+
+    def unload(self, model: int) -> None:
+        self._runtime.unload(model)
+
+    def run(self, request: Request | bytes) -> Reply | bytes:
+        request = unwrap(request)
+        outbox = self._segment.outbox(self._config.rank, request.outbox_bytes) if request.outbox_bytes else None
+        request.inputs = {name: received(self._segment, x) for name, x in request.inputs.items()}
+        reply = self._runtime.run(request, outbox)
+        return wrap(reply, reply.results.values())
