@@ -1,6 +1,7 @@
 """Fetches all that a model's replicas will read. Importing this does not import Ray."""
 
 import contextlib
+import warnings
 
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
@@ -18,5 +19,11 @@ def fetch_model(model: ModelConfig) -> str:
         spec = EncoderSpec(found, **model.spec_options)
         with contextlib.suppress(ModelFileError):  # without a tokenizer it still takes ids
             _ = spec.tokenizer
+        try:
+            _ = spec.modules
+        except ModelFileError as error:
+            if isinstance(found.folder, HubFolder):
+                found.folder.check_complete()
+            warnings.warn(f"{model.source} can encode, but gives no embeddings: {error}", stacklevel=1)
     folder = found.folder
     return f"{split_revision(model.source)[0]}@{folder.commit}" if isinstance(folder, HubFolder) else model.source

@@ -6,8 +6,9 @@ from typing import Any
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
+from meta_backend.compat.ray_serve import bind_grpc_like_ray
 from meta_backend.service.config import ServiceConfig
-from meta_backend.service.replica import bind_grpc_like_ray, model_application
+from meta_backend.service.replica import model_application
 
 
 @serve.ingress()

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 from meta_backend.errors import ModelFileError
+from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.io.outputs.model_card import Card, CodecCard, VoiceCard
 from meta_backend.service.config import ModelConfig
 from meta_backend.sharding.explain.explanation import Explanation
@@ -15,6 +16,8 @@ from meta_backend.tasks.voice import Voice
 
 _PROMPT, _TOKEN_IDS = "a red fox in snow", [3, 4, 5, 1]
 _SENTENCE, _DIGITS = "A red fox in snow.", "1, 2, 3."
+_GREETINGS = {"hebrew": "שלום", "japanese": "こんにちは", "thai": "สวัสดี"}
+"""For the phoneme types that read one script."""
 _EXAMPLE_FRAMES, _EXAMPLE_LETTERS = 2, 8
 
 
@@ -48,9 +51,11 @@ def introduce(model: Any, config: ModelConfig) -> Introduction:
     example = _TOKEN_IDS if no_tokenizer else _PROMPT
     no_embeddings = None
     try:
-        _ = spec.modules  # they are kept in the recipe, so the gateway need not read them
+        _ = spec.modules  # they are kept in the spec, so the gateway need not read them
     except ModelFileError as error:
         no_embeddings = str(error).replace(config.source, config.name)  # callers should not learn paths
+    if isinstance(folder := spec.architecture.checkpoint.folder, HubFolder):
+        folder.check_complete()  # a file that failed to arrive is not one that the model lacks
     return Introduction(encoder_card(spec), model.explain().svg(), example, spec, no_tokenizer, no_embeddings)
 
 
@@ -67,5 +72,7 @@ def _speakable_text(voice: Voice) -> str:
     settings = voice._spec.settings
     if settings.phoneme_type == "espeak":
         return _SENTENCE if settings.language.startswith("en") else _DIGITS
+    if settings.phoneme_type in _GREETINGS:
+        return _GREETINGS[settings.phoneme_type]
     letters = [symbol for symbol in settings.phoneme_id_map if symbol.isalpha() and not symbol.isupper()]
     return "".join(letters[:_EXAMPLE_LETTERS])

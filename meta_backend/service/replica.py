@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import ipaddress
 import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
@@ -10,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-import ray
 from ray import serve
-from ray.serve._private import replica as serve_replica
 
 from meta_backend.api.mesh import Mesh
+from meta_backend.compat.ray_serve import bind_grpc_like_ray
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.io import audio_file
 from meta_backend.runtime.devices import parse_devices
@@ -140,18 +138,14 @@ class Replica:
     def _warm_up(self) -> None:
         example = self._introduction.example
         if isinstance(self._model, Voice):
-            self._model.speak(example, seed=0)
+            if self._model._spec.settings.phoneme_type == "espeak":
+                self._model.speak(example, seed=0)
+            else:  # the package that reads its text may be missing, which each request is then told
+                self._model.synthesize([0], seed=0)
         elif isinstance(self._model, Codec):
             self._model.decode(example)
         else:
             self._model.encode(input_ids=[0])
-
-
-def bind_grpc_like_ray() -> None:
-    """Serve opens a replica's gRPC port on every interface after its constructor, even if Ray is on loopback."""
-    if ipaddress.ip_address(address := ray.util.get_node_ip_address()).is_loopback:
-        bind, host = serve_replica.add_port_to_grpc_server, f"[{address}]" if ":" in address else address
-        serve_replica.add_port_to_grpc_server = lambda server, _: bind(server, f"{host}:0")
 
 
 def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:

@@ -12,15 +12,14 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 import ray
 import uvicorn
 from ray import serve
-from ray._private import ray_constants
 from ray.serve.handle import DeploymentHandle
 
 from meta_backend.backends.gpus import require_gpu
+from meta_backend.compat.ray import without_crash_handler
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import parse_devices
 from meta_backend.runtime.ray.reservation import bundles_for
@@ -46,8 +45,7 @@ def run_server(config: ServiceConfig, listener: socket.socket, address: str | No
     port = listener.getsockname()[1]
     names = [f"meta-backend-{port}-{deployment_name(index, model.name)}" for index, model in enumerate(config.models)]
     with contextlib.ExitStack() as stack:
-        # Ray would take SIGTERM for a crash, and print a trace.
-        with mock.patch.object(ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        with without_crash_handler():
             stack.enter_context(ray_session(1, address))
         handles = stack.enter_context(_deployed(config, names))
         app = create_app(config, handles)
