@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 
 import meta_backend as mb
-from benchmarks import nodes
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from benchmarks.machine import cpu_name
+from testbed import nodes
 
 SETTINGS = {"unshaped": None, "1 Gbit/s": 1000, "100 Mbit/s": 100, "one at half speed": 1000}
 RPC_PORT = 50052

@@ -13,7 +13,7 @@ import psutil
 
 import meta_backend as mb
 from benchmarks.service_load import MODEL, cases, throughput
-from tests.servers import Program, loopback_only, serve
+from testbed.servers import Program, loopback_only, serve
 
 _READY = r"ready at (\S+)"
 

@@ -14,7 +14,7 @@ import psutil
 import meta_backend as mb
 from benchmarks.service_load import MODEL, ask, cases, session, throughput
 from meta_backend.runtime.model import CACHED_PROGRAMS
-from tests.servers import loopback_only, serve
+from testbed.servers import loopback_only, serve
 
 _SAMPLE_SECONDS, _KILL_SECONDS, _MOST_GROWTH = 5, 20, 0.01
 _VICTIMS = ("ray::DeviceActor", "ray::ServeReplica")

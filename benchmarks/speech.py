@@ -14,7 +14,7 @@ from benchmarks import machine
 from benchmarks.files import DEFAULT_FOLDER
 from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.tasks.voice_spec import VoiceSpec
-from tests import codec_reference
+from testbed import codec_reference
 
 TEXT = (
     "the lighthouse keeper climbed the narrow stairs each evening and lit the lamp so that the fishing boats "

@@ -2,12 +2,12 @@ import functools
 import math
 import os
 
-import codec_reference
 import pytest
 from support import download, write_gguf
 
 import meta_backend as mb
 from meta_backend.compat import ggml
+from testbed import codec_reference
 
 ggml.quieten()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices

@@ -20,7 +20,7 @@ def test_in_ci_only_hardware_excuses_a_skip(tmp_path):
     assert "pytest -n 2 --no-skips" in (ROOT / ".ci/run").read_text()
     (tmp_path / "test_some.py").write_text(TESTS)
     (tmp_path / "test_whole_file.py").write_text("import pytest; pytest.importorskip('no_such_package')")
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests/helpers"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = ["-m", "pytest", "-p", "no_skips", "--no-skips", "--continue-on-collection-errors"]
     done = run_python(*command, cwd=tmp_path, env=environment)
     assert done.returncode == 1

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from servers import hub_of
 from support import relative_error, run_python, transformers_encoder, transformers_states
 
 import meta_backend as mb
@@ -16,6 +15,7 @@ from meta_backend.runtime import calls
 from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.runtime.ray.reservation import claims_in, pack
 from meta_backend.tasks.encoder_spec import EncoderSpec
+from testbed.servers import hub_of
 
 CORE = "{ kind = 'cpu', gflops = 100 }"
 

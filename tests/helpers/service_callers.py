@@ -10,9 +10,9 @@ import pytest
 import urllib3
 from playwright.sync_api import expect, sync_playwright
 from prometheus_client.parser import text_string_to_metric_families
-from servers import loopback_only
 
 import meta_backend as mb
+from testbed.servers import loopback_only
 
 KEY = "a-key-that-no-log-may-hold"
 AUTHORISED = {"Authorization": f"Bearer {KEY}"}

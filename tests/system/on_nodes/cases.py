@@ -15,11 +15,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import ROOT, eventually, relative_error, run_python, worst_window_db
 
 import meta_backend as mb
-from benchmarks import faults, nodes
 from meta_backend.cli.main import main
 from meta_backend.runtime.ray import health_monitor, launcher
 from meta_backend.runtime.ray.reservation import bundles_for
 from meta_backend.runtime.ray.session import ray_session
+from testbed import faults, nodes
 
 SMALL, VOICE = os.environ["SMALL"], "en_US-john-medium"
 IDS, PHONEMES = np.random.default_rng(0).integers(32000, size=(4, 70)), [1, 0, 41, 0, 59, 0, 3, 0, 23, 0, 35, 0, 2]

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 
-import codec_reference
 import numpy as np
 import pytest
 import soundfile
@@ -21,6 +20,7 @@ from meta_backend.cli.main import main
 from meta_backend.io.audio_file import mono
 from meta_backend.tasks import codec as codec_module
 from meta_backend.tasks.opening import open_model
+from testbed import codec_reference
 
 
 @pytest.fixture(scope="module")

@@ -23,15 +23,15 @@ from openai.types import EmbeddingModel
 from openai.types.audio import SpeechModel
 from openai.types.audio.speech_create_params import Voice
 from playwright.sync_api import expect
+from real_voices import JOHN, SENTENCE, expected_audio, voice_path
 from seeded_models import reference
-from servers import serve, status_of
 from service_callers import AUTHORISED, KEY, Server, browser_page, execute, private_network, seconds_of, try_examples
 from support import eventually, relative_error, run_python, transformers_encoder, worst_window_db
-from test_piper import JOHN, SENTENCE, expected_audio, voice_path
 from transformers import AutoTokenizer
 
 import meta_backend as mb
 from meta_backend.cli.main import main
+from testbed.servers import serve, status_of
 
 PROMPTS = ["a red fox in snow", "the old lighthouse keeper climbed the stairs at dusk", ""]
 QUEUE = 12

@@ -12,9 +12,10 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from sentence_models import save_sentence_model
-from servers import serve
 from service_callers import AUTHORISED, Server, browser_page, private_network, try_examples
 from support import ROOT, eventually, relative_error, run_python, save_seeded_t5
+
+from testbed.servers import serve
 
 REQUEST_SECONDS, CALLERS, WIDTH = 5, 20, 512
 CONFIG = f"""

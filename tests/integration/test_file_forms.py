@@ -8,12 +8,12 @@ import pytest
 import torch
 from file_forms import as_fp8, as_open_clip, as_wan, prefixed, save, save_gguf, save_llama_cpp_decoder, tensors_of
 from seeded_models import reference, sample_batch, seeded
-from servers import hub_of
 from support import CODEBOOK_TYPES, gguf_names, relative_error, run_python
 
 import meta_backend as mb
 from meta_backend.io.tensors.converted_tensor import read_bytes, read_floats
 from meta_backend.tasks.encoder_spec import EncoderSpec
+from testbed.servers import hub_of
 
 IDS, MASK = sample_batch()
 DENOISER = {

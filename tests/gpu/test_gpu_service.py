@@ -4,11 +4,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from servers import fetch, serve, status_of
 from support import eventually, relative_error, save_seeded_t5, transformers_encoder, transformers_states
 from test_gpu import needing
 
 import meta_backend as mb
+from testbed.servers import fetch, serve, status_of
 
 pytestmark = [pytest.mark.gpu, needing("cuda")]
 IDS = [np.random.default_rng(n).integers(1, 96, size=(1 + n % 3, 5 + 7 * n)) for n in range(24)]

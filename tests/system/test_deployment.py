@@ -14,14 +14,14 @@ import pytest
 import soundfile
 import yaml
 from doc_examples import run_with_stand_ins
+from real_voices import voice_path
 from seeded_models import reference
-from servers import QUIET_RAY, Program, fetch, serve, status_of
 from service_callers import private_network, try_examples
 from support import ROOT, eventually, relative_error, run_python, transformers_encoder, transformers_states
-from test_diffusers import assert_same, embeddings, flux
-from test_piper import voice_path
+from tiny_pipelines import assert_same, embeddings, flux
 
 import meta_backend as mb
+from testbed.servers import QUIET_RAY, Program, fetch, serve, status_of
 
 URL = "http://127.0.0.1:8000"
 

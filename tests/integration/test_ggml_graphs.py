@@ -10,7 +10,7 @@ from ggml_graphs import F16, F32, GRAPHS, I32, Q8_0, Builder, any_split, check_g
 from support import finish_gguf, relative_error
 
 import meta_backend as mb
-from benchmarks.contenders.ggml_meta import meta_backend_of
+from testbed.ggml_meta_backend import meta_backend_of
 
 MIRRORED = {"axis": 10}
 

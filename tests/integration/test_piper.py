@@ -11,12 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-import onnxruntime
 import piper_reference
 import pytest
 import soundfile
 import soxr
-from huggingface_hub import hf_hub_download
+from real_voices import JOHN, SENTENCE, expected_audio, voice_path
 from support import peak_above_idle, relative_error, worst_window_db
 
 import meta_backend as mb
@@ -26,8 +25,6 @@ from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.tasks import voice as voice_module
 from meta_backend.tasks.voice_spec import VoiceSpec
 
-JOHN = "en_US-john-medium"
-SENTENCE = "The quick brown fox jumps over the lazy dog."
 VOICES = ["en_US-ljspeech-medium", JOHN, "en_GB-cori-high"]
 
 # Texts for which we give the ids that Piper gives, each with its changes to John's config.
@@ -79,25 +76,6 @@ CONFIG_CHANGES = {
     "speaker_id_map": {"cy": 1},
     "vowel_clusters": [["ə", "l"]],
 }
-
-
-@functools.cache
-def voice_path(name):
-    region, speaker, quality = name.split("-")
-    path = f"en/{region}/{speaker}/{quality}/{name}.onnx"
-    return [hf_hub_download("rhasspy/piper-voices", path + end) for end in ("", ".json")][0]  # noqa: RUF015
-
-
-@functools.cache
-def expected_audio(path, ids, length_scale=1.0, **speaker):
-    inputs = {
-        "input": np.array([ids]),
-        "input_lengths": np.array([len(ids)]),
-        "scales": np.float32([0, length_scale, 0]),
-    }
-    return (
-        onnxruntime.InferenceSession(path).run(None, inputs | {k: np.array([v]) for k, v in speaker.items()})[0].ravel()
-    )
 
 
 def config_of(name):

@@ -1,0 +1,29 @@
+"""Published Piper voices, and what ONNX Runtime makes of them."""
+
+import functools
+
+import numpy as np
+import onnxruntime
+from huggingface_hub import hf_hub_download
+
+JOHN = "en_US-john-medium"
+SENTENCE = "The quick brown fox jumps over the lazy dog."
+
+
+@functools.cache
+def voice_path(name):
+    region, speaker, quality = name.split("-")
+    path = f"en/{region}/{speaker}/{quality}/{name}.onnx"
+    return [hf_hub_download("rhasspy/piper-voices", path + end) for end in ("", ".json")][0]  # noqa: RUF015
+
+
+@functools.cache
+def expected_audio(path, ids, length_scale=1.0, **speaker):
+    inputs = {
+        "input": np.array([ids]),
+        "input_lengths": np.array([len(ids)]),
+        "scales": np.float32([0, length_scale, 0]),
+    }
+    return (
+        onnxruntime.InferenceSession(path).run(None, inputs | {k: np.array([v]) for k, v in speaker.items()})[0].ravel()
+    )
