@@ -1,7 +1,7 @@
 """Finds the dimensions that are best cut alike, and where they may be cut."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
@@ -26,6 +26,8 @@ class Family:
     """It is best kept whole on every device."""
     boundaries: list[frozenset[Fraction]] = field(default_factory=list)
     """Sets of positions, as fractions of the size, to which some op restricts the cuts."""
+    joined_from: Sequence[Dimension] = ()
+    """If it is a join of other dimensions, those in order. Cutting each of them cuts this one in segments."""
 
 
 def _through_repeats(node: Node, rule: Rule) -> Rule:
@@ -38,6 +40,30 @@ def _through_repeats(node: Node, rule: Rule) -> Rule:
         return rule
     before, after = rule.result[:dim], rule.result[dim + 1 :]
     return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", len(indices) // size), *after))
+
+
+def _is_join(node: Node) -> bool:
+    """Whether it is a `take` that puts its sources end to end."""
+    if node.op != "take" or len(node.inputs) < 2:
+        return False
+    size = sum(value.shape[node.attrs["dim"]] for value in node.inputs)
+    return np.array_equal(node.attrs["indices"], np.arange(size))
+
+
+def _link_joins(joins: Sequence[Node], graph: Graph, families: Mapping[Dimension, Family]) -> None:
+    """A join can stay in segments if a weight takes it as it lies. Any other needs its parts whole."""
+    weights = set(graph.weights.values())
+    results = [families[node.output, node.attrs["dim"]] for node in joins]
+    for node, joined in reversed(list(zip(joins, results, strict=True))):
+        sources = [(value, node.attrs["dim"]) for value in node.inputs]
+        parts = [families[source] for source in sources]
+        meets_a_weight = any(value in weights for value, _ in joined.members)
+        is_simple = results.count(joined) == 1 and not any(part in results for part in parts)
+        if meets_a_weight and is_simple and not joined.whole_somewhere:
+            joined.joined_from = sources
+        else:
+            for family in (joined, *parts):
+                family.whole_somewhere = True
 
 
 def find_families(graph: Graph) -> dict[Dimension, Family]:
@@ -62,6 +88,7 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
     for value in (*graph.inputs.values(), *graph.weights.values()):
         for dim in range(len(value.shape)):
             family_of(value, dim)
+    joins = dict.fromkeys(filter(_is_join, graph.nodes))
     for node in graph.nodes:
         rule, first_seen = _through_repeats(node, rule_for(node)), {}
         for index in rule.shared:
@@ -70,7 +97,7 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
             for dim, factor in enumerate(dims):
                 family = family_of(value, dim)
                 if factor is None:
-                    family.whole_somewhere |= node.op != "constant"
+                    family.whole_somewhere |= node.op != "constant" and node not in joins
                     continue
                 steps = value.shape[dim] // factor.unit
                 family.pieces = math.gcd(family.pieces, steps)
@@ -79,6 +106,7 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
                     if factor.name in rule.cuts:
                         family.boundaries.append(frozenset(Fraction(at, steps) for at in rule.cuts[factor.name]))
                 merged(family, families[first_seen[factor.name]])
+    _link_joins(list(joins), graph, families)
     return families
 
 

@@ -3,28 +3,26 @@
 import functools
 import math
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import TensorType
-from meta_backend.ir.graph import Graph, Value
-from meta_backend.sharding.alignment import Dimension, Family, find_families, share_out, snap
+from meta_backend.ir.graph import Graph
+from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.cost import Prediction
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.partition.layers import make_layers_plan
 from meta_backend.sharding.partition.planner import Scatter, add_axis, make_plan
 from meta_backend.sharding.partition.windows import can_split_time, make_time_plan
-from meta_backend.sharding.placement import MIRRORED, Placement, Split
+from meta_backend.sharding.placement import Placement, Split
 from meta_backend.sharding.policy.policy_forms import Answer, Answers, spread
 from meta_backend.sharding.policy.policy_forms import Policy as Policy
 from meta_backend.sharding.policy.presets import GOALS, choose_preset, input_splits, tensor_splits
-from meta_backend.sharding.policy.split_state import Choice, SplitRequest, block_along
+from meta_backend.sharding.policy.split_state import block_along
 from meta_backend.sharding.program import Plan, Program
-
-Families = Callable[[], Mapping[Dimension, Family]]
+from meta_backend.sharding.sizing import Families, with_sizes
 
 
 class Sharding:
@@ -120,7 +118,7 @@ class Sharding:
                 cuts = tensor_splits(graph, families(), only_heads=preset == "heads")
                 chosen |= {name: cut for name, cut in cuts.items() if name in new}
             placed = {name: self._fixed[axis, name] for name, _ in graph.weights if name not in chosen}
-            by_axis.append(placed := placed | _with_sizes(chosen, types, graph, families, shares))
+            by_axis.append(placed := placed | with_sizes(chosen, types, graph, families, shares))
             if axis == 0:
                 plan = make_plan(graph, placed, size, scatter)
             else:
@@ -150,40 +148,3 @@ class Sharding:
                 counts = share_out(size // unit, split.sizes(), range(len(split.sizes())))
                 result[name] = Split(split.dim, (tuple(count * unit for count in counts),))
         return result
-
-
-def _with_sizes(
-    choices: Mapping[str, Choice],
-    types: Mapping[str, TensorType],
-    graph: Graph,
-    families: Families,
-    default_ratios: tuple[float, ...],
-) -> dict[str, Placement]:
-    """Give sizes to the splits that have none, one family at a time so that its members are cut alike."""
-    values: dict[str, Value] = {value.name: value for value in (*graph.inputs.values(), *graph.weights.values())}
-    placements: dict[str, Placement] = {}
-    devices = len(default_ratios)
-    pending: dict[tuple[Family, tuple[float, ...]], list[tuple[str, int]]] = {}
-    for name, choice in choices.items():
-        if devices == 1:
-            placements[name] = MIRRORED
-        elif isinstance(choice, SplitRequest):
-            key = (families()[values[name], choice.dim], choice.ratios or default_ratios)
-            pending.setdefault(key, []).append((name, choice.dim))
-        else:
-            placements[name] = choice
-
-    loads = [0.0] * devices
-    for (family, ratios), members in pending.items():
-        blocks = (types[name].shape[dim] // block_along(types[name], dim) for name, dim in members)
-        pieces = math.gcd(family.pieces, *blocks) or 1
-        if family.boundaries:
-            allowed = frozenset.intersection(*family.boundaries)
-            shares = snap((at for at in allowed if (at * pieces).denominator == 1), ratios)
-        else:
-            shares = [Fraction(count, pieces) for count in share_out(pieces, ratios, loads)]
-        for name, dim in members:
-            placements[name] = Split(dim, (tuple(int(share * types[name].shape[dim]) for share in shares),))
-        weight_bytes = sum(values[name].nbytes for name, _ in members if name not in graph.inputs)
-        loads = [load + float(share) * weight_bytes for load, share in zip(loads, shares, strict=True)]
-    return placements

@@ -20,7 +20,7 @@ class Mirrored:
 
 @dataclass(frozen=True)
 class Partial:
-    """Every device holds one term of a sum that is still owed."""
+    """Every device holds one term of a sum that has not been reduced yet."""
 
     def __repr__(self) -> str:
         return "PARTIAL"

@@ -78,6 +78,8 @@ class Program:
         """Empty shards are dealt with here, so that no executor meets an empty tensor."""
         if 0 in node.output.shape:
             return
+        if node.op == "take" and (sources := tuple(value for value in node.inputs if value.nbytes)):
+            node = Node(node.op, sources, node.output, node.attrs)  # an empty source shifts no index
         if any(0 in value.shape for value in node.inputs):
             node = Node("zeros", (), node.output, {"shape": node.output.shape})
         if not self.steps or not isinstance(last := self.steps[-1], Compute):

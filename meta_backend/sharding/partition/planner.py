@@ -15,7 +15,7 @@ from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.sharding.alignment import share_out
 from meta_backend.sharding.partition.resharding import Resharder
-from meta_backend.sharding.partition.strategies import OpStrategy, following, repeated
+from meta_backend.sharding.partition.strategies import OpStrategy, following, repeated, taken_in_place
 from meta_backend.sharding.placement import MIRRORED, PARTIAL, Group, Placement, Split
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, Reason, in_lockstep
 from meta_backend.sharding.rules import Rule, rule_for
@@ -175,6 +175,8 @@ class _Planner(Resharder):
                 )
             yield strategy
             return
+        if node.op == "take" and len(node.inputs) > 1 and (strategy := self._joined_in_place(node)):
+            yield strategy
         for operand, value in enumerate(node.inputs):
             for placement in self.forms[value]:
                 split = self._scatter(value) if placement == PARTIAL else placement
@@ -182,6 +184,11 @@ class _Planner(Resharder):
                 if strategy and (rule.anchor is None or strategy.operands[rule.anchor] == MIRRORED):
                     yield strategy
         yield repeated(node)
+
+    def _joined_in_place(self, node: Node) -> OpStrategy | None:
+        placements = [self.own(value) for value in node.inputs]
+        splits = [each for each in placements if isinstance(each, Split) and each.dim == node.attrs["dim"]]
+        return taken_in_place(node, splits) if len(splits) == len(placements) else None
 
     def _scatter(self, value: Value) -> Split | None:
         shares, least_bytes = self.scatter

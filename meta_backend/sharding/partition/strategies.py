@@ -35,7 +35,7 @@ def following(node: Node, rule: Rule, operand: int, split: Split) -> OpStrategy 
     factor = rule.operands[operand][split.dim]
     if factor is None:
         if node.op == "take" and len(node.inputs) == 1:
-            return _taken_in_place(node, split)
+            return taken_in_place(node, [split])
         window = next((window for window in rule.windows if window.dim == split.dim), None)
         return _with_halo(node, window, split) if window and operand == 0 else None
     if factor.unit > 1 and any(position % factor.unit for position in split.cuts()):
@@ -92,8 +92,12 @@ def _with_halo(node: Node, window: Window, split: Split) -> OpStrategy:
     return OpStrategy([Overlapping(tuple(spans), dim), *[MIRRORED] * len(node.inputs[1:])], result, 0, attrs)
 
 
-def _taken_in_place(node: Node, split: Split) -> OpStrategy | None:
-    """Each result stays on the device that has its source, and padding goes with what is next to it."""
+def taken_in_place(node: Node, splits: Sequence[Split]) -> OpStrategy | None:
+    """For a `take` whose sources are all split along its dimension, such as a slice or a join.
+
+    Each result stays on the device that has its source, and padding goes with what is next to it.
+    """
+    split = Split(splits[0].dim, tuple(segment for each in splits for segment in each.segments))
     indices, members = node.attrs["indices"], len(split.segments[0])
     owners, places = positions(split)
     real = np.flatnonzero(indices != FILL)
@@ -106,4 +110,4 @@ def _taken_in_place(node: Node, split: Split) -> OpStrategy | None:
     sizes = np.bincount(segment * members + owner, minlength=(segment[-1] + 1) * members).reshape(-1, members)
     local = np.where(indices == FILL, FILL, places[indices]).astype(np.int32)
     result = Split(split.dim, tuple(map(tuple, sizes.tolist())))
-    return OpStrategy([split], result, 0, lambda member: {"indices": local[owner == member]})
+    return OpStrategy(splits, result, 0, lambda member: {"indices": local[owner == member]})

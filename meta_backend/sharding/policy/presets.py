@@ -77,18 +77,31 @@ def _first_cuts(graph: Graph) -> list[Dimension]:
 def tensor_splits(graph: Graph, families: Mapping[Dimension, Family], only_heads: bool) -> dict[str, SplitRequest]:
     """Cut each matmul's outputs and follow that cut as far as the graph carries it.
 
-    A later matmul that meets the cut on its inner dimension ends it with one reduction. Tables that
-    no such cut reaches are cut by rows.
+    A later matmul that meets the cut on its inner dimension ends it with one reduction. So does one that
+    meets a join of several cuts. Tables that no such cut reaches are cut by rows.
     """
     weights = set(graph.weights.values())
     heads = _head_families(graph, families) if only_heads else set()
     chosen: dict[str, SplitRequest] = {}
+    followed: set[Family] = set()
+
+    def follow(family: Family) -> bool:
+        """Cut every weight of the family, if nothing stands in the way."""
+        members = [(value.name, dim) for value, dim in family.members if value in weights]
+        names = [name for name, _ in members]
+        if family.whole_somewhere or len(set(names)) < len(names) or chosen.keys() & names:
+            return False
+        chosen.update({name: SplitRequest(dim) for name, dim in members})
+        followed.add(family)
+        return True
+
     for weight, outputs in _first_cuts(graph):
+        for joined in (families[weight, dim] for dim in range(len(weight.shape)) if dim != outputs):
+            if joined.joined_from and all(families[source] in followed for source in joined.joined_from):
+                follow(joined)
         family = families[weight, outputs]
         if weight.name in chosen or family.shared or (only_heads and family not in heads):
             continue
-        members = [(value.name, dim) for value, dim in family.members if value in weights]
-        names = [member for member, _ in members]
-        follows = not family.whole_somewhere and len(set(names)) == len(names) and not chosen.keys() & names
-        chosen.update({name: SplitRequest(dim) for name, dim in (members if follows else [(weight.name, outputs)])})
+        if family.joined_from or not follow(family):
+            chosen[weight.name] = SplitRequest(outputs)
     return chosen

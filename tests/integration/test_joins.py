@@ -1,0 +1,60 @@
+"""A join along a split dimension leaves its parts where they are."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from packed_weights import quantized
+from support import kinds, plan_of, relative_error
+
+import meta_backend as mb
+from testbed.flux_block import HEAD_DIM, seeded_inputs, seeded_weights, single_stream_block
+
+HEADS, TOKENS = 4, 24
+
+
+def pytorch_block(weights, inputs):
+    w, (x, cos, sin, scale, shift, gate) = (
+        {n: torch.tensor(a).float() for n, a in weights.items()},
+        map(torch.tensor, inputs.values()),
+    )
+    h = F.layer_norm(x, x.shape[1:], eps=1e-6) * (1 + scale) + shift
+    q, k, v, up = (F.linear(h, w[name], w[f"{name}.bias"]) for name in ("q", "k", "v", "up"))
+    q, k, v = (each.unflatten(1, (HEADS, HEAD_DIM)).transpose(0, 1) for each in (q, k, v))
+
+    def rotated(each, gain):
+        pairs = torch.view_as_complex(F.rms_norm(each, [HEAD_DIM], gain, 1e-6).unflatten(2, (-1, 2)).contiguous())
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(2)
+
+    attended = F.scaled_dot_product_attention(rotated(q, w["q_norm"]), rotated(k, w["k_norm"]), v)
+    joined = torch.cat([attended.transpose(0, 1).flatten(1), F.gelu(up, approximate="tanh")], 1)
+    return (x + gate * F.linear(joined, w["out"], w["out.bias"])).numpy()
+
+
+@pytest.mark.parametrize("devices", [2, 3, 5])
+def test_fluxs_block_needs_one_reduction_and_no_gather(meshes, devices):
+    weights, inputs = seeded_weights(HEADS), seeded_inputs(HEADS, TOKENS)
+    plan = plan_of(single_stream_block, weights, inputs, "tensor", devices)
+    assert kinds(plan) == {"all_reduce": 1}
+    assert [sum(sizes) for sizes in plan.placements["out"].segments] == [HEADS * HEAD_DIM, 4 * HEADS * HEAD_DIM]
+    found = meshes(devices).compile(single_stream_block, weights, "tensor")(**inputs)
+    assert relative_error(found, pytorch_block(weights, inputs)) < 1e-5
+
+
+def test_the_parts_are_cut_between_the_blocks_of_a_quantized_weight(meshes):
+    weights, inputs = seeded_weights(HEADS), seeded_inputs(HEADS, TOKENS)
+    packed, values = quantized(weights["out"], "Q4_K")
+    run = meshes(3).compile(single_stream_block, weights | {"out": packed}, "tensor", precision="exact")
+    assert relative_error(run(**inputs), pytorch_block(weights | {"out": values}, inputs)) < 1e-5
+    assert "all_gather" not in str(run.explain())
+
+
+@pytest.mark.parametrize("sizes", [([3, 0, 2], [0, 4, 3]), ([0, 0, 5], [7, 0, 0]), ([2, 2, 1], [3, 2, 2])])
+def test_a_join_of_uneven_and_empty_shards_exchanges_nothing(meshes, sizes):
+    def join(w, a, b):
+        return mb.ops.concatenate([a, b, a]) * 2
+
+    inputs = {"a": np.arange(10.0).reshape(5, 2), "b": -np.arange(14.0).reshape(7, 2)}
+    policy = {name: {"axis": 1, "ne": each} for name, each in zip(inputs, sizes, strict=True)}
+    assert not kinds(plan_of(join, {}, inputs, policy, 3))
+    assert (meshes(3).compile(join, {}, policy)(**inputs) == 2 * np.concatenate([*inputs.values(), inputs["a"]])).all()
