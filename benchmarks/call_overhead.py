@@ -1,4 +1,4 @@
-"""A call on the smoke test's matmul, beside an empty Ray call to two plain actors."""
+"""A call on the smoke test's matmul, through Ray and inline, beside an empty Ray call to two plain actors."""
 
 import statistics
 import time
@@ -17,7 +17,7 @@ class Idle:
 
 def main():
     weights, x = {"w": np.ones((64, 32), np.float32)}, np.ones((8, 32), np.float32)
-    with mb.Mesh("2xcpu", threads=1) as mesh:
+    with mb.Mesh("2xcpu", threads=1) as mesh, mb.Mesh("2xcpu", threads=1, executor="inline") as inline:
         idle = [Idle.remote() for _ in range(2)]
         calls = {"empty Ray call": lambda _: ray.get([actor.nothing.remote() for actor in idle], timeout=60)}
         for label, choice in (
@@ -26,6 +26,7 @@ def main():
             ("split on axis 0", mb.split(1)),
         ):
             calls[label] = mesh.compile(lambda w, x: mb.ops.linear(x, w["w"]), weights, {"w": choice})
+        calls["inline, axis 0"] = inline.compile(lambda w, x: mb.ops.linear(x, w["w"]), weights, {"w": mb.split(1)})
         samples = {label: [] for label in calls}
         for _ in range(20):
             for label, call in calls.items():

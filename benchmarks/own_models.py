@@ -29,10 +29,10 @@ def seconds(call):
     return time.perf_counter() - start
 
 
-def in_turns(title, calls):
+def in_turns(title, calls, rounds=ROUNDS):
     """The first is the peer. Each turn has a call to wake the cores, and then the one that counts."""
     samples = {name: [] for name in calls}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in calls.items():
             time.sleep(SETTLE_SECONDS)
             call()

@@ -1,6 +1,8 @@
-"""FLUX.1's single-stream block, written with the public ops."""
+"""FLUX.1's single-stream block, written with the public ops and in PyTorch."""
 
 import numpy as np
+import torch
+import torch.nn.functional as F
 
 from meta_backend import ops
 
@@ -46,3 +48,20 @@ def single_stream_block(w, x, scale, shift, gate, cos, sin):
     q, k = (rotated(ops.rms_norm(by_head(linear(h, name)), w[f"{name}_norm"], 1e-6)) for name in "qk")
     attended = ops.attention(q, k, by_head(linear(h, "v"))).transpose(1, 0, 2).reshape(tokens, width)
     return x + gate * linear(ops.concatenate([attended, ops.gelu_tanh(linear(h, "up"))], -1), "out")
+
+
+@torch.inference_mode()
+def pytorch_block(weights, inputs):
+    w = {name: torch.as_tensor(array).float() for name, array in weights.items()}
+    x, cos, sin, scale, shift, gate = map(torch.as_tensor, inputs.values())
+    h = F.layer_norm(x, x.shape[1:], eps=1e-6) * (1 + scale) + shift
+    q, k, v, up = (F.linear(h, w[name], w[f"{name}.bias"]) for name in ("q", "k", "v", "up"))
+    q, k, v = (each.unflatten(1, (-1, HEAD_DIM)).transpose(0, 1) for each in (q, k, v))
+
+    def rotated(each, gain):
+        pairs = torch.view_as_complex(F.rms_norm(each, [HEAD_DIM], gain, 1e-6).unflatten(2, (-1, 2)).contiguous())
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(2)
+
+    attended = F.scaled_dot_product_attention(rotated(q, w["q_norm"])[None], rotated(k, w["k_norm"])[None], v[None])[0]
+    joined = torch.cat([attended.transpose(0, 1).flatten(1), F.gelu(up, approximate="tanh")], 1)
+    return (x + gate * F.linear(joined, w["out"], w["out.bias"])).numpy()

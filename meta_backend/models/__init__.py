@@ -1,1 +1,1 @@
-"""One file per architecture, with no sharding code."""
+"""The architectures, with no sharding code."""

@@ -1,1 +1,1 @@
-"""What users call."""
+"""The encoders, voices and codecs that `load` returns."""

@@ -2,33 +2,13 @@
 
 import numpy as np
 import pytest
-import torch
-import torch.nn.functional as F
 from packed_weights import quantized
 from support import kinds, plan_of, relative_error
 
 import meta_backend as mb
-from testbed.flux_block import HEAD_DIM, seeded_inputs, seeded_weights, single_stream_block
+from testbed.flux_block import HEAD_DIM, pytorch_block, seeded_inputs, seeded_weights, single_stream_block
 
 HEADS, TOKENS = 4, 24
-
-
-def pytorch_block(weights, inputs):
-    w, (x, cos, sin, scale, shift, gate) = (
-        {n: torch.tensor(a).float() for n, a in weights.items()},
-        map(torch.tensor, inputs.values()),
-    )
-    h = F.layer_norm(x, x.shape[1:], eps=1e-6) * (1 + scale) + shift
-    q, k, v, up = (F.linear(h, w[name], w[f"{name}.bias"]) for name in ("q", "k", "v", "up"))
-    q, k, v = (each.unflatten(1, (HEADS, HEAD_DIM)).transpose(0, 1) for each in (q, k, v))
-
-    def rotated(each, gain):
-        pairs = torch.view_as_complex(F.rms_norm(each, [HEAD_DIM], gain, 1e-6).unflatten(2, (-1, 2)).contiguous())
-        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(2)
-
-    attended = F.scaled_dot_product_attention(rotated(q, w["q_norm"]), rotated(k, w["k_norm"]), v)
-    joined = torch.cat([attended.transpose(0, 1).flatten(1), F.gelu(up, approximate="tanh")], 1)
-    return (x + gate * F.linear(joined, w["out"], w["out.bias"])).numpy()
 
 
 @pytest.mark.parametrize("devices", [2, 3, 5])

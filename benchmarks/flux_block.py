@@ -1,0 +1,35 @@
+"""FLUX.1's single-stream block in the public ops: two one-thread devices beside one, and beside PyTorch."""
+
+import argparse
+
+import numpy as np
+import torch
+
+import meta_backend as mb
+from benchmarks.machine import cpu_name
+from benchmarks.own_models import in_turns
+from testbed.flux_block import pytorch_block, seeded_inputs, seeded_weights, single_stream_block
+
+HEADS = 24
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tokens", type=int, default=1536)
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    weights, inputs = seeded_weights(HEADS), seeded_inputs(HEADS, arguments.tokens)
+    torch.set_num_threads(2)
+    with mb.Mesh("2xcpu", threads=1) as pair, mb.Mesh("cpu", threads=1) as single:
+        on_two, on_one = (mesh.compile(single_stream_block, weights, "tensor") for mesh in (pair, single))
+        np.testing.assert_allclose(on_two(**inputs), pytorch_block(weights, inputs), atol=1e-4)
+        calls = {
+            "PyTorch, 2 threads": lambda: pytorch_block(weights, inputs),
+            "1x1": lambda: on_one(**inputs),
+            "2x1": lambda: on_two(**inputs),
+        }
+        in_turns(f"F32, {arguments.tokens} tokens, on {cpu_name()}", calls, arguments.rounds)
+
+
+if __name__ == "__main__":
+    main()
