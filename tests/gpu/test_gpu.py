@@ -425,3 +425,36 @@ with local_ray._quiet_environment():
 """
     done = run_python("-c", script)
     assert done.returncode == 0, done.stderr
+
+
+@needing("cuda")
+@pytest.mark.parametrize("devices", ["cuda:0", "cuda:0,cpu"])
+def test_inline_equals_transformers_and_gives_its_memory_back(tmp_path, devices):
+    folder = save_seeded_t5(tmp_path, d_model=512, d_kv=64, num_heads=8, d_ff=2048)
+    ids = np.random.default_rng(0).integers(1, 96, size=(4, 300))
+    expected = transformers_states(transformers_encoder(folder), ids)
+    script = f"""
+import numpy as np, meta_backend as mb
+from meta_backend.backends.cuda.cuda import driver
+import ctypes
+
+def free_bytes():
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    driver.DevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    driver.CtxSetCurrent(context)
+    driver.MemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    return free.value
+
+free = []
+for _ in range(13):
+    with mb.Mesh({devices!r}, executor="inline") as mesh:
+        encoder = mb.load({str(folder)!r}, mesh, "tensor", precision="exact")
+        states = [encoder.encode(input_ids={ids.tolist()}).last_hidden_state for _ in range(3)]
+    free.append(free_bytes())
+np.save("states.npy", states[-1])
+print(np.median(-np.diff(free)))  # the median, because other processes use the card too
+"""
+    done = run_python("-c", script, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert relative_error(np.load(tmp_path / "states.npy"), expected) < 1e-4
+    assert float(done.stdout) < 2e6
