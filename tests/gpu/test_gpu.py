@@ -160,8 +160,8 @@ def test_two_ray_nodes_use_nccl_or_gloo():
 import os, numpy as np, ray, meta_backend as mb
 from unittest import mock
 from ray.cluster_utils import Cluster
-from meta_backend.runtime.ray import local_ray
-with local_ray._quiet_environment(), mock.patch("ray._private.node.Node.start_api_server"):
+from meta_backend.runtime.ray import session
+with session._quiet_environment(), mock.patch("ray._private.node.Node.start_api_server"):
     ray._private.ray_constants.ENABLE_RAY_CLUSTER, cluster = False, Cluster()
     for node in "ab":
         os.environ["NCCL_HOSTID"] = node  # they share the card
@@ -411,11 +411,11 @@ def test_two_actors_use_nccl_hold_half_each_sleep_and_survive_a_kill():
 def test_the_users_ray_assigns_gpus_and_too_many_are_refused():
     script = f"""
 import numpy as np, pytest, ray, meta_backend as mb
-from meta_backend.runtime.ray import local_ray
+from meta_backend.runtime.ray import session
 with pytest.raises(mb.DeviceError, match="needs {len(CARDS) + 1} visible GPUs, but there are {len(CARDS)}"):
     mb.Mesh("{len(CARDS) + 1}xcuda")
-with local_ray._quiet_environment():
-    local_ray._start_on_loopback(2)
+with session._quiet_environment():
+    session._start_on_loopback(2)
     with mb.Mesh("cuda:0,cpu") as mesh:
         assert mesh.compile(lambda w, x: x + x, {{}})(np.ones(2)).tolist() == [2, 2]
         assert ray.available_resources().get("GPU", 0) == {len(CARDS) - 1}

@@ -60,9 +60,9 @@ def test_the_last_mesh_stops_ray_and_leaves_no_setting_behind():
 def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
     passes("""
         import pytest, ray
-        from meta_backend.runtime.ray import local_ray
-        with local_ray._quiet_environment():
-            local_ray._start_on_loopback(2)
+        from meta_backend.runtime.ray import session
+        with session._quiet_environment():
+            session._start_on_loopback(2)
             job = ray.get_runtime_context().get_job_id()
             with mb.Mesh("3xcpu") as mesh:
                 use(mesh)
