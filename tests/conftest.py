@@ -9,9 +9,13 @@ import meta_backend as mb
 from meta_backend.compat import ggml
 from testbed import codec_reference
 
+# The tests' processes outnumber the cores, where threads that spin while they wait only slow the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 ggml.quieten()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices
-LONGEST = ("test_t5.py", "test_cluster.py", "test_install.py", "test_lifecycle.py", "test_piper.py")
+LONGEST = ("test_cluster.py", "test_t5.py", "test_service.py", "test_deployment.py", "test_lifecycle.py")
+LONGEST += ("test_docs.py", "test_service_limits.py", "test_http.py")
 
 
 def pytest_collection_modifyitems(items):
@@ -21,7 +25,9 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_probe_cache(tmp_path_factory):
-    os.environ["META_BACKEND_CACHE"] = str(tmp_path_factory.mktemp("probe-cache"))
+    """One for the whole run, so that parallel workers do not repeat each other's probes."""
+    own = tmp_path_factory.getbasetemp()
+    os.environ["META_BACKEND_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "probe-cache")
 
 
 def _meshes_of(executor):

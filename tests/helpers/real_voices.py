@@ -24,6 +24,7 @@ def expected_audio(path, ids, length_scale=1.0, **speaker):
         "input_lengths": np.array([len(ids)]),
         "scales": np.float32([0, length_scale, 0]),
     }
-    return (
-        onnxruntime.InferenceSession(path).run(None, inputs | {k: np.array([v]) for k, v in speaker.items()})[0].ravel()
-    )
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # more would spin on the cores of other tests
+    inputs |= {name: np.array([value]) for name, value in speaker.items()}
+    return onnxruntime.InferenceSession(path, options).run(None, inputs)[0].ravel()

@@ -101,7 +101,7 @@ def test_a_pipeline_has_several_calls_in_flight_and_equals_transformers(small, m
     encoder, ids = mb.load(small, meshes(3), "layers"), np.random.default_rng(0).integers(32000, size=(8, 70))
     events, take_off, result = [], calls.PendingCall.__init__, calls.PendingCall.result
     monkeypatch.setattr(calls.PendingCall, "__init__", lambda *a: events.append(1) or take_off(*a))
-    monkeypatch.setattr(calls.PendingCall, "land", lambda *a: events.append(-1) or result(*a))
+    monkeypatch.setattr(calls.PendingCall, "result", lambda *a: events.append(-1) or result(*a))
     found = encoder.encode(input_ids=ids, layers=[1, -1])
     assert np.cumsum(events).max() == 4
     expected = transformers_states(transformers_encoder(small), ids)

@@ -36,7 +36,7 @@ def test_a_full_device_hands_the_rest_to_the_others(small, speeds, budgets):
 
 
 def test_a_model_too_big_for_either_device_runs_on_both(small):
-    with mb.Mesh("2xcpu", memory=["110MB", "50MB"]) as mesh:
+    with mb.Mesh("2xcpu", memory=["110MB", "50MB"], executor="inline") as mesh:
         encoder = mb.load(small, mesh)
         found = encoder.encode("a red fox")
         expected = transformers_states(transformers_encoder(small), found.input_ids)

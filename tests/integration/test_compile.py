@@ -33,7 +33,7 @@ def test_more_shapes_than_the_program_cache_holds(meshes, rng):
 def test_several_threads_on_each_device(rng):
     w = {"up": rng.normal(size=(301, 70)), "down": rng.normal(size=(45, 301)), "bias": rng.normal(size=45)}
     x = rng.normal(size=(2, 333, 70))
-    with mb.Mesh("2xcpu", threads=3) as mesh:
+    with mb.Mesh("2xcpu", threads=3, executor="inline") as mesh:
         found = mesh.compile(mlp, w, "tensor")(x)
     assert relative_error(found, np.maximum(x @ w["up"].T, 0) @ w["down"].T + w["bias"]) < 1e-5
 

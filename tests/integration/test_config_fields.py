@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import save_file
 from seeded_models import BUILDERS, randomised, reference, sample_batch, seeded
 from support import relative_error
+from transformers.initialization import no_init_weights
 
 import meta_backend as mb
 
@@ -119,7 +120,7 @@ def model_of(folder, original, may_resize):
             fits = shapes(kind(config)) == shapes(original)
         if not (fits or may_resize):
             return None
-        with transformers.initialization.no_init_weights():
+        with no_init_weights():
             model = kind(config).eval()
         if fits:
             model.load_state_dict(original.state_dict())

@@ -42,7 +42,7 @@ def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
 
 def test_threads_do_not_overwrite_rows_that_are_still_to_be_read():
     x = np.random.default_rng(0).standard_normal((4000, 64), np.float32)
-    with mb.Mesh("cpu", threads=2) as mesh:
+    with mb.Mesh("cpu", threads=2, executor="inline") as mesh:
         run = mesh.compile(lambda w, x: signal_ops.rows(x * 2, 900, 4000) + 1, {}, "mirrored")
         for _ in range(10):
             np.testing.assert_array_equal(run(x), x[900:] * 2 + 1)

@@ -34,7 +34,7 @@ def test_each_placement_of_each_operand_on_actors(meshes, name):
 
 
 def test_threads_share_out_every_op():
-    with mb.Mesh("cpu", threads=3) as mesh:
+    with mb.Mesh("cpu", threads=3, executor="inline") as mesh:
         for case in map(Case, CASES):
             case.check(mesh.compile(*case.program([mb.MIRRORED] * len(case.shapes)))(), case.call)
         # More pixels and taps than one piece of patches holds.

@@ -62,7 +62,8 @@ def test_a_cache_that_cannot_be_written(cache):
 @pytest.mark.parametrize("fault", ["ctypes.string_at(0)", "time.sleep(600)"])
 def test_a_kernel_that_crashes_or_hangs_is_left_out(monkeypatch, fault):
     child = (
-        "import ctypes, time; from meta_backend.native import blas; from meta_backend.device import probe_trials;"
+        "import ctypes, time; from meta_backend.backends.cpu import blas;"
+        "from meta_backend.backends.autotune import probe_trials;"
         f"blas.sgemm_address = lambda: {fault}; probe_trials.main()"
     )
     monkeypatch.setattr(probe, "_CHILD_COMMAND", [sys.executable, "-c", child])

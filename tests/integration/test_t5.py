@@ -44,8 +44,8 @@ def test_flan_t5_equals_transformers(ray_meshes, name, devices):
 @pytest.mark.parametrize(
     ("grid", "policy"), [(3, "heads"), ((2, 2), ("heads", "tensor")), ((2, 2), ("batch", "heads"))]
 )
-def test_heads_with_fewer_tokens_than_devices_and_on_a_grid(ray_meshes, small, grid, policy):
-    encoder = mb.load(small, ray_meshes(grid), policy)
+def test_heads_with_fewer_tokens_than_devices_and_on_a_grid(meshes, small, grid, policy):
+    encoder = mb.load(small, meshes(grid), policy)
     for prompts in ([""], PROMPTS):
         assert_matches(encoder.encode(prompts), reference("google/flan-t5-small"))
 
@@ -54,14 +54,12 @@ def test_heads_with_fewer_tokens_than_devices_and_on_a_grid(ray_meshes, small, g
     ("devices", "policy"),
     [(2, "batch"), (5, "batch"), (2, "mirrored"), (7, "auto"), (3, mb.split(-1)), (2, {"input_ids": mb.split(0)})],
 )
-def test_other_policies_and_more_devices_than_heads(ray_meshes, small, devices, policy):
-    assert_matches(mb.load(small, ray_meshes(devices), policy).encode(PROMPTS), reference("google/flan-t5-small"))
+def test_other_policies_and_more_devices_than_heads(meshes, small, devices, policy):
+    assert_matches(mb.load(small, meshes(devices), policy).encode(PROMPTS), reference("google/flan-t5-small"))
 
 
-def test_t5_1_0_with_relu(ray_meshes):
-    assert_matches(
-        mb.load("google-t5/t5-small", ray_meshes(3), "tensor").encode(PROMPTS), reference("google-t5/t5-small")
-    )
+def test_t5_1_0_with_relu(meshes):
+    assert_matches(mb.load("google-t5/t5-small", meshes(3), "tensor").encode(PROMPTS), reference("google-t5/t5-small"))
 
 
 @pytest.mark.parametrize(
@@ -75,28 +73,28 @@ def test_t5_1_0_with_relu(ray_meshes):
     ],
     ids=str,
 )
-def test_seeded_checkpoints(ray_meshes, tmp_path, options):
-    encoder = mb.load(save_seeded_t5(tmp_path, **options), ray_meshes(3), "tensor", precision="exact")
+def test_seeded_checkpoints(meshes, tmp_path, options):
+    encoder = mb.load(save_seeded_t5(tmp_path, **options), meshes(3), "tensor", precision="exact")
     ids = np.random.default_rng(0).integers(1, 96, size=(2, 300))
     ids[1, 20:] = 0
     assert_matches(encoder.encode(input_ids=ids), transformers_encoder(tmp_path))
 
 
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)
-def test_gguf_equals_transformers_on_the_dequantized_weights(ray_meshes, small, tmp_path, type_name):
+def test_gguf_equals_transformers_on_the_dequantized_weights(meshes, small, tmp_path, type_name):
     path = write_gguf(small, tmp_path / "model.gguf", type_name, "t5" if type_name == "F16" else "t5encoder")
-    exact = mb.load(path, ray_meshes(3), "tensor", precision="exact").encode(PROMPTS)
+    exact = mb.load(path, meshes(3), "tensor", precision="exact").encode(PROMPTS)
     assert_matches(exact, transformers_with_gguf_weights(small, path))
     bound = {"F32": 1e-5, "F16": 1e-3, "BF16": 1e-2}.get(type_name, 3e-2)
     for devices in (1, 2):
-        default = mb.load(path, ray_meshes(devices), "tensor").encode(PROMPTS)
+        default = mb.load(path, meshes(devices), "tensor").encode(PROMPTS)
         assert relative_error(default.last_hidden_state, exact.last_hidden_state) < bound
     path.unlink()
 
 
 @pytest.fixture(scope="module")
-def encoder(ray_meshes, small):
-    return mb.load(small, ray_meshes(2), "tensor")
+def encoder(meshes, small):
+    return mb.load(small, meshes(2), "tensor")
 
 
 @pytest.mark.parametrize("prompt", ["fox", ""])

@@ -19,8 +19,12 @@ def pip(*arguments):
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_installs_and_encodes_without_torch(tmp_path, route):
+def test_installs_and_encodes_without_torch(tmp_path, monkeypatch, route):
     """The wheel runs outside the checkout, and the git install inside one, where Ray's workers find the sources."""
+    # Optimising the kernels would take most of the time, and every other test runs the optimised ones.
+    (quick := tmp_path / "quick-compiler").write_text('#!/bin/sh\nexec "$@" -Og\n')
+    quick.chmod(0o755)
+    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", str(quick))
     source = f"git+{ROOT.as_uri()}"
     if route == "wheel":
         pip("wheel", "--no-deps", "-w", tmp_path, ROOT)

@@ -1,22 +1,23 @@
-"""What a type checker makes of programs that use `connect`."""
+"""What a type checker makes of programs that use `load` and `connect`."""
 
 import re
 
 from support import ROOT, run_python
 
-from meta_backend.client.models import RemoteCodec, RemoteEncoder, RemoteModel, RemoteVoice
+import meta_backend as mb
 
 # Reading these would take most of the time.
 UNFOLLOWED = """
 [mypy-ray.*,torch.*,diffusers.*,transformers.*,onnx.*,gguf.*,rich.*,huggingface_hub.*]
 follow_imports = skip
-[mypy-meta_backend.api.*,meta_backend.runtime.*,meta_backend.tasks.*,meta_backend.integrations.*]
+[mypy-meta_backend.runtime.*,meta_backend.backends.*,meta_backend.models.*,meta_backend.integrations.*]
 follow_imports = skip
 """
 PROGRAM = """
 from pathlib import Path
 import numpy as np
-from meta_backend.client.models import RemoteCodec, RemoteEncoder, RemoteVoice, connect
+import meta_backend as mb
+from meta_backend import RemoteCodec, RemoteEncoder, RemoteVoice, connect
 
 encoder = connect("http://127.0.0.1:8000", "t5")
 encoder.encode("a red fox").last_hidden_state
@@ -36,6 +37,18 @@ encoder.encode("a red fox").last_hiden_state  # wrong
 encoder.encode(["a red fox"], padto=16)  # wrong
 voice.speak(3)  # wrong
 voice.decode([[0]])  # wrong
+
+with mb.Mesh("cpu", executor="inline") as mesh:
+    local = mb.load("t5", mesh)
+    local.encode("a red fox").last_hidden_state, local.embed(["a red fox"]).shape, local.explain().svg()
+    local.speak("A fox.", line_pause=1).shape, local.decode(local.encode(np.zeros(100), 16000)).shape
+    narrowed: mb.TextEncoder = local
+    mb.__version__.split(".")
+
+    local.encdoe("a red fox")  # wrong
+    local.encode(["a red fox"], padto=16)  # wrong
+    narrowed.speak("A fox.")  # wrong
+    mb.laod("t5", mesh)  # wrong
 """
 
 
@@ -48,5 +61,6 @@ def test_mypy_accepts_right_programs_and_finds_each_mistake(tmp_path):
     assert found == wrong, done.stdout + done.stderr
 
 
-def test_at_run_time_a_remote_model_is_any_of_the_three():
-    assert RemoteModel == RemoteEncoder | RemoteVoice | RemoteCodec
+def test_at_run_time_a_model_is_any_of_the_three():
+    assert mb.Model == mb.TextEncoder | mb.Voice | mb.Codec
+    assert mb.RemoteModel == mb.RemoteEncoder | mb.RemoteVoice | mb.RemoteCodec
