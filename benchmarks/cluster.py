@@ -47,7 +47,7 @@ def slowed(core):
 
 
 def first_share(encoder):
-    ratios = encoder._model.sharding.ratios
+    ratios = encoder._model.layout.ratios
     return f"{ratios[0] / sum(ratios):.0%}"
 
 
@@ -63,7 +63,7 @@ def choices(network, arguments):
             fixed = {policy: mb.load(path, mesh, policy) for policy in ("tensor", "heads", "batch", "layers")}
             for goal in ("latency", "throughput"):
                 encoders = {"auto": mb.load(path, mesh, f"auto:{goal}"), **fixed}
-                chosen, ids = encoders["auto"]._model.sharding, rng.integers(32000, size=(48, 256))
+                chosen, ids = encoders["auto"]._model.layout, rng.integers(32000, size=(48, 256))
                 if goal == "latency":
                     predicted, times = chosen.predicted.seconds, in_turns(encoders, ids[:1], 3 * arguments.rounds)
                 else:  # for each of three calls with 16 prompts; a policy that is far behind is timed on 4 prompts
@@ -119,7 +119,7 @@ def xxl(network, arguments):
             )
             one, two = times.values()
             print(f"{prompts} x 512 tokens: one node {one:.2f} s, two {two:.2f} s, {one / two:.2f}x")
-            print(f"  {auto._model.sharding.reason}", flush=True)
+            print(f"  {auto._model.layout.reason}", flush=True)
     if arguments.llama:
         llama_rpc(network, arguments.llama, path)
 

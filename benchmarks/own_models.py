@@ -2,6 +2,8 @@
 
 import os
 
+from meta_backend.sharding.planning import partition
+
 os.environ["OPENBLAS_NUM_THREADS"] = "2"
 
 import argparse
@@ -79,7 +81,7 @@ def resnet(layouts):
 
 def planning(work):
     spec = EncoderSpec(ModelFiles("xxl-24", work).folder)
-    planned = seconds(lambda: spec.sharding("tensor", 64).plan(spec.trace([512])[0]))
+    planned = seconds(lambda: partition(spec.trace([512])[0], spec.layout("tensor", 64)))
     start = time.perf_counter()
     with ray_session(2):
         print(f"planning T5-XXL for 64 devices: {planned:.2f} s; ray.init: {time.perf_counter() - start:.2f} s")

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> None:
     spec = EncoderSpec(open_encoder(arguments.model, arguments.component), **choices)
     if not (arguments.address or any(spec.host == EACH for spec in specs)):
         config = MeshConfig.of([spec.name for spec in specs], arguments.ratios, arguments.memory, arguments.grid)
-        spec.sharding(arguments.policy, config.grid)
+        spec.layout(arguments.policy, config.grid)
 
     with contextlib.ExitStack() as cleanup:
         job = cleanup.enter_context(_spooled_job(arguments, spec, output.parent))
@@ -163,4 +163,4 @@ def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
         ),
     )
     kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.weight_store.kernels})
-    print(f"policy: {encoder._model.sharding.preset or 'custom'}; kernels: {', '.join(kernels)}")
+    print(f"policy: {encoder._model.layout.preset or 'custom'}; kernels: {', '.join(kernels)}")

@@ -18,11 +18,13 @@ from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
-from meta_backend.sharding.layout import Policy, Sharding
+from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Overlapping, Placement, Split
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
-from meta_backend.sharding.search.auto import Candidate, choose, choose_shares, is_worth_choosing
+from meta_backend.sharding.search.auto import Candidate
 from meta_backend.sharding.search.capacity import Limit
+from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 from meta_backend.tasks.codec_spec import CodecSpec
 from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.opening import open_model
@@ -40,7 +42,7 @@ class _Work(NamedTuple):
     typical: Graph
     types: Mapping[str, TensorType]
     input_names: Collection[str]
-    plan: Callable[[Sharding, Sequence[float]], Plan]
+    plan: Callable[[Layout], Plan]
     tokens: int | None = None
     batch: int = 1
 
@@ -52,7 +54,7 @@ def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace) -> _Work:
     check_length(tokens, "--tokens", spec.architecture.max_tokens)
     batch = arguments.batch or (spec.typical_batch if arguments.policy == "auto:throughput" else 1)
     graph, _ = spec.trace([tokens] * batch)
-    return _Work(graph, graph, spec.types, spec.input_names, lambda s, r: s.try_plan(graph, r), tokens, batch)
+    return _Work(graph, graph, spec.types, spec.input_names, functools.partial(partition, graph), tokens, batch)
 
 
 def _making_audio(spec: VoiceSpec | CodecSpec, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
@@ -61,7 +63,7 @@ def _making_audio(spec: VoiceSpec | CodecSpec, arguments: argparse.Namespace, na
             raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
     types = {name: weight.type for name, weight in spec.weights.items()}
     stages = Stages(described := spec.stages(names), types)
-    return _Work(stages.graph, described["sound"].graph(types), types, spec.input_names, stages.try_plan)
+    return _Work(stages.graph, described["sound"].graph(types), types, spec.input_names, stages.plan)
 
 
 def _setting(
@@ -87,24 +89,6 @@ def _setting(
     return work_for(hardware.names), config, hardware, config.limits([0] * len(hardware.names))
 
 
-def _chosen_layout(
-    policy: Policy, work: _Work, config: MeshConfig, hardware: Hardware, limits: list[Limit]
-) -> tuple[Sharding, list[Candidate], Candidate]:
-    def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
-        return Sharding(policy, work.types, work.input_names, grid)
-
-    sharding, ratios = remake(policy, config.grid), config.ratios
-    if sharding.goal and is_worth_choosing(work.typical, hardware.hosts):
-        return choose(work.typical, remake, hardware, limits, config.grid, ratios, sharding.goal)
-    choose_shares(
-        sharding, functools.partial(work.plan, sharding), hardware.hosts, limits, ratios, lambda: hardware.speeds
-    )
-    only = Candidate(
-        sharding.preset or "the policy", predict(sharding.try_plan(work.typical, sharding.ratios), hardware)
-    )
-    return sharding, [only], only
-
-
 def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     if arguments.batch is not None and not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
@@ -115,8 +99,13 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
         return _encoding(found, arguments) if isinstance(found, Checkpoint) else _making_audio(found, arguments, names)
 
     work, config, hardware, limits = _setting(arguments, work_for)
-    sharding, candidates, winner = _chosen_layout(arguments.policy, work, config, hardware, limits)
-    plan, graph = work.plan(sharding, sharding.ratios), work.graph
+    resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.speeds)
+    layout = Layout.of(arguments.policy, work.types, work.input_names, config.grid)
+    layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
+    if winner is None:
+        winner = Candidate(layout.preset or "the policy", predict(partition(work.typical, layout), hardware))
+        candidates = [winner]
+    plan, graph = work.plan(layout), work.graph
 
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
@@ -127,10 +116,10 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     report = {
         "version": 1,
         "model": arguments.model,
-        "policy": sharding.preset or given,
+        "policy": layout.preset or given,
         "grid": plan.grid,
-        "warnings": [] if sharding.preset else disagreements(plan),
-        "reason": sharding.reason or None,
+        "warnings": [] if layout.preset else disagreements(plan),
+        "reason": layout.reason or None,
         "tokens": work.tokens,
         "batch": work.batch,
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),

@@ -13,22 +13,26 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.executable import Timing
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError, InputError, PolicyError
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
+from meta_backend.runtime import profiling
 from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
 from meta_backend.runtime.dispatcher import Dispatcher
 from meta_backend.runtime.executor import Executor, WorkersLost
 from meta_backend.runtime.forks import UnpicklableError
-from meta_backend.runtime.layout_choice import choose_layout
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.weight_store import Loan, Progress, WeightStore
 from meta_backend.sharding.explain.explanation import Explanation
-from meta_backend.sharding.layout import Policy, Sharding
+from meta_backend.sharding.explain.plan_summary import disagreements
+from meta_backend.sharding.layout import Layout, Policy
+from meta_backend.sharding.planning import partition_and_fix
 from meta_backend.sharding.program import Plan
+from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 
 T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
@@ -43,7 +47,8 @@ class Compiled:
     returned: Any
     """What the traced function returned, for its structure."""
     repeatable: bool
-    sharding: Sharding
+    generation: int
+    """Which choice of the model's layout it was planned under."""
     plan: Plan
     check_ids: IndexCheck
 
@@ -73,8 +78,10 @@ class ShardedModel:
     ) -> None:
         self.types = {name: weight.type for name, weight in weights.items()}
         self._policy, self._input_names = policy, input_names
-        self._pinned = {name: loan.answer for name, loan in loans.items()}
-        self.sharding = Sharding(policy, self.types, input_names, config.grid, self._pinned)
+        pinned = {name: loan.answer for name, loan in loans.items()}
+        self._initial_layout = Layout.of(policy, self.types, input_names, config.grid, pinned)
+        self.layout = self._initial_layout
+        """It is replaced whenever it is chosen for new devices, and whenever a graph fixes more of it."""
         self.weight_store = weight_store = WeightStore(next(_numbers), config, weights, options, loans)
         self.device_seconds = 0.0
         """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
@@ -83,7 +90,9 @@ class ShardedModel:
         self.mesh, self._dispatcher, self._config = mesh, dispatcher, config
         self._compiled: OrderedDict[Hashable, Compiled] = OrderedDict()
         self._members: tuple[int, ...] | None = None
-        """The devices that `sharding` was chosen for."""
+        """The devices that `layout` was chosen for."""
+        self._generation = 0
+        self._has_warned = False
         self._planning = threading.RLock()
         weakref.finalize(self, dispatcher.submit, weight_store.vacate).atexit = False
 
@@ -94,7 +103,7 @@ class ShardedModel:
         """The weights, the policy and the devices in a few words, for a repr. It never waits."""
         megabytes = sum(found.dtype.nbytes(found.shape) for found in self.types.values()) / 1e6
         weights = f"{len(self.types)} weight{'' if len(self.types) == 1 else 's'} of {megabytes:,.1f} MB"
-        policy = f"policy {self.sharding.preset!r}" if self.sharding.preset else "its own policy"
+        policy = f"policy {self.layout.preset!r}" if self.layout.preset else "its own policy"
         return f"{weights}, {policy}, on {','.join(self._config.names)}"
 
     def explanation(self) -> Explanation:
@@ -104,7 +113,7 @@ class ShardedModel:
             if not self._compiled:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
             plan, names = next(reversed(self._compiled.values())).plan, self._config.only(self._members or ()).names
-            return Explanation(plan, names, self.sharding.preset, self.sharding.reason)
+            return Explanation(plan, names, self.layout.preset, self.layout.reason)
 
     def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
         self._dispatcher.refuse_forked_child()  # where the lock may be held for good
@@ -115,10 +124,12 @@ class ShardedModel:
                     self._persist(
                         functools.partial(self._choose_layout, self.typical or graph, self._dispatcher.deadline())
                     )
-                plan = self.sharding.plan(graph, repeatable)
+                plan, layout = partition_and_fix(graph, self.layout, repeatable)
+                self._warn_of_disagreements(plan)
+                self.layout = layout
                 self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
-                    next(_numbers), key, graph, returned, repeatable, self.sharding, plan, IndexCheck(graph)
+                    next(_numbers), key, graph, returned, repeatable, self._generation, plan, IndexCheck(graph)
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)
@@ -151,6 +162,13 @@ class ShardedModel:
         future = self._dispatcher.submit(lambda: self.weight_store.vacate(for_good))
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
+
+    def _warn_of_disagreements(self, plan: Plan) -> None:
+        """A policy of the user's own may move tensors needlessly. Only the first plan that does so is reported."""
+        if not self.layout.preset and not self._has_warned:
+            for warning in disagreements(plan):
+                self._has_warned = True
+                warnings.warn(warning, stacklevel=5)
 
     def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False) -> _Call:
         compiled.check_ids(inputs)
@@ -202,7 +220,7 @@ class ShardedModel:
 
         def loaded() -> T:
             executor = self._dispatcher.executor()
-            if executor.members != self._members or compiled.sharding is not self.sharding:
+            if executor.members != self._members or compiled.generation != self._generation:
                 raise _DevicesChanged
             self.weight_store.load(executor, compiled.plan, progress)
             return job(executor, compiled)
@@ -212,39 +230,44 @@ class ShardedModel:
                 return self._dispatcher.call(loaded, deadline)
             except _DevicesChanged:
                 with self._planning:
-                    if compiled.sharding is self.sharding:
+                    if compiled.generation == self._generation:
                         self._choose_layout(self.typical or compiled.graph, deadline)
                     traced = compiled.graph, compiled.returned
                     compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
 
     def _choose_layout(self, graph: Graph, deadline: float) -> None:
         before, wanted = self._members, len(self._config.names)
-        self.sharding, self._members = self._dispatcher.call(lambda: self._chosen_layout(graph), deadline)
+        self.layout, members = self._dispatcher.call(lambda: self._chosen_layout(graph), deadline)
+        self._generation += 1  # before the members change, so that the dispatcher never accepts an old plan
+        self._members = members
+        self._has_warned = False
         self._compiled.clear()
         if (have := len(self._members)) < wanted or (before and len(before) < wanted):
             state = "all the devices are back" if have == wanted else f"only {have} of the {wanted} devices are left"
-            policy = self.sharding.preset or "by its policy"
+            policy = self.layout.preset or "by its policy"
             warnings.warn(f"{state}, so the model is planned again: {policy}", stacklevel=1)
 
-    def _chosen_layout(self, graph: Graph) -> tuple[Sharding, tuple[int, ...]]:
+    def _chosen_layout(self, graph: Graph) -> tuple[Layout, tuple[int, ...]]:
         executor = self._dispatcher.executor()
-        config, limits = self._config.only(executor.members), self.weight_store.limits(executor)
+        config = self._config.only(executor.members)
+        work, options = work_of(graph, self.types), self.weight_store.options
+        resources = Resources(
+            hosts=executor.hosts,
+            limits=self.weight_store.limits(executor),
+            ratios=config.ratios,
+            hardware=functools.partial(profiling.profile_hardware, executor, work, options),
+            speeds=functools.partial(profiling.speeds_if_unequal, executor, work, options),
+        )
 
-        def remake(policy: Policy, grid: tuple[int, ...]) -> Sharding:
-            return Sharding(policy, self.types, self._input_names, grid, self._pinned if is_whole else {})
+        def chosen(layout: Layout) -> tuple[Layout, tuple[int, ...]]:
+            return choose_layout(layout, graph, resources).layout, executor.members
 
-        def chosen(sharding: Sharding) -> tuple[Sharding, tuple[int, ...]]:
-            options = self.weight_store.options
-            return choose_layout(
-                sharding, remake, graph, self.types, executor, config, limits, options
-            ), executor.members
-
-        if is_whole := config is self._config:
-            return chosen(remake(self._policy, config.grid) if self._members else self.sharding)
+        if config is self._config:
+            return chosen(self._initial_layout)
         try:
             with contextlib.suppress(PolicyError):  # it may have sizes for each device, or need the grid
-                return chosen(remake(self._policy, config.grid))
-            return chosen(remake("auto", config.grid))
+                return chosen(Layout.of(self._policy, self.types, self._input_names, config.grid))
+            return chosen(Layout.of("auto", self.types, self._input_names, config.grid))
         except DeviceError as error:
             if isinstance(error, WorkersLost):
                 raise

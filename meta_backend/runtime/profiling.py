@@ -65,6 +65,12 @@ def speeds(executor: Executor, work: Mapping[Case, float], options: KernelOption
     return _remembered(executor, (frozenset(work), options), measure)
 
 
+def speeds_if_unequal(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
+    """Like devices on one host are taken as equal without being timed, and then the list is empty."""
+    may_differ = len(set(executor.hardware)) > 1 or executor.spans_hosts
+    return speeds(executor, work, options) if work and may_differ else []
+
+
 def _link(seconds_for: Callable[[int], float], largest: int) -> Link:
     latency, nbytes = seconds_for(4), _SMALLEST_BYTES
     while (seconds := seconds_for(nbytes)) < _ENOUGH_SECONDS and nbytes < largest:

@@ -62,9 +62,9 @@ def introduce(model: Any, config: ModelConfig) -> Introduction:
 def _plan_of_stages(model: Voice | Codec) -> str:
     """All the stages, as `meta-backend plan` draws them. `explain` would show only the one that ran last."""
     sharded, devices = model._model, model._devices
-    sharding = sharded.sharding
-    plan = Stages(model._spec.stages(devices), sharded.types).try_plan(sharding, sharding.ratios)
-    return Explanation(plan, devices, sharding.preset, sharding.reason).svg()
+    layout = sharded.layout
+    plan = Stages(model._spec.stages(devices), sharded.types).plan(layout)
+    return Explanation(plan, devices, layout.preset, layout.reason).svg()
 
 
 def _speakable_text(voice: Voice) -> str:

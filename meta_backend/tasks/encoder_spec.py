@@ -19,7 +19,7 @@ from meta_backend.ir.graph import Graph, Role
 from meta_backend.ir.tracing import trace
 from meta_backend.models.text.architecture import LAST
 from meta_backend.models.text.recognition import check_declared, recognise
-from meta_backend.sharding.layout import Policy, Sharding
+from meta_backend.sharding.layout import Layout, Policy
 from meta_backend.tasks import embedding, token_batch
 from meta_backend.tasks.token_batch import TokenBatch
 
@@ -175,8 +175,8 @@ class EncoderSpec:
         """The hidden states to return: those asked for now, or else at load."""
         return self.layers if layers is None else self.architecture.resolve(layers)
 
-    def sharding(self, policy: Policy, grid: int | tuple[int, ...]) -> Sharding:
-        return Sharding(policy, self.types, self.input_names, grid)
+    def layout(self, policy: Policy, grid: int | tuple[int, ...]) -> Layout:
+        return Layout.of(policy, self.types, self.input_names, grid)
 
     def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
         rows = (sum(lengths),)

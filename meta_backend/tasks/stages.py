@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.tracing import trace
-from meta_backend.sharding.layout import Sharding
+from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Placement
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 
 _CUDA_WINDOWS = 4
@@ -38,13 +39,10 @@ class Stages:
             self.graph.inputs |= {f"{name}: {key}": value for key, value in graph.inputs.items()}
             self.graph.weights |= graph.weights
 
-    def try_plan(self, sharding: Sharding, ratios: Sequence[float]) -> Plan:
-        """For its sizes and placements. It cannot be run."""
+    def plan(self, layout: Layout) -> Plan:
+        """One plan with the sizes and placements of all the stages. It cannot be run."""
         return self._merged(
-            {
-                name: sharding.try_plan(graph, ratios, self._stages[name].repeatable)
-                for name, graph in self._graphs.items()
-            }
+            {name: partition(graph, layout, self._stages[name].repeatable) for name, graph in self._graphs.items()}
         )
 
     def _merged(self, plans: Mapping[str, Plan]) -> Plan:

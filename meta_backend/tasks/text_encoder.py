@@ -44,7 +44,7 @@ class TextEncoder(ModelHandle):
     ) -> None:
         self._spec = spec
         self._model = mesh._shard(spec.weights, spec.input_names, policy, options)
-        if self._model.sharding.goal == "throughput":
+        if self._model.layout.goal == "throughput":
             self._model.typical = spec.trace([spec.typical_tokens] * spec.typical_batch)[0]
         self._typical = self._compiled((spec.typical_tokens,), spec.layers)
         self._model.load(self._typical, progress)

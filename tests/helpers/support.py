@@ -18,7 +18,8 @@ from sentencepiece import sentencepiece_model_pb2
 
 from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.tracing import trace
-from meta_backend.sharding.layout import Sharding
+from meta_backend.sharding.layout import Layout
+from meta_backend.sharding.planning import partition
 
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
@@ -30,7 +31,8 @@ def plan_of(function, weights, inputs, policy, grid):
     def types(arrays):
         return {name: TensorType(x.shape, I32 if x.dtype.kind == "i" else F32) for name, x in arrays.items()}
 
-    return Sharding(policy, types(weights), inputs, grid).plan(trace(function, types(weights), types(inputs))[0])
+    graph, _ = trace(function, types(weights), types(inputs))
+    return partition(graph, Layout.of(policy, types(weights), inputs, grid))
 
 
 def kinds(plan):

@@ -11,6 +11,7 @@ from seeded_models import BUILDERS, VOCABULARY, reference, sample_batch, seeded
 from support import download, relative_error
 
 import meta_backend as mb
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.simulate import simulate
 from meta_backend.tasks import token_batch
 from meta_backend.tasks.encoder_spec import EncoderSpec
@@ -107,7 +108,7 @@ def test_clip_takes_77_tokens_and_finds_its_own_padding(saved):
 )
 def test_queries_and_keys_are_cut_from_one_assignment_of_heads(saved, name, ratios, queries, keys):
     spec = EncoderSpec(saved(name)[1])
-    plan = spec.sharding("tensor", len(ratios)).try_plan(spec.trace([8])[0], ratios)
+    plan = partition(spec.trace([8])[0], spec.layout("tensor", len(ratios)).with_ratios(ratios))
     q, k, v, o = (plan.placements[f"model.layers.0.self_attn.{part}_proj.weight"] for part in "qkvo")
     assert q.sizes() == o.sizes() == queries
     assert k == v
@@ -129,6 +130,6 @@ def test_random_policies(saved, name):
 
     for devices in [2, 3, 5] * 4:
         graph, returned = spec.trace([16] * 3)
-        found = dict(zip(returned, simulate(spec.sharding(anyhow, devices).plan(graph), tensors), strict=True))
+        found = dict(zip(returned, simulate(partition(graph, spec.layout(anyhow, devices)), tensors), strict=True))
         for field in found.keys() & expected.keys():
             assert relative_error(found[field].reshape(expected[field].shape), expected[field]) < 1e-5

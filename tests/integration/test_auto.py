@@ -14,6 +14,7 @@ from meta_backend.io.tensors.file_copies import Original, find_copy
 from meta_backend.runtime import calls
 from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.runtime.ray.reservation import claims_in, pack
+from meta_backend.sharding.planning import partition
 from meta_backend.tasks.encoder_spec import EncoderSpec
 from testbed.servers import hub_of
 
@@ -68,7 +69,7 @@ def test_heads_sends_half_as_much_and_shares_out_the_tokens_too(plan, small):
     (only,) = plan(CORE, CORE, options=("--policy", "heads"))["prediction"]["candidates"]
     assert only["transfer"] == pytest.approx(16 * (128 * 512 * 4 / 118e6 + 0.0005), rel=0.05)
     spec = EncoderSpec(small)
-    made = spec.sharding("heads", 2).try_plan(spec.trace([30])[0], [2, 1])
+    made = partition(spec.trace([30])[0], spec.layout("heads", 2).with_ratios([2, 1]))
     assert [step.kind for step in made.collectives] == ["reduce_scatter", "all_gather"] * 7 + ["reduce_scatter"]
     assert {step.split.sizes() for step in made.collectives} == {(20, 10)}
     assert made.placements["encoder.block.0.layer.0.SelfAttention.q.weight"].sizes() == (4 * 64, 2 * 64)
@@ -86,7 +87,7 @@ def test_the_text_says_that_it_is_a_prediction_and_a_bad_file_is_refused(small, 
 
 def test_layers_stay_whole_and_follow_the_shares(small):
     spec = EncoderSpec(small)
-    made = spec.sharding("layers", 4).try_plan(spec.trace([20])[0], [1, 0, 2, 1])
+    made = partition(spec.trace([20])[0], spec.layout("layers", 4).with_ratios([1, 0, 2, 1]))
     held = [
         sorted({int(name.split(".")[2]) for (name, _), part in p.weights.items() if part.nbytes and ".q." in name})
         for p in made.programs

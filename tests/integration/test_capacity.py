@@ -8,6 +8,7 @@ from support import relative_error, transformers_encoder, transformers_states
 
 import meta_backend as mb
 from meta_backend.cli.main import main
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.search.capacity import Limit, fit
 from meta_backend.tasks.encoder_spec import EncoderSpec
 
@@ -16,10 +17,10 @@ WHOLE = 141e6  # flan-t5-small's encoder
 
 def held_under(small, speeds, budgets):
     spec = EncoderSpec(small)
-    sharding, (graph, _) = spec.sharding("tensor", len(speeds)), spec.trace([64])
+    layout, (graph, _) = spec.layout("tensor", len(speeds)), spec.trace([64])
     limits = [Limit(f"device {rank}", [rank], budget) for rank, budget in enumerate(budgets)]
-    ratios = fit(lambda shares: sharding.try_plan(graph, shares), speeds, limits, adjustable=True)
-    return np.array(sharding.try_plan(graph, ratios).weight_bytes())
+    ratios = fit(lambda shares: partition(graph, layout.with_ratios(shares)), speeds, limits, adjustable=True)
+    return np.array(partition(graph, layout.with_ratios(ratios)).weight_bytes())
 
 
 def test_shares_follow_speed_while_memory_allows(small):

@@ -5,6 +5,7 @@ import pytest
 from support import kinds, plan_of, relative_error, transformers_encoder, transformers_states
 
 import meta_backend as mb
+from meta_backend.sharding.planning import partition, partition_and_fix
 from meta_backend.tasks.encoder_spec import EncoderSpec
 
 ROWS, COLUMNS, BOTH = (mb.split(0), mb.MIRRORED), (mb.MIRRORED, mb.split(1)), (mb.split(0), mb.split(1))
@@ -40,9 +41,9 @@ def test_a_one_axis_policy_sees_all_the_devices_in_a_row(meshes):
 
 def test_batch_and_tensor_combine(small):
     spec = EncoderSpec(small)
-    sharding = spec.sharding(("batch", "tensor"), (2, 3))
-    sharding.plan(spec.trace([9])[0])  # one row of the grid has nothing to do
-    plan = sharding.plan(spec.trace([9, 12])[0])
+    layout = spec.layout(("batch", "tensor"), (2, 3))
+    _, layout = partition_and_fix(spec.trace([9])[0], layout)  # one row of the grid has nothing to do
+    plan = partition(spec.trace([9, 12])[0], layout)
     assert kinds(plan) == {"all_reduce": 17}
     assert [program.inputs["input_ids"].shape for program in plan.programs] == [(9,)] * 3 + [(12,)] * 3
     assert plan.weight_bytes()[:3] == plan.weight_bytes()[3:]

@@ -1,5 +1,4 @@
 import re
-import warnings
 from xml.etree import ElementTree
 
 import numpy as np
@@ -8,7 +7,7 @@ from support import plan_of
 
 import meta_backend as mb
 from meta_backend.cli.main import main
-from meta_backend.sharding.explain.explanation import Explanation
+from meta_backend.sharding.explain.plan_summary import disagreements
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -83,20 +82,22 @@ move                   after   times   each       why
 all_reduce on axis 1   <w>     1       72 bytes   each device has one term of a sum, and add needs the total"""
 
 
-def test_a_reshard_in_every_layer_names_the_two_tensors():
-    with pytest.warns(UserWarning, match=r"3 gathers, .* 'blk.0.up' is split along dim 0 but 'blk.0.down' is mirrored"):
-        plan = plan_of(layers, WEIGHTS, {"x": np.ones((256, 64))}, {"*.up": mb.split(0)}, 2)
-    text = " ".join(str(Explanation(plan, ["cpu"] * 2)).split())
+def test_a_reshard_in_every_layer_names_the_two_tensors(meshes):
+    run = meshes(2).compile(layers, WEIGHTS, {"*.up": mb.split(0)})
+    wanted = r"3 gathers, .* 'blk.0.up' is split along dim 0 but 'blk.0.down' is mirrored"
+    with pytest.warns(UserWarning, match=wanted) as caught:
+        text = " ".join(str(run.explain(np.ones((256, 64)))).split())
+        run.explain(np.ones((512, 64)))
+    assert [warning.filename for warning in caught] == [__file__]
     assert "blk.{0..2}.up is split along dim 0, but blk.{0..2}.down is mirrored" in text
 
 
 @pytest.mark.parametrize("devices", [2, 4])
 def test_tensors_that_agree_get_no_warning(devices):
-    with warnings.catch_warnings(action="error"):
-        plan = plan_of(
-            layers, WEIGHTS, {"x": np.ones((2048, 64))}, {"*.up": mb.split(0), "*.down": mb.split(1)}, devices
-        )
-        small = plan_of(layers, WEIGHTS, {"x": np.ones((8, 64))}, {"*.up": mb.split(0)}, devices)
+    plan = plan_of(layers, WEIGHTS, {"x": np.ones((2048, 64))}, {"*.up": mb.split(0), "*.down": mb.split(1)}, devices)
+    small = plan_of(layers, WEIGHTS, {"x": np.ones((8, 64))}, {"*.up": mb.split(0)}, devices)
+    assert not disagreements(plan)
+    assert not disagreements(small)
     assert plan.collectives
     assert small.collectives
 

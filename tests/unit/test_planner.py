@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 from support import kinds, plan_of, relative_error, save_seeded_t5, transformers_encoder, transformers_states
 
 import meta_backend as mb
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.simulate import simulate
 from meta_backend.tasks.encoder_spec import EncoderSpec
 
@@ -41,7 +42,7 @@ def test_two_partial_sums_are_added_before_one_reduction():
 @pytest.mark.parametrize("devices", [2, 3, 8, 64])
 def test_tensor_costs_t5_two_reductions_a_layer(small, devices):
     spec = EncoderSpec(small)
-    plan = spec.sharding("tensor", devices).plan(spec.trace([256])[0])
+    plan = partition(spec.trace([256])[0], spec.layout("tensor", devices))
     reductions = [step.label.split(".")[-2] for step in plan.collectives if step.kind != "all_gather"]
     assert reductions == ["shared"] + ["o", "wo"] * 8
     assert kinds(plan)["all_gather"] == (0 if devices == 2 else 16)
@@ -51,7 +52,7 @@ def test_tensor_costs_t5_two_reductions_a_layer(small, devices):
 def test_tensor_gives_each_device_an_equal_share(small, devices):
     spec = EncoderSpec(small)
     graph, _ = spec.trace([8])
-    held = spec.sharding("tensor", devices).plan(graph).weight_bytes()
+    held = partition(graph, spec.layout("tensor", devices)).weight_bytes()
     one_head = 8 * 4 * 64 * 512 * 4
     assert max(held) - min(held) < (one_head * 1.01 if 6 % devices else 0.005 * max(held))
     assert sum(held) < 1.005 * sum(value.nbytes for value in graph.weights.values())
@@ -59,7 +60,7 @@ def test_tensor_gives_each_device_an_equal_share(small, devices):
 
 def test_batch_cuts_between_sequences_and_needs_no_collective(small):
     spec = EncoderSpec(small)
-    plan = spec.sharding("batch", 2).plan(spec.trace([10, 30, 25, 7])[0])
+    plan = partition(spec.trace([10, 30, 25, 7])[0], spec.layout("batch", 2))
     assert plan.placements["input_ids"].sizes() == (40, 32)
     assert not plan.collectives
 
@@ -67,7 +68,7 @@ def test_batch_cuts_between_sequences_and_needs_no_collective(small):
 @pytest.mark.parametrize(("heads", "shares"), [(4, (2, 1, 1)), (64, (22, 21, 21))])
 def test_heads_stay_whole(tmp_path, heads, shares):
     spec = EncoderSpec(save_seeded_t5(tmp_path, num_heads=heads))
-    placements = spec.sharding("tensor", 3).plan(spec.trace([5])[0]).placements
+    placements = partition(spec.trace([5])[0], spec.layout("tensor", 3)).placements
     prefix = "encoder.block.0.layer.0.SelfAttention"
     assert placements[f"{prefix}.relative_attention_bias.weight"].sizes() == shares
     assert {placements[f"{prefix}.{part}.weight"].sizes() for part in "qkvo"} == {tuple(8 * n for n in shares)}
@@ -86,5 +87,5 @@ def test_t5_is_right_under_random_policies(tmp_path):
         return {"axis": axis, "ne": rng.multinomial(info.ne[axis % 10], np.ones(devices) / devices).tolist()}
 
     for devices in [2, 3, 5, 9] * 8:
-        (found,) = simulate(spec.sharding(anyhow, devices).plan(spec.trace(lengths)[0]), tensors)
+        (found,) = simulate(partition(spec.trace(lengths)[0], spec.layout(anyhow, devices)), tensors)
         assert relative_error(found, expected) < 1e-5

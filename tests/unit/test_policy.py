@@ -4,7 +4,8 @@ import pytest
 import meta_backend as mb
 from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, TensorType
 from meta_backend.ir.tracing import trace
-from meta_backend.sharding.layout import Sharding
+from meta_backend.sharding.layout import Layout
+from meta_backend.sharding.planning import partition
 
 WEIGHTS = {"block.up": TensorType((96, 64), F32), "block.down": TensorType((10, 96), WEIGHT_TYPES["Q8_0"])}
 
@@ -14,7 +15,7 @@ def placements(policy, devices=2):
         return mb.ops.linear(mb.ops.relu(mb.ops.linear(x, w["block.up"])), w["block.down"])
 
     graph, _ = trace(mlp, WEIGHTS, {"x": TensorType((5, 64), F32)})
-    return Sharding(policy, WEIGHTS, ["x"], devices).plan(graph).placements
+    return partition(graph, Layout.of(policy, WEIGHTS, ["x"], devices)).placements
 
 
 def test_split_function_is_told_of_tensors_in_ggmls_terms():

@@ -1,5 +1,6 @@
 """`auto`: plans every candidate within the memory limits, and keeps the one that is predicted to be fastest."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -9,11 +10,12 @@ from meta_backend.errors import DeviceError, PolicyError
 from meta_backend.ir.flops import flops_of
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction, predict
-from meta_backend.sharding.hardware import Hardware, Speed
-from meta_backend.sharding.layout import Sharding
+from meta_backend.sharding.hardware import Hardware
+from meta_backend.sharding.layout import Layout
+from meta_backend.sharding.planning import partition
 from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
-from meta_backend.sharding.search.capacity import Limit, fit, shares_by_memory
+from meta_backend.sharding.search.capacity import Limit, fit
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
 _MARGIN = 1.05
@@ -28,6 +30,13 @@ class Candidate(NamedTuple):
     problem: str = ""
 
 
+class LayoutChoice(NamedTuple):
+    layout: Layout
+    candidates: Sequence[Candidate] = ()
+    """What `auto` compared, if it chose by cost."""
+    winner: Candidate | None = None
+
+
 class _Option(NamedTuple):
     name: str
     presets: tuple[str, ...]
@@ -38,22 +47,6 @@ class _Option(NamedTuple):
 
 def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
     return any(hosts) or (len(hosts) > 1 and sum(map(flops_of, graph.nodes)) >= _LEAST_FLOPS)
-
-
-def choose_shares(
-    sharding: Sharding,
-    plan_for: Callable[[Sequence[float]], Plan],
-    hosts: Sequence[int],
-    limits: Sequence[Limit],
-    given_ratios: Sequence[float] | None,
-    speeds: Callable[[], Sequence[Speed]],
-) -> None:
-    """For a policy that is not chosen. `speeds` is asked only if they matter, and gives none for equal devices."""
-    sharding.hosts, ratios = hosts, given_ratios
-    if not ratios and (sharding.preset or "").startswith("layers"):
-        ratios = shares_by_memory(limits, len(hosts))
-    ratios = ratios or [speed.flops for speed in speeds()] or [1.0] * len(hosts)
-    sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios)
 
 
 def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
@@ -108,23 +101,22 @@ def _balanced(plan_for: Callable[[Sequence[float]], Plan], ratios: list[float], 
     return min(tried)[1]
 
 
-def choose(
-    graph: Graph,
-    sharding_for: Callable[[str | tuple[str, ...], tuple[int, ...]], Sharding],
-    hardware: Hardware,
-    limits: Sequence[Limit],
-    grid: tuple[int, ...],
-    given_ratios: Sequence[float] | None,
-    goal: str,
-) -> tuple[Sharding, list[Candidate], Candidate]:
-    """The winner's sharding, all candidates, and the winner. With `given_ratios`, every device gets its share."""
-    usual, tried = choose_preset(graph, len(hardware.hosts))[0], list[tuple[Candidate, Sharding]]()
+def fastest_layout(
+    base: Layout, graph: Graph, hardware: Hardware, limits: Sequence[Limit], given_ratios: Sequence[float] | None
+) -> LayoutChoice:
+    """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share."""
+    goal = base.goal
+    usual = choose_preset(graph, len(hardware.hosts))[0]
+    tried: list[tuple[Candidate, Layout]] = []
 
     def attempt(option: _Option) -> None:
-        sharding = sharding_for(option.presets if option.presets[1:] else option.presets[0], option.grid)
-        sharding.hosts = hardware.hosts
+        policy = option.presets if option.presets[1:] else option.presets[0]
+        layout = dataclasses.replace(Layout.of(policy, base.weights, base.input_names, option.grid), hosts=base.hosts)
+
         # The last plan that `fit` tries is the one to predict.
-        planned = functools.lru_cache(1)(functools.partial(sharding.try_plan, graph))
+        @functools.lru_cache(1)
+        def planned(ratios: tuple[float, ...]) -> Plan:
+            return partition(graph, layout.with_ratios(ratios))
 
         def plan_for(ratios: Sequence[float]) -> Plan:
             return planned(tuple(ratios))
@@ -135,15 +127,15 @@ def choose(
                 ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
             elif not given_ratios and goal == "latency":
                 ratios = _balanced(plan_for, ratios, hardware)
-            sharding.ratios = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
-            plan = plan_for(sharding.ratios)
+            shares = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
+            plan = plan_for(shares)
             if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
                 raise PolicyError("it leaves a device without its share")
-            tried.append((Candidate(option.name, predict(plan, hardware)), sharding))
+            tried.append((Candidate(option.name, predict(plan, hardware)), layout.with_ratios(shares)))
         except (DeviceError, PolicyError) as error:
-            tried.append((Candidate(option.name, None, str(error)), sharding))
+            tried.append((Candidate(option.name, None, str(error)), layout))
 
-    for option in _options(usual, bool(head_dimensions(graph)), hardware, grid):
+    for option in _options(usual, bool(head_dimensions(graph)), hardware, base.grid):
         if not (given_ratios and option.only):
             attempt(option)
     if usual == "time" and not any(candidate.prediction for candidate, _ in tried):
@@ -157,17 +149,17 @@ def choose(
     if not fitting:
         raise DeviceError(next(candidate.problem for candidate, _ in tried if candidate.name == "tensor"))
     is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
-    winner, sharding = tried[0] if is_usual_close else fitting[0]
+    winner, layout = tried[0] if is_usual_close else fitting[0]
     rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
-    sharding.predicted = winner.prediction
-    sharding.reason = f"{winner.name} is the only one that fits"
+    reason = f"{winner.name} is the only one that fits"
     if rival:
         standing = "the fastest" if winner is fitting[0][0] else "the usual choice, and within 5% of the fastest"
-        sharding.reason = (
+        reason = (
             f"for {goal}, {winner.name} is {standing}, with {_milliseconds(winner, seconds(winner))}; "
             f"{rival.name} takes {_milliseconds(rival, seconds(rival))}"
         )
-    return sharding, [candidate for candidate, _ in tried], winner
+    layout = dataclasses.replace(layout, reason=reason, predicted=winner.prediction)
+    return LayoutChoice(layout, [candidate for candidate, _ in tried], winner)
 
 
 def _milliseconds(candidate: Candidate, seconds: float) -> str:
