@@ -11,7 +11,7 @@ from meta_backend.backends import gpus
 from meta_backend.backends.autotune.probe import Case, Probe, rank
 from meta_backend.backends.autotune.probe_cache import Outcomes, ProbeCache, cache_folder
 from meta_backend.backends.cpu import kernels
-from meta_backend.backends.cuda import cuda
+from meta_backend.backends.kinds import HOST_KIND
 from meta_backend.backends.matmul_kernels import PRECISIONS, KernelOptions
 from meta_backend.cli.display import print_table, size
 from meta_backend.compat import ggml
@@ -24,10 +24,10 @@ _COMMON_CASES = [Case(name, "medium") for name in ("F32", "F16", "BF16", "Q8_0",
 def run(arguments: argparse.Namespace) -> None:
     check_threads(arguments.threads)
     cores, memory = usable_cores(allowed_cores()), psutil.virtual_memory()
-    cpu = _device("cpu", ggml.cpu_name(), memory.available, memory.total)
+    cpu = _device(HOST_KIND.name, ggml.cpu_name(), memory.available, memory.total)
     cpu |= {"cores": cores, "kernel_build": kernels.chosen_build(), "ggml_build": ggml.cpu_features()}
     cards = [_device(gpu.name, gpu.description, *ggml.device_memory(gpu.handle)) for gpu in gpus.usable_gpus()]
-    advice = gpus.why_unusable("cuda") if cuda.card_names() and not cards else None
+    advice = gpus.advice_for_unusable_gpu()
     choices = _choices(arguments.threads, cores) + [
         c for g in cards for c in _ranked(g["name"], 1, ProbeCache(1, g["name"]).read())
     ]
@@ -62,7 +62,7 @@ def _choices(threads: int | None, cores: int) -> list[dict[str, Any]]:
         known[threads or cores] |= {
             str(case): found for case, found in Probe(threads or cores).outcomes(_COMMON_CASES).items()
         }
-    return [choice for count, cases in known.items() for choice in _ranked("cpu", count, cases)]
+    return [choice for count, cases in known.items() for choice in _ranked(HOST_KIND.name, count, cases)]
 
 
 def _ranked(device: str, threads: int, cases: dict[str, Outcomes]) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ import numpy as np
 
 from meta_backend.api.mesh import Mesh
 from meta_backend.backends.executable import Timing
+from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.cli.display import print_table, size
 from meta_backend.cli.mesh import executor_for, start_mesh
@@ -155,12 +156,10 @@ def _results(
 def _print_devices(encoder: TextEncoder, mesh: Mesh) -> None:
     held = encoder._typical.plan.weight_bytes()
     whole = sum(found.dtype.nbytes(found.shape) for found in encoder._model.types.values())
-    print_table(
-        ("device", ">threads", ">weights", ">share"),
-        (
-            (f"{rank} ({name})", mesh._threads if name == "cpu" else "", size(held[rank]), f"{held[rank] / whole:.1%}")
-            for rank, name in enumerate(mesh.devices)
-        ),
-    )
+    rows = []
+    for rank, name in enumerate(mesh.devices):
+        threads = "" if kind_of(name).is_accelerator else mesh._threads
+        rows.append((f"{rank} ({name})", threads, size(held[rank]), f"{held[rank] / whole:.1%}"))
+    print_table(("device", ">threads", ">weights", ">share"), rows)
     kernels = sorted({f"{kernel} for {weights}" for kernel, weights in encoder._model.weight_store.kernels})
     print(f"policy: {encoder._model.layout.preset or 'custom'}; kernels: {', '.join(kernels)}")

@@ -6,12 +6,11 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meta_backend.backends.autotune.probe import work_of
-from meta_backend.backends.backend import ggml_supports
-from meta_backend.backends.gpus import usable_gpus
+from meta_backend.backends.kinds import KINDS, kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
-from meta_backend.ir.dtypes import Shape, TensorType, has_decoder
+from meta_backend.ir.dtypes import Shape, TensorType
 from meta_backend.ir.graph import Graph, Role
 from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
@@ -80,10 +79,12 @@ def _setting(
     if arguments.hardware:
         if not is_auto(arguments.devices):
             raise InputError("--hardware lists the devices itself; leave out --devices")
-        hardware, memory = read_hardware_file(arguments.hardware)
+        hardware, memory = read_hardware_file(arguments.hardware, KINDS)
     else:
         hosts = [spec.host for spec in parse_device_specs(arguments.devices)]
-        hardware = assumed(parse_devices(arguments.devices), list(map(list(dict.fromkeys(hosts)).index, hosts)))
+        host_numbers = [list(dict.fromkeys(hosts)).index(host) for host in hosts]
+        names = parse_devices(arguments.devices)
+        hardware = assumed(names, [kind_of(name) for name in names], host_numbers)
         memory = None
     config = MeshConfig.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
     return work_for(hardware.names), config, hardware, config.limits([0] * len(hardware.names))
@@ -160,15 +161,12 @@ def _described(placement: Placement, shape: Shape) -> dict[str, Any]:
 
 
 def _left_to_the_cpu(name: str, program: Program) -> list[str]:
-    """The weights whose op a GPU lacks. Only for CUDA is that known without having the GPU."""
-    held = [
-        (weight, role, part)
-        for (weight, role), part in program.weights.items()
-        if part.nbytes and role is not Role.DENSE
-    ]
-    if name.startswith("cuda"):
-        return [weight for weight, role, part in held if role is Role.TABLE and not has_decoder(part.dtype)]
-    gpu = None if name == "cpu" else next((g for g in usable_gpus() if g.name == name), None)
+    """The weights whose op the device is known to lack."""
+    kind = kind_of(name)
     return [
-        w for w, role, part in held if gpu and not ggml_supports(gpu.handle, TensorType(part.shape, part.dtype), role)
+        weight
+        for (weight, role), part in program.weights.items()
+        if part.nbytes
+        and role is not Role.DENSE
+        and kind.leaves_to_host(name, TensorType(part.shape, part.dtype), role)
     ]

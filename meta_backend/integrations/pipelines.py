@@ -108,6 +108,7 @@ def _local(
 ) -> _Candidate:  # fmt: skip
     # Imported here, so that a pipeline whose encoders are all on a server loads neither Ray nor ggml.
     from meta_backend.api.mesh import Mesh
+    from meta_backend.backends.kinds import kind_of
     from meta_backend.backends.matmul_kernels import KernelOptions
     from meta_backend.integrations.local_encoders import checkpoint_for
     from meta_backend.models.text.recognition import recognise
@@ -118,7 +119,7 @@ def _local(
     if not isinstance(mesh, Mesh):
         raise InputError(_USAGE)
     options = KernelOptions(precision, kernel)
-    on_gpu = set(mesh.devices) != {"cpu"}
+    on_gpu = any(kind_of(name).is_accelerator for name in mesh.devices)
     if isinstance(source, TextEncoder):
         return _Candidate(encoder_card(source._spec), lambda: source, on_gpu, source._spec.architecture.vocabulary)
     checkpoint, weights = checkpoint_for(slot, source)

@@ -4,7 +4,9 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from meta_backend.backends.gpus import KINDS, in_process_refusal, usable_gpus
+from meta_backend.backends.device_kind import DeviceKind
+from meta_backend.backends.gpus import in_process_refusal
+from meta_backend.backends.kinds import HOST_KIND, KINDS, kind_of
 from meta_backend.errors import InputError
 
 EACH = "each"
@@ -16,6 +18,10 @@ class DeviceSpec(NamedTuple):
     """Such as cpu or cuda:0."""
     host: str | None = None
 
+    @property
+    def kind(self) -> DeviceKind:
+        return kind_of(self.name)
+
 
 def parse_device_specs(devices: str) -> list[DeviceSpec]:
     advice = 'write "auto", or a list such as "2xcpu", "cuda:0,cpu", "cpu@each" or "2xcuda@10.0.0.7"'
@@ -23,21 +29,19 @@ def parse_device_specs(devices: str) -> list[DeviceSpec]:
         raise InputError(f"devices is {devices!r}; {advice}")
     if is_auto(devices):
         # On CPUs, one process with every core needs no collectives, and Ray's overhead only once.
-        for kind in KINDS:
-            if gpus := usable_gpus(kind):
+        for each in KINDS.values():
+            if gpus := each.usable_gpus():
                 return [DeviceSpec(gpu.name) for gpu in gpus]
-        return [DeviceSpec("cpu")]
+        return [DeviceSpec(HOST_KIND.name)]
     specs: list[DeviceSpec] = []
     for item in map(str.strip, devices.lower().split(",")):
         match = _ITEM.fullmatch(item)
         if not match or not 1 <= (count := int(match[1] or 1)) <= 4096:
             raise InputError(f"cannot read {item!r} in the device list {devices!r}; {advice}")
-        if match[2] in KINDS:
-            specs += [DeviceSpec(f"{match[2]}:{int(match[3] or ordinal)}", match[4]) for ordinal in range(count)]
-        elif match[2] == "cpu" and not match[3]:
-            specs += [DeviceSpec("cpu", match[4])] * count
-        else:
-            raise InputError(f"{item!r} is not a supported device: the kinds are cpu, {', '.join(KINDS)}; {advice}")
+        kind, ordinal, host = KINDS.get(match[2]), match[3], match[4]
+        if kind is None or (ordinal and not kind.is_accelerator):
+            raise InputError(f"{item!r} is not a supported device: the kinds are {', '.join(KINDS)}; {advice}")
+        specs += [DeviceSpec(kind.device_name(int(ordinal or index)), host) for index in range(count)]
     return specs
 
 
@@ -63,7 +67,7 @@ def inline_refusal(specs: Sequence[DeviceSpec]) -> str | None:
     """Why these devices cannot all be in this process, if they cannot."""
     if any(spec.host for spec in specs):
         return "a device names a host"
-    return in_process_refusal([spec.name for spec in specs if spec.name != "cpu"])
+    return in_process_refusal(spec.name for spec in specs)
 
 
 def check_threads(threads: int | None) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from meta_backend.backends.kinds import kind_of
 from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError, MetaBackendError
 from meta_backend.runtime.devices import DeviceSpec
@@ -61,6 +62,8 @@ class Executor(abc.ABC):
         """Which of the mesh's devices each rank is. Some are missing if a cluster has lost hosts."""
         self.names = list(names)
         """The name of each rank's device, such as "cpu"."""
+        self.kinds = [kind_of(name) for name in names]
+        """The description of each rank's kind of device."""
         self.held: dict[int, list[int]] = {}
         """For each model that is loaded, the bytes of its weights on each device."""
         self.measurements: dict[object, Any] = {}

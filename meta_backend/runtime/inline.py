@@ -13,7 +13,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from meta_backend.backends.executable import Reply
-from meta_backend.backends.gpus import require_gpu
+from meta_backend.backends.gpus import require_devices
 from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError
 from meta_backend.runtime import cores
@@ -155,9 +155,7 @@ class InlineLauncher:
     def __init__(self, options: MeshOptions, is_abandoned: Callable[[], bool]) -> None:
         self._options, self._is_abandoned = options, is_abandoned
         self._specs = parse_device_specs(options.devices)
-        for spec in self._specs:
-            if spec.name != "cpu":
-                require_gpu(spec.name)
+        require_devices(spec.name for spec in self._specs)
 
     def specs(self) -> list[DeviceSpec]:
         return self._specs

@@ -87,7 +87,7 @@ def _between(executor: Executor, pair: tuple[int, int]) -> Link:
         return float(min(samples) if is_local or nbytes < _SMALLEST_BYTES else statistics.median(samples))
 
     executor.connect([(pair, False)])
-    is_local = executor.hosts[pair[0]] == executor.hosts[pair[1]] and executor.names[pair[0]] == "cpu"
+    is_local = executor.hosts[pair[0]] == executor.hosts[pair[1]] and not executor.kinds[pair[0]].is_accelerator
     return _link(seconds_for, _LOCAL_BYTES if is_local else _LARGEST_BYTES)
 
 
@@ -121,4 +121,5 @@ def _links(executor: Executor) -> tuple[dict[tuple[int, int], Link], dict[int, L
 
 def profile_hardware(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
     links = _remembered(executor, "links", functools.partial(_links, executor))
-    return Hardware("measured", executor.names, executor.hosts, speeds(executor, work, options), *links)
+    is_accelerator = [kind.is_accelerator for kind in executor.kinds]
+    return Hardware("measured", executor.names, is_accelerator, executor.hosts, speeds(executor, work, options), *links)

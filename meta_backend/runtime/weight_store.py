@@ -18,8 +18,6 @@ from meta_backend.sharding.program import Plan, WeightKey
 from meta_backend.sharding.search.capacity import Limit, fit
 
 _LOAD_BATCH_BYTES = 64 << 20
-# Left free on a GPU, for its libraries' workspaces and two decoded weights.
-_HEADROOM_BYTES = 400 << 20
 
 Progress = Callable[[str, int, int], None]
 """Told the stage, the bytes loaded and the bytes in all."""
@@ -65,7 +63,7 @@ class WeightStore:
         limits = self._config.only(executor.members).limits([sum(held[rank] for held in others) for rank in ranks])
         for first in dict.fromkeys(kinds):
             name, sharers = executor.names[first], [rank for rank in ranks if kinds[rank] == first]
-            headroom = 0 if name == "cpu" else _HEADROOM_BYTES * len(sharers)
+            headroom = executor.kinds[first].headroom_bytes * len(sharers)
             lent = sum(executor.held[number][rank] for number in lenders & executor.held.keys() for rank in sharers)
             label = executor.label(first) if executor.spans_hosts else name
             limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom))

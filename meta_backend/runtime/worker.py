@@ -11,6 +11,7 @@ from meta_backend.backends.autotune.probe import Case, Probe
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
 from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
 from meta_backend.backends.executable import Reply
+from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.backends.open_backend import open_backend
 from meta_backend.collectives.interface import HostCommunicator
@@ -55,7 +56,7 @@ class HostShares:
     """
 
     def __init__(self, names: Mapping[int, str], threads: int | None, allowed: list[int]) -> None:
-        cards = [name for name in names.values() if name != "cpu"]
+        cards = [name for name in names.values() if kind_of(name).is_accelerator]
         cpus = len(names) - len(cards)
         self._shares = cores.share_cores(allowed, cpus, threads) if cpus else cores.CoreShares(1, [])
         self._segment = contextlib.ExitStack()
@@ -64,9 +65,9 @@ class HostShares:
         own_cores = iter(self._shares.cores)
         shares_a_card = len(set(cards)) < len(cards)
         self.configs = [
-            WorkerConfig(rank, name, self._shares.threads, next(own_cores), path, shares_a_card)
-            if name == "cpu"
-            else WorkerConfig(rank, name, 1, allowed, path, shares_a_card)
+            WorkerConfig(rank, name, 1, allowed, path, shares_a_card)
+            if name in cards
+            else WorkerConfig(rank, name, self._shares.threads, next(own_cores), path, shares_a_card)
             for rank, name in names.items()
         ]
 

@@ -18,7 +18,7 @@ import uvicorn
 from ray import serve
 from ray.serve.handle import DeploymentHandle
 
-from meta_backend.backends.gpus import require_gpu
+from meta_backend.backends.gpus import require_devices
 from meta_backend.compat.ray import without_crash_handler
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import parse_devices
@@ -110,8 +110,7 @@ def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[Deployme
 
 def _check_room(config: ServiceConfig) -> None:
     """Our own Ray never grows, so a replica that does not fit now never will."""
-    for name in {name for model in config.models for name in parse_devices(model.devices)} - {"cpu"}:
-        require_gpu(name)
+    require_devices(name for model in config.models for name in parse_devices(model.devices))
     needed = sum(
         model.min_replicas * bundle.get("GPU", 0)
         for model in config.models

@@ -69,7 +69,7 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
 
     def walk(rank: int) -> Generator[tuple[Group, float], float, None]:
         program, host = plan.programs[rank], hardware.hosts[rank]
-        speed, is_gpu = hardware.speeds[rank], hardware.names[rank] != "cpu"
+        speed, is_gpu = hardware.speeds[rank], hardware.is_accelerator[rank]
         clocks[rank] = (
             sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
         )

@@ -1,13 +1,15 @@
 """What the cost model knows of devices and links: measured, assumed, or described in a file."""
 
+import itertools
 import os
 import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Protocol
 
 import pydantic
+from pydantic_core import PydanticKnownError
 
 from meta_backend.errors import InputError
 from meta_backend.sharding.policy.split_state import describe_invalid
@@ -30,10 +32,25 @@ class Speed(NamedTuple):
     """Of the model's weights, in matmuls with few tokens."""
 
 
+class Kind(Protocol):
+    """What this module needs to know of a kind of device. The backends describe each kind."""
+
+    @property
+    def is_accelerator(self) -> bool: ...
+
+    @property
+    def assumed_speed(self) -> Speed: ...
+
+    def device_name(self, ordinal: int) -> str: ...
+
+
 @dataclass(frozen=True)
 class Hardware:
+    """The devices by rank, and the links between their hosts."""
+
     source: Literal["measured", "assumed", "described"]
     names: Sequence[str]
+    is_accelerator: Sequence[bool]
     hosts: Sequence[int]
     speeds: Sequence[Speed]
     links: Mapping[tuple[int, int], Link]
@@ -46,12 +63,12 @@ class Hardware:
 
 
 _WITHIN_A_HOST, _LOCAL_CALL, _GIGABIT = Link(20e-6, 4e9), Link(1.5e-3, 4e9), Link(0.5e-3, 118e6)
-_ASSUMED_CORE, _ASSUMED_GPU = Speed(100e9, 80e9, 15e9, 15e9), Speed(50e12, 15e12, 500e9, 500e9)
 
 
 def _joined(
     source: Literal["assumed", "described"],
     names: Sequence[str],
+    kinds: Sequence[Kind],
     hosts: Sequence[int],
     speeds: Sequence[Speed],
     between: Link,
@@ -60,12 +77,13 @@ def _joined(
     every = sorted(set(hosts))
     links = {(a, b): _WITHIN_A_HOST if a == b else between for a in every for b in every if a <= b}
     far = Link(_LOCAL_CALL.seconds + between.seconds, between.bytes_per_second)
-    return Hardware(source, names, hosts, speeds, links, {host: far if host else _LOCAL_CALL for host in every})
+    to_driver = {host: far if host else _LOCAL_CALL for host in every}
+    return Hardware(source, names, [kind.is_accelerator for kind in kinds], hosts, speeds, links, to_driver)
 
 
-def assumed(names: Sequence[str], hosts: Sequence[int]) -> Hardware:
-    """A core for each CPU device, a middling GPU for the others, and gigabit Ethernet between hosts."""
-    return _joined("assumed", names, hosts, [_ASSUMED_CORE if n == "cpu" else _ASSUMED_GPU for n in names], _GIGABIT)
+def assumed(names: Sequence[str], kinds: Sequence[Kind], hosts: Sequence[int]) -> Hardware:
+    """Each device has the speed that is assumed of its kind, and gigabit Ethernet joins the hosts."""
+    return _joined("assumed", names, kinds, hosts, [kind.assumed_speed for kind in kinds], _GIGABIT)
 
 
 _Positive = Annotated[float, pydantic.Field(gt=0, allow_inf_nan=False)]
@@ -73,12 +91,22 @@ _Count = Annotated[int, pydantic.Field(ge=1, le=256)]
 
 
 class _Device(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["cpu", "cuda", "vulkan", "rocm", "metal"]
+    kind: str
     count: _Count = 1
     gflops: _Positive
     f32_gflops: _Positive | None = None
     memory: pydantic.ByteSize | None = None
     memory_gb_per_second: _Positive | None = None
+
+    @pydantic.field_validator("kind", mode="before")
+    @classmethod
+    def _is_known(cls, kind: object, info: pydantic.ValidationInfo) -> object:
+        """The context of the validation has the kinds' names."""
+        known = tuple(info.context or ())
+        if kind not in known:
+            *others, last = map(repr, known)
+            raise PydanticKnownError("literal_error", {"expected": f"{', '.join(others)} or {last}"})
+        return kind
 
 
 class _Host(pydantic.BaseModel, extra="forbid"):
@@ -97,10 +125,10 @@ class _File(pydantic.BaseModel, extra="forbid"):
     network: _Network = _Network()
 
 
-def read_hardware_file(path: str | os.PathLike[str]) -> tuple[Hardware, list[int | None]]:
-    """The hardware, and each device's memory."""
+def read_hardware_file(path: str | os.PathLike[str], kinds: Mapping[str, Kind]) -> tuple[Hardware, list[int | None]]:
+    """The hardware, and each device's memory. `kinds` has the kinds of device that the file may name."""
     try:
-        file = _File.model_validate(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+        file = _File.model_validate(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")), context=kinds)
     except pydantic.ValidationError as error:
         raise InputError(f"the hardware file {path} is invalid: {describe_invalid(error)}") from None
     except (OSError, ValueError) as error:
@@ -109,16 +137,16 @@ def read_hardware_file(path: str | os.PathLike[str]) -> tuple[Hardware, list[int
     found = [(at, d) for at, host in enumerate(each_host) for d in host.devices for _ in range(d.count)]
 
     def speed(device: _Device) -> Speed:
-        usual = _ASSUMED_CORE if device.kind == "cpu" else _ASSUMED_GPU
+        usual = kinds[device.kind].assumed_speed
         f32 = device.f32_gflops or device.gflops * usual.f32_flops / usual.flops
         bandwidth = (device.memory_gb_per_second or usual.bytes_per_second / 1e9) * 1e9
         return Speed(device.gflops * 1e9, f32 * 1e9, bandwidth, bandwidth)
 
     # Headers take about a twentieth of the wire, and an all-reduce crosses it twice.
     between = Link(2e-3 * file.network.latency_ms, file.network.gbit_per_second * _GIGABIT.bytes_per_second)
-    names = [
-        d.kind if d.kind == "cpu" else f"{d.kind}:{[e.kind for _, e in found[:n]].count(d.kind)}"
-        for n, (_, d) in enumerate(found)
-    ]
-    hardware = _joined("described", names, [at for at, _ in found], [speed(d) for _, d in found], between)
-    return hardware, [d.memory for _, d in found]
+    hosts, devices = [at for at, _ in found], [device for _, device in found]
+    ordinals = {kind: itertools.count() for kind in kinds}
+    names = [kinds[device.kind].device_name(next(ordinals[device.kind])) for device in devices]
+    device_kinds = [kinds[device.kind] for device in devices]
+    hardware = _joined("described", names, device_kinds, hosts, list(map(speed, devices)), between)
+    return hardware, [device.memory for device in devices]

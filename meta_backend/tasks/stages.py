@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from meta_backend.backends.kinds import kind_of
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.tracing import trace
@@ -11,12 +12,10 @@ from meta_backend.sharding.placement import Placement
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 
-_CUDA_WINDOWS = 4
-
 
 def sound_window(frames: int, devices: Sequence[str]) -> int:
     """From the `frames` that suit one CPU's cache. It takes more to keep a GPU busy."""
-    return frames * sum(_CUDA_WINDOWS if name.startswith("cuda") else 1 for name in devices)
+    return frames * sum(kind_of(name).window_factor for name in devices)
 
 
 class Stage(NamedTuple):

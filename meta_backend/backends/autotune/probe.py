@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from meta_backend.backends.autotune.probe_cache import Outcomes, ProbeCache, is_usable
+from meta_backend.backends.kinds import HOST_KIND, kind_of
 from meta_backend.backends.matmul_kernels import KERNELS, ON_CPU, KernelOptions
 from meta_backend.compat.child_process import run_child
 from meta_backend.errors import DeviceError, InputError
@@ -44,7 +45,7 @@ def work_of(graph: Graph, types: Mapping[str, TensorType]) -> Counter[Case]:
 
 
 class Probe:
-    def __init__(self, threads: int, device: str = "cpu") -> None:
+    def __init__(self, threads: int, device: str = HOST_KIND.name) -> None:
         self._threads, self._device = threads, device
         self._cache = ProbeCache(threads, device)
         self._known: dict[str, Outcomes] = {}
@@ -120,7 +121,7 @@ def _measure(cases: list[Case], threads: int, device: str) -> dict[str, Outcomes
 def _shape_of(case: Case, threads: int, device: str) -> tuple[int, int]:
     rows, depth = _SIZE_CLASSES[case.size][1]
     if case.size == "large":
-        rows *= min(math.ceil(threads / 2), 4) if device == "cpu" else 8  # enough for every core to have work
+        rows *= kind_of(device).probe_scale(threads)
     return rows, depth
 
 

@@ -11,9 +11,8 @@ from typing import Annotated, Literal
 import platformdirs
 import pydantic
 
-from meta_backend.backends import gpus
 from meta_backend.backends.cpu import kernels
-from meta_backend.backends.cuda import cuda_kernels
+from meta_backend.backends.kinds import HOST_KIND, kind_of
 from meta_backend.backends.matmul_kernels import KERNELS
 from meta_backend.compat import ggml
 from meta_backend.ir.dtypes import WEIGHT_TYPES
@@ -49,7 +48,7 @@ def is_usable(outcomes: Outcomes) -> bool:
 
 
 class ProbeCache:
-    def __init__(self, threads: int, device: str = "cpu") -> None:
+    def __init__(self, threads: int, device: str = HOST_KIND.name) -> None:
         build = kernels.chosen_build()
         self._key = {package: _version(package) for package in ("meta-backend", "ggml-python", "scipy-openblas32")}
         self._key |= {
@@ -58,9 +57,7 @@ class ProbeCache:
             "cpu": ggml.cpu_name(),
             "threads": str(threads),
         }
-        if device != "cpu":
-            self._key["gpu"] = f"{device.partition(':')[0]} {gpus.require_gpu(device).description}"
-            self._key["gpu-kernels"] = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()[:16]
+        self._key |= kind_of(device).probe_key(device)
         self.path = cache_folder() / f"probe-{hashlib.sha256(repr(self._key).encode()).hexdigest()[:16]}.json"
 
     def read(self) -> dict[str, Outcomes]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import psutil
 import ray
 
-from meta_backend.backends.cuda import nccl
+from meta_backend.backends.kinds import RAY_GPU_KIND, kind_of
 from meta_backend.collectives.across_hosts import AcrossHosts
 from meta_backend.collectives.gloo import GlooGroup
 from meta_backend.collectives.interface import HostCommunicator
@@ -44,7 +44,7 @@ class DeviceActor(Worker):
     ) -> list[WorkerConfig]:
         """Called on each host's first actor, with the devices there by rank."""
         allowed = allowed or cores.allowed_cores()
-        cpus = list(names.values()).count("cpu")
+        cpus = sum(not kind_of(name).is_accelerator for name in names.values())
         if cpus and ray_cpus and not threads:
             threads = max(1, int(min(ray_cpus, cores.usable_cores(allowed)) // cpus))
         self._shares = HostShares(names, threads, allowed)
@@ -61,13 +61,13 @@ class DeviceActor(Worker):
     ) -> str:
         """Set the process up, and `open` the device.
 
-        `card` is the CUDA GPU to see, if Ray did not assign one.
+        `card` is the GPU to see, if Ray did not assign one. An empty one hides them all.
         """
         cores.run_on(config.cores)
         map_large_blocks()
-        if card is not None:
-            os.environ["CUDA_VISIBLE_DEVICES"] = card
-        nccl.configure(config.rank, config.shares_a_card, address if any(hosts) else None)
+        if card is not None and RAY_GPU_KIND.visibility_variable:
+            os.environ[RAY_GPU_KIND.visibility_variable] = card
+        kind_of(config.name).set_up_process(config.rank, config.shares_a_card, address if any(hosts) else None)
         self._hosts, self._address, self._meeting = hosts, address, meeting
         return self.open(config, len(hosts), timeout)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import ray
 
-from meta_backend.backends.gpus import require_gpu
+from meta_backend.backends.gpus import require_devices
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 from meta_backend.runtime.executor import Executor, MeshOptions
@@ -50,9 +50,7 @@ class RayLauncher:
             options = self._options
             specs = parse_device_specs(options.devices)
             if not (options.address or uses_users_ray()):  # whose GPUs may be on other hosts
-                for spec in specs:
-                    if spec.name != "cpu":
-                        require_gpu(spec.name)
+                require_devices(spec.name for spec in specs)
             self._resources.enter_context(ray_session(len(specs), options.address))
             self._scheduler = Scheduler(
                 options.devices, options.threads, options.wait, self._borrowed, self._is_abandoned

@@ -118,15 +118,19 @@ class RayExecutor(Executor):
         self._scheduler.start_seconds = before or time.monotonic() - began
 
     def connect(self, comm_groups: Iterable[CommGroup]) -> None:
-        """A group uses NCCL if all its devices are CUDA's and it is installed."""
+        """A group whose devices are all of one kind uses that kind's own transport, if it is installed."""
         setups = []
         for comm_group in sorted(set(comm_groups) - self.transports.keys()):
             ranks, _ = comm_group
-            is_cuda = all(self.names[rank].startswith("cuda:") for rank in ranks)
-            nccl_id = self.rpc(ranks[0], "new_device_group") if is_cuda else None
-            setups.append(CommSetup(comm_group, len(self.transports), nccl_id))
-            spans_hosts = len({self.nodes[rank] for rank in ranks}) > 1
-            self.transports[comm_group] = "NCCL" if nccl_id else "Gloo" if spans_hosts else "shared memory"
+            kinds = {self.kinds[rank] for rank in ranks}
+            own_transport = kinds.pop().group_transport if len(kinds) == 1 else None
+            group_id = self.rpc(ranks[0], "new_device_group") if own_transport else None
+            setups.append(CommSetup(comm_group, len(self.transports), group_id))
+            if own_transport and group_id:
+                self.transports[comm_group] = own_transport
+            else:
+                spans_hosts = len({self.nodes[rank] for rank in ranks}) > 1
+                self.transports[comm_group] = "Gloo" if spans_hosts else "shared memory"
         if setups:
             self.wait(self._submit_to_all("connect", setups), collective=True, starting=True)
             if self.spans_hosts and self.here:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from meta_backend.backends.device_kind import ordinal_of
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 
@@ -17,7 +18,7 @@ class Claim(NamedTuple):
     bundle: int
     gpus: float
     card: str | None
-    """For CUDA_VISIBLE_DEVICES, or None to keep what Ray sets."""
+    """The GPU that the device's process is to see, or None to keep what Ray sets."""
 
 
 class Reservation(NamedTuple):
@@ -33,21 +34,28 @@ def reserve(
     Our own has no other tenants, so there `cuda:N` is exactly the Nth visible card, and meshes may share it.
     Other kinds of GPU are not reserved: Ray does not detect all of them.
     """
-    visible, sharers = os.environ.get("CUDA_VISIBLE_DEVICES"), Counter(specs)
+    sharers = Counter(specs)
     bundles: list[Bundle] = []
     claims, bundle_of = [], {}
     for spec in specs:
-        ordinal = int(spec.name.removeprefix("cuda:")) if spec.name.startswith("cuda:") else None
-        if ordinal is None or ray_is_ours:
-            card = "" if ordinal is None else visible.split(",")[ordinal].strip() if visible else str(ordinal)
-            claims.append(Claim(len(bundles), 0, card))
-            bundles.append({"CPU": cpus if spec.name == "cpu" else CPU_SHARE})
+        if spec.kind.ray_resource != "GPU" or ray_is_ours:
+            claims.append(Claim(len(bundles), 0, _visible_card(spec)))
+            bundles.append({"CPU": CPU_SHARE if spec.kind.is_accelerator else cpus})
             continue
         if spec not in bundle_of:
             bundle_of[spec] = len(bundles)
             bundles.append({"CPU": CPU_SHARE, "GPU": gpu_share})
         claims.append(Claim(bundle_of[spec], int(1000 * gpu_share) // sharers[spec] / 1000, None))
     return Reservation(bundles, claims)
+
+
+def _visible_card(spec: DeviceSpec) -> str:
+    """A device's ordinal counts within the GPUs that this process sees. Any other kind of device is to see none."""
+    if spec.kind.ray_resource != "GPU":
+        return ""
+    visible = os.environ.get(spec.kind.visibility_variable or "")
+    ordinal = ordinal_of(spec.name)
+    return visible.split(",")[ordinal].strip() if visible else str(ordinal)
 
 
 def bundles_for(devices: str, gpu_share: float = 1.0, cpus: float = CPU_SHARE) -> list[Bundle]:
@@ -60,7 +68,7 @@ def claims_in(bundles: Sequence[Bundle], specs: Sequence[DeviceSpec]) -> list[Cl
     cards = [
         (at, min(b["GPU"], 1)) for at, b in enumerate(bundles) if b.get("GPU") for _ in range(max(int(b["GPU"]), 1))
     ]
-    wanted = Counter(spec for spec in specs if spec.name.startswith("cuda:"))
+    wanted = Counter(spec for spec in specs if spec.kind.ray_resource == "GPU")
     if len(wanted) > len(cards):
         raise DeviceError(f"the devices need {len(wanted)} GPUs, but the placement group has {len(cards)}; add bundles")
     card_of, others = dict(zip(wanted, cards[-len(wanted) :], strict=False)), len(specs) - wanted.total()

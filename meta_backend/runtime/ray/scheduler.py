@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import ray
 from ray.exceptions import RayError
 
+from meta_backend.backends.kinds import HOST_KIND, RAY_GPU_KIND
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import EACH, DeviceSpec, is_auto, on_each, parse_device_specs
 from meta_backend.runtime.ray.hosts import Host, NodeAgents, free_resources, live_hosts
@@ -53,10 +54,12 @@ class Scheduler:
         """Others use these hosts too, so the devices reserve real CPUs."""
         if self.is_shared and is_auto(devices):
             cards = [
-                DeviceSpec(f"cuda:{n}", id) for id, h in hosts.items() for n in range(int(h.resources.get("GPU", 0)))
+                DeviceSpec(RAY_GPU_KIND.device_name(ordinal), id)
+                for id, host in hosts.items()
+                for ordinal in range(int(host.resources.get("GPU", 0)))
             ]
-            self.specs = cards or [DeviceSpec("cpu", EACH)]
-        needed = {"GPU" if spec.name.startswith("cuda") else "CPU" for spec in self.specs if spec.host == EACH}
+            self.specs = cards or [DeviceSpec(HOST_KIND.name, EACH)]
+        needed = {spec.kind.ray_resource for spec in self.specs if spec.host == EACH}
         self.specs = on_each(self.specs, [id for id, host in hosts.items() if needed <= host.resources.keys()])
         if not self.specs:
             raise DeviceError(f"no host of the cluster has the {' and '.join(needed)} that {devices!r} asks for")
@@ -166,7 +169,8 @@ class Scheduler:
         if not self.agents.all_answer([hosts[id] for id in set(node_of.values())], self._abandoned):
             _remove(placement)
             return None
-        claims, cpus = list(reservation.claims), [at for at, spec in enumerate(self.specs) if spec.name == "cpu"]
+        claims = list(reservation.claims)
+        cpus = [at for at, spec in enumerate(self.specs) if spec.kind is HOST_KIND]
         by_host = sorted((claims[at] for at in cpus), key=lambda claim: list(hosts).index(node_of[claim.bundle]))
         for at, claim in zip(cpus, by_host, strict=True):
             claims[at] = claim

@@ -1,0 +1,66 @@
+"""Describes NVIDIA's GPUs."""
+
+import hashlib
+from typing import TYPE_CHECKING
+
+from meta_backend.backends.cuda import cuda
+from meta_backend.backends.device_kind import ordinal_of
+from meta_backend.backends.ggml.kind import GgmlGpuKind
+from meta_backend.compat import ggml
+from meta_backend.ir.dtypes import TensorType, has_decoder
+from meta_backend.ir.graph import Role
+
+if TYPE_CHECKING:
+    from meta_backend.backends.backend import Backend
+
+
+class CudaKind(GgmlGpuKind):
+    """ggml finds these GPUs and owns their memory, but most of their kernels are ours."""
+
+    def open(self, device: str, host: "Backend") -> "Backend":
+        from meta_backend.backends.cuda.cuda_backend import CudaBackend
+
+        return CudaBackend(host)
+
+    def probe_key(self, device: str) -> dict[str, str]:
+        from meta_backend.backends.cuda import cuda_kernels
+
+        digest = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()
+        return super().probe_key(device) | {"gpu-kernels": digest[:16]}
+
+    def has_hardware(self) -> bool:
+        return bool(cuda.card_names())
+
+    def why_unusable(self) -> str:
+        cards = cuda.card_names()
+        if not cards:
+            return super().why_unusable()
+        if not ggml.was_built_with(self.library):
+            return f"{cards[0]} is present, but {super().why_unusable()}"
+        return f"ggml cannot use {cards[0]}; its driver may be older than the toolkit that ggml-python was built with"
+
+    def in_process_refusal(self, device: str) -> str | None:
+        if ordinal_of(device):
+            return "a process runs only its first CUDA GPU, which CUDA_VISIBLE_DEVICES chooses"
+        return None
+
+    def set_up_process(self, rank: int, shares_a_card: bool, address: str | None) -> None:
+        from meta_backend.backends.cuda import nccl
+
+        nccl.configure(rank, shares_a_card, address)
+
+    def leaves_to_host(self, device: str, weight: TensorType, role: Role) -> bool:
+        """This is known without having the GPU."""
+        return role is Role.TABLE and not has_decoder(weight.dtype)
+
+
+CUDA = CudaKind(
+    name="cuda",
+    registry=b"CUDA",
+    library="cuda",
+    toolkit="the CUDA toolkit",
+    ray_resource="GPU",
+    visibility_variable="CUDA_VISIBLE_DEVICES",
+    window_factor=4,
+    group_transport="NCCL",
+)
