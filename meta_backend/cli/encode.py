@@ -29,7 +29,7 @@ from meta_backend.runtime.devices import EACH, check_threads, parse_device_specs
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.tasks.bulk import BulkJob, BulkOptions
 from meta_backend.tasks.encoder_spec import EncoderSpec
-from meta_backend.tasks.opening import open_encoder
+from meta_backend.tasks.registry import open_encoder
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.token_batch import TokenBatch
 

@@ -1,73 +1,36 @@
 """What `meta-backend plan` finds, as the data of its JSON."""
 
 import argparse
-import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.kinds import KINDS, kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.ir.dtypes import Shape, TensorType
-from meta_backend.ir.graph import Graph, Role
+from meta_backend.ir.graph import Role
 from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
-from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.search.auto import Candidate
 from meta_backend.sharding.search.capacity import Limit
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
-from meta_backend.tasks.codec_spec import CodecSpec
-from meta_backend.tasks.encoder_spec import EncoderSpec
-from meta_backend.tasks.opening import open_model
-from meta_backend.tasks.stages import Stages
-from meta_backend.tasks.token_batch import check_length
-from meta_backend.tasks.voice_spec import VoiceSpec
+from meta_backend.tasks.model_spec import ModelSpec, SpecOptions, Workload
+from meta_backend.tasks.registry import open_model
 
 _MOST_PROMPTS = 4096
 
 
-class _Work(NamedTuple):
-    """`graph` has all the tensors, and `typical` is what gets timed. Audio models have no `tokens`."""
+def _setting(arguments: argparse.Namespace, spec: ModelSpec) -> tuple[Workload, MeshConfig, Hardware, list[Limit]]:
+    def work_for(devices: Sequence[str]) -> Workload:
+        return spec.workload(devices, arguments.tokens, arguments.batch, arguments.policy == "auto:throughput")
 
-    graph: Graph
-    typical: Graph
-    types: Mapping[str, TensorType]
-    input_names: Collection[str]
-    plan: Callable[[Layout], Plan]
-    tokens: int | None = None
-    batch: int = 1
-
-
-def _encoding(checkpoint: Checkpoint, arguments: argparse.Namespace) -> _Work:
-    choices = {name: getattr(arguments, name) for name in ("component", "layers", "quantize")}
-    spec = EncoderSpec(checkpoint, **choices)
-    tokens = spec.typical_tokens if arguments.tokens is None else arguments.tokens
-    check_length(tokens, "--tokens", spec.architecture.max_tokens)
-    batch = arguments.batch or (spec.typical_batch if arguments.policy == "auto:throughput" else 1)
-    graph, _ = spec.trace([tokens] * batch)
-    return _Work(graph, graph, spec.types, spec.input_names, functools.partial(partition, graph), tokens, batch)
-
-
-def _making_audio(spec: VoiceSpec | CodecSpec, arguments: argparse.Namespace, names: Sequence[str]) -> _Work:
-    for name in ("layers", "quantize", "tokens", "batch"):
-        if getattr(arguments, name) is not None:
-            raise InputError(f"--{name} is for text encoders, but {arguments.model} is an audio model; leave it out")
-    types = {name: weight.type for name, weight in spec.weights.items()}
-    stages = Stages(described := spec.stages(names), types)
-    return _Work(stages.graph, described["sound"].graph(types), types, spec.input_names, stages.plan)
-
-
-def _setting(
-    arguments: argparse.Namespace, work_for: Callable[[Sequence[str]], _Work]
-) -> tuple[_Work, MeshConfig, Hardware, list[Limit]]:
     if arguments.measure or arguments.address:
         if arguments.hardware:
             raise InputError("--hardware describes devices instead of measuring them; leave out one or the other")
@@ -75,7 +38,7 @@ def _setting(
 
         with start_mesh(arguments) as mesh:
             work = work_for(mesh.devices)
-            return work, mesh._config, *mesh._profile(work_of(work.typical, work.types), KernelOptions())
+            return work, mesh._config, *mesh._profile(work_of(work.typical, spec.types), KernelOptions())
     if arguments.hardware:
         if not is_auto(arguments.devices):
             raise InputError("--hardware lists the devices itself; leave out --devices")
@@ -94,14 +57,14 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     if arguments.batch is not None and not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
     parse_device_specs(arguments.devices)  # refused before anything is downloaded
-    found = open_model(arguments.model, arguments.component, headers_only=True)
+    options = SpecOptions(arguments.component, layers=arguments.layers, quantize=arguments.quantize)
+    spec = open_model(arguments.model, options, headers_only=True)
+    flags = {name: getattr(arguments, name) for name in ("layers", "quantize", "tokens", "batch")}
+    spec.check_options(arguments.model, flags, "--{}")
 
-    def work_for(names: Sequence[str]) -> _Work:
-        return _encoding(found, arguments) if isinstance(found, Checkpoint) else _making_audio(found, arguments, names)
-
-    work, config, hardware, limits = _setting(arguments, work_for)
+    work, config, hardware, limits = _setting(arguments, spec)
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.speeds)
-    layout = Layout.of(arguments.policy, work.types, work.input_names, config.grid)
+    layout = spec.layout(arguments.policy, config.grid)
     layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
     if winner is None:
         winner = Candidate(layout.preset or "the policy", predict(partition(work.typical, layout), hardware))
@@ -111,7 +74,7 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
         first, *others = (_described(each.placements[name], value.shape) for each, _ in plan.along_axes(0))
-        entry = {"name": name, "type": work.types.get(name, value).dtype.name, "shape": value.shape, **first}
+        entry = {"name": name, "type": spec.types.get(name, value).dtype.name, "shape": value.shape, **first}
         tensors.append(entry | {"further_axes": others} if others else entry)
     given = arguments.policy if isinstance(arguments.policy, str) else ",".join(arguments.policy)
     report = {

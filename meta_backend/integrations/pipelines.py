@@ -112,7 +112,6 @@ def _local(
     from meta_backend.backends.matmul_kernels import KernelOptions
     from meta_backend.integrations.local_encoders import checkpoint_for
     from meta_backend.models.text.recognition import recognise
-    from meta_backend.tasks.encoder_card import encoder_card
     from meta_backend.tasks.encoder_spec import EncoderSpec
     from meta_backend.tasks.text_encoder import TextEncoder
 
@@ -121,12 +120,12 @@ def _local(
     options = KernelOptions(precision, kernel)
     on_gpu = any(kind_of(name).is_accelerator for name in mesh.devices)
     if isinstance(source, TextEncoder):
-        return _Candidate(encoder_card(source._spec), lambda: source, on_gpu, source._spec.architecture.vocabulary)
+        return _Candidate(source._spec.card(), lambda: source, on_gpu, source._spec.architecture.vocabulary)
     checkpoint, weights = checkpoint_for(slot, source)
     depth = recognise(checkpoint, None, [0]).settings.layers
     spec = EncoderSpec(checkpoint, layers=slot.profile(depth, layers).layers, quantize=quantize, precision=precision)
-    load = functools.partial(TextEncoder, spec, mesh, policy, options)
-    return _Candidate(encoder_card(spec), load, on_gpu, spec.architecture.vocabulary, weights)
+    load = functools.partial(spec.bind, mesh, policy, options)
+    return _Candidate(spec.card(), load, on_gpu, spec.architecture.vocabulary, weights)
 
 
 def _loaded(slot: Slot, candidate: _Candidate, is_replacement: bool, layers: Sequence[int] | None) -> ShardedEncoder:

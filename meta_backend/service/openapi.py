@@ -62,13 +62,13 @@ def _fits(model: ServedModel, path: str) -> bool:
     if known is None or model.kind != _KIND_OF_ROUTE[path]:
         return False
     if path == "/v1/embeddings":
-        return known.no_embeddings is None
-    return known.encodes_audio or path != "/v1/audio/encode"
+        return known.capabilities.no_embeddings is None
+    return known.capabilities.encodes_audio or path != "/v1/audio/encode"
 
 
 def _body(model: ServedModel) -> dict[str, Any]:
     assert model.introduction
-    return {"model": model.name, "codes" if model.kind == "codec" else "input": model.introduction.example}
+    return {"model": model.name, "codes" if model.kind == "codec" else "input": model.introduction.capabilities.example}
 
 
 def _json_body(operation: dict[str, Any]) -> dict[str, Any]:

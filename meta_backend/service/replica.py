@@ -22,10 +22,9 @@ from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES
 from meta_backend.service.refusal import UnknownSpeaker
-from meta_backend.tasks.batching import Arrays, Order, encode_together
-from meta_backend.tasks.codec import Codec
+from meta_backend.tasks.batching import Arrays, Order
 from meta_backend.tasks.loading import load
-from meta_backend.tasks.voice import Voice
+from meta_backend.tasks.model_spec import ModelSpec
 
 T = TypeVar("T")
 _MOST_FAILED_WARMUPS = 3
@@ -50,7 +49,8 @@ class Replica:
             self._model: Any = load(
                 config.source, self._mesh, config.policy, kernel=config.kernel, **config.spec_options
             )
-            self._introduction = introduce(self._model, config)
+            self._spec: ModelSpec = self._model._spec
+            self._introduction = introduce(self._spec, self._model._model.layout, self._mesh.devices, config)
             self._warm_up()
         except BaseException:
             self._mesh.close()
@@ -83,7 +83,7 @@ class Replica:
     ) -> list[Arrays | MetaBackendError]:
         left = threading.Event()
         try:
-            return list(await self._run(encode_together, self._model, orders, wanted, left.is_set, lane=lane))
+            return list(await self._run(self._model._encode_together, orders, wanted, left.is_set, lane=lane))
         except MetaBackendError as error:
             if len(orders) == 1:
                 return [error]
@@ -94,7 +94,7 @@ class Replica:
 
     async def encode_audio(self, data: bytes, lane: int) -> np.ndarray | MetaBackendError:
         def encode() -> np.ndarray:
-            return self._model.encode(audio_file.mono_from_bytes(data, Codec.sample_rate))
+            return self._model.encode(audio_file.mono_from_bytes(data, self._model.sample_rate))
 
         try:
             return await self._run(encode, lane=lane)
@@ -136,16 +136,7 @@ class Replica:
             _log.warning("the devices did not start again: %s", error)
 
     def _warm_up(self) -> None:
-        example = self._introduction.example
-        if isinstance(self._model, Voice):
-            if self._model._spec.settings.phoneme_type == "espeak":
-                self._model.speak(example, seed=0)
-            else:  # the package that reads its text may be missing, which each request is then told
-                self._model.synthesize([0], seed=0)
-        elif isinstance(self._model, Codec):
-            self._model.decode(example)
-        else:
-            self._model.encode(input_ids=[0])
+        self._spec.warm_up(self._model)
 
 
 def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:

@@ -102,7 +102,7 @@ class ServedModel:
     def _may_start(self, running: int, is_full: bool) -> bool:
         """An encoder's requests wait here, where they can still join a batch, rather than at a busy replica."""
         replicas = max(1, len(self.replicas))
-        if self.introduction and self.introduction.spec is None:
+        if self.introduction and self.introduction.capabilities.batched_by is None:
             return running < _STREAMS_PER_REPLICA * replicas
         # A second batch hides the trip to the replica, and is how Serve's autoscaler learns of a backlog.
         can_scale = self.config.min_replicas < self.config.max_replicas

@@ -89,8 +89,8 @@ async def embeddings(body: schemas.EmbeddingsRequest, request: Request, gateway:
 
 
 def _check_embeddings(body: schemas.EmbeddingsRequest, model: ServedModel) -> None:
-    if model.introduction and model.introduction.no_embeddings:
-        raise invalid("model", model.introduction.no_embeddings)
+    if model.introduction and model.introduction.capabilities.no_embeddings:
+        raise invalid("model", model.introduction.capabilities.no_embeddings)
     width = _spec(model).embedding_width
     if body.dimensions and body.dimensions > width:
         raise invalid("dimensions", f"{model.name} gives {width} dimensions; ask for at most that many")
@@ -118,8 +118,8 @@ def _rows(given: Any) -> list[Any]:
 
 
 def _spec(model: ServedModel) -> EncoderSpec:
-    assert model.introduction and model.introduction.spec
-    return model.introduction.spec
+    assert model.introduction and model.introduction.capabilities.batched_by
+    return model.introduction.capabilities.batched_by
 
 
 def _tokenize(
@@ -144,7 +144,7 @@ def _tokenize(
 
     if mask is not None:
         raise invalid("attention_mask", "attention_mask is for token ids; leave it out with text")
-    if model.introduction and model.introduction.no_tokenizer:
+    if model.introduction and model.introduction.capabilities.no_tokenizer:
         raise InputError(f"{model.name} has no tokenizer; send token ids, or give it `tokenizer` in the config")
     shared = sum(len(str(value)) for value in chat.values()) if isinstance(chat, dict) else 0
     sizes, most = [shared + len(text) for text in rows], _CHARACTERS_PER_TOKEN * limits.prompt_tokens

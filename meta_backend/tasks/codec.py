@@ -42,7 +42,7 @@ class Codec(ModelHandle):
     def __init__(self, spec: CodecSpec, mesh: Mesh, policy: Policy) -> None:
         self._spec, self._devices, decoder = spec, mesh.devices, spec.decoder
         self._model = model = mesh._shard(spec.weights, spec.input_names, policy, KernelOptions())
-        model.typical = spec.stages(self._devices)["sound"].graph(model.types)
+        model.typical = spec.typical_graph(self._devices)
         self._sound = Windowed(
             model, decoder.sound, 1, decoder.hop, {"latent": np.zeros((1, decoder.width), np.float32)}, {}
         )

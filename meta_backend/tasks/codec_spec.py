@@ -1,26 +1,42 @@
 """The Qwen3-TTS 12 Hz codec as far as it can be known without devices."""
 
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.settings import bad_setting
+from meta_backend.io.outputs.model_card import CodecCard
 from meta_backend.ir.arrays import as_numpy
 from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.ops import check_ids
 from meta_backend.models.audio import codec_names
-from meta_backend.models.audio.codec_settings import CPP_ARCHITECTURE, WholeSettings, check_sizes, read_codec_settings
+from meta_backend.models.audio.codec_settings import (
+    CPP_ARCHITECTURE,
+    SAMPLE_RATE,
+    WholeSettings,
+    check_sizes,
+    read_codec_settings,
+)
 from meta_backend.models.audio.qwen_codec import CodecDecoder, CodecEncoder
-from meta_backend.tasks.stages import Stage, sound_window
+from meta_backend.sharding.layout import Policy
+from meta_backend.tasks.model_spec import Capabilities, ModelFiles
+from meta_backend.tasks.stages import AudioSpec, Stage, sound_window
+
+if TYPE_CHECKING:
+    from meta_backend.api.mesh import Mesh
+    from meta_backend.tasks.codec import Codec
 
 # For each device. The transformer takes long windows, because its halo is wide and its rows are cheap.
 SOUND_FRAMES, LATENT_FRAMES = 32, 256
+_EXAMPLE_FRAMES = 2
 
 
-class CodecSpec:
+class CodecSpec(AudioSpec):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.folder, self.source = checkpoint.folder, checkpoint.source
         self._original = checkpoint
@@ -37,12 +53,35 @@ class CodecSpec:
         self.encoder = CodecEncoder(found, settings.encoder, self.decoder.books) if has_encoder else None
         self._check_halves(settings.whole)
         found.refuse_unused(codec_names.UNUSED_TENSORS)
-        self.weights = self.decoder.weights | (self.encoder.weights if self.encoder else {})
+        self.weights = {**self.decoder.weights, **(self.encoder.weights if self.encoder else {})}
         self.blank_codes = by_book(np.zeros((1, self.decoder.books), np.int32), 0, 1)
         self.input_names = (*self.blank_codes, "latent", "audio", "features")
 
+    @classmethod
+    def claims(cls, checkpoint: Checkpoint) -> bool:
+        return codec_names.is_codec(checkpoint)
+
+    @classmethod
+    def detect(cls, files: ModelFiles) -> Self | None:
+        return cls(files.checkpoint) if cls.claims(files.checkpoint) else None
+
+    def card(self) -> CodecCard:
+        return CodecCard(sample_rate=SAMPLE_RATE, samples_per_frame=self.decoder.hop)
+
+    def capabilities(self) -> Capabilities:
+        codes = [[0] * self.decoder.books] * _EXAMPLE_FRAMES
+        return Capabilities(codes, encodes_audio=self.encoder is not None)
+
+    def bind(self, mesh: "Mesh", policy: Policy, options: KernelOptions) -> "Codec":
+        from meta_backend.tasks.codec import Codec
+
+        return Codec(self, mesh, policy)
+
+    def warm_up(self, model: "Codec") -> None:
+        model.decode(self.capabilities().example)
+
     def stages(self, devices: Sequence[str]) -> dict[str, Stage]:
-        """Of decoding."""
+        """The stages of decoding."""
         latent = TensorType((sound_window(SOUND_FRAMES, devices), self.decoder.width), F32)
         codes = dict.fromkeys(self.blank_codes, TensorType((LATENT_FRAMES * len(devices),), I32))
         return {"sound": Stage(self.decoder.sound, {"latent": latent}), "latent": Stage(self.decoder.latent, codes)}

@@ -1,17 +1,21 @@
 """A text encoder as far as it can be known without devices: enough to plan it."""
 
 import functools
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from meta_backend.errors import InputError
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.errors import InputError, ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
 from meta_backend.io.checkpoints.sentence_modules import SentenceModules
-from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted
+from meta_backend.io.hub.hub_folder import HubFolder
+from meta_backend.io.outputs.model_card import EncoderCard, LayerNorm
+from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted, read_floats
 from meta_backend.io.tokenizers.tokenizer import Chat, TextTokenizer
 from meta_backend.io.tokenizers.tokenizer_source import open_tokenizer
 from meta_backend.ir.dtypes import F32, I32, QUANT_TYPES, TensorType
@@ -19,14 +23,26 @@ from meta_backend.ir.graph import Graph, Role
 from meta_backend.ir.tracing import trace
 from meta_backend.models.text.architecture import LAST
 from meta_backend.models.text.recognition import check_declared, recognise
-from meta_backend.sharding.layout import Layout, Policy
+from meta_backend.sharding.layout import Policy
+from meta_backend.sharding.planning import partition
 from meta_backend.tasks import embedding, token_batch
+from meta_backend.tasks.model_spec import Capabilities, ModelFiles, ModelSpec, Workload
 from meta_backend.tasks.token_batch import TokenBatch
 
+if TYPE_CHECKING:
+    from meta_backend.api.mesh import Mesh
+    from meta_backend.tasks.text_encoder import TextEncoder
+
 _TYPICAL_TOKENS = 256
+_EXAMPLE_PROMPT, _EXAMPLE_IDS = "a red fox in snow", [3, 4, 5, 1]
 
 
-class EncoderSpec:
+class EncoderSpec(ModelSpec):
+    NOUN = "a text encoder"
+    OPTIONS = ("tokenizer", "layers", "quantize", "kernel", "tokens", "batch")
+
+    weights: dict[str, Weight]
+
     def __init__(
         self,
         source: Source | Checkpoint,
@@ -42,6 +58,7 @@ class EncoderSpec:
         if not isinstance(source, Checkpoint):
             source = open_checkpoint(source, component, check_declared)
         self.architecture = architecture = recognise(source, component, layers)
+        self.folder = source.folder
         self.layers = architecture.default_layers
         self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)
         self.typical_tokens = min(_TYPICAL_TOKENS, architecture.max_tokens or _TYPICAL_TOKENS)
@@ -56,6 +73,82 @@ class EncoderSpec:
         self._tokenizer_source = tokenizer
         if tokenizer is not None:
             _ = self.tokenizer  # so that a mistake is reported before the weights load
+
+    @classmethod
+    def claims(cls, checkpoint: Checkpoint) -> bool:
+        """Raises ModelFileError if the config declares an architecture that is not supported."""
+        check_declared(checkpoint)
+        return True
+
+    @classmethod
+    def detect(cls, files: ModelFiles) -> Self:
+        return cls(files.checkpoint, **files.options._asdict())
+
+    def workload(
+        self, devices: Sequence[str], tokens: int | None = None, batch: int | None = None, for_throughput: bool = False
+    ) -> Workload:
+        tokens = self.typical_tokens if tokens is None else tokens
+        token_batch.check_length(tokens, "--tokens", self.architecture.max_tokens)
+        batch = batch or (self.typical_batch if for_throughput else 1)
+        graph, _ = self.trace([tokens] * batch)
+        return Workload(graph, graph, functools.partial(partition, graph), tokens, batch)
+
+    def card(self) -> EncoderCard:
+        model, results, norm = self.architecture, self.trace([1])[1], None
+        if "pooler_output" in results:
+            names = (model.checkpoint.prefix + model.name("final_norm", kind=kind) for kind in ("weight", "bias"))
+            weight, bias = (read_floats(model.weights[name]).tolist() for name in names)
+            norm = LayerNorm(weight=weight, bias=bias, eps=model.settings.eps)
+        return EncoderCard(
+            architecture=model.NAME,
+            width=model.settings.width,
+            depth=model.settings.layers,
+            layers=self.layers,
+            projection=results["text_embeds"].shape[1] if "text_embeds" in results else None,
+            max_tokens=model.max_tokens,
+            embedding_width=None if self._why_no_embeddings() else self.embedding_width,
+            final_norm=norm,
+        )
+
+    def capabilities(self) -> Capabilities:
+        """The tokenizer and the modules are read now and kept in the spec, so that its copies need no files."""
+        has_tokenizer, no_embeddings = self._has_tokenizer(), self._why_no_embeddings()
+        self._check_downloads()
+        example = _EXAMPLE_PROMPT if has_tokenizer else _EXAMPLE_IDS
+        return Capabilities(example, self, no_tokenizer=not has_tokenizer, no_embeddings=no_embeddings)
+
+    def bind(self, mesh: "Mesh", policy: Policy, options: KernelOptions) -> "TextEncoder":
+        from meta_backend.tasks.text_encoder import TextEncoder
+
+        return TextEncoder(self, mesh, policy, options)
+
+    def warm_up(self, model: "TextEncoder") -> None:
+        model.encode(input_ids=[0])
+
+    def fetch_extras(self, source: Source) -> None:
+        self._has_tokenizer()  # without one it still takes ids
+        if reason := self._why_no_embeddings():
+            self._check_downloads()
+            warnings.warn(f"{source} can encode, but gives no embeddings: {reason}", stacklevel=1)
+
+    def _has_tokenizer(self) -> bool:
+        try:
+            return self.tokenizer is not None
+        except ModelFileError:
+            return False
+
+    def _why_no_embeddings(self) -> str | None:
+        """A model whose modules are not supported still encodes. Only a call for embeddings gets this error."""
+        try:
+            _ = self.modules
+        except ModelFileError as error:
+            return str(error)
+        return None
+
+    def _check_downloads(self) -> None:
+        """A file that failed to arrive must not be taken for one that the model lacks."""
+        if isinstance(self.folder, HubFolder):
+            self.folder.check_complete()
 
     @functools.cached_property
     def tokenizer(self) -> TextTokenizer:
@@ -174,9 +267,6 @@ class EncoderSpec:
     def wanted(self, layers: Sequence[int] | None) -> list[int] | None:
         """The hidden states to return: those asked for now, or else at load."""
         return self.layers if layers is None else self.architecture.resolve(layers)
-
-    def layout(self, policy: Policy, grid: int | tuple[int, ...]) -> Layout:
-        return Layout.of(policy, self.types, self.input_names, grid)
 
     def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
         rows = (sum(lengths),)

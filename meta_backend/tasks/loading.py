@@ -10,15 +10,13 @@ from numpy.typing import ArrayLike, NDArray
 from meta_backend.api.mesh import Mesh
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
-from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.model_source import Source
 from meta_backend.io.outputs.encoding import Encoding
 from meta_backend.io.tokenizers.tokenizer import Chat
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.codec import Codec
-from meta_backend.tasks.codec_spec import CodecSpec
-from meta_backend.tasks.encoder_spec import EncoderSpec
-from meta_backend.tasks.opening import open_model
+from meta_backend.tasks.model_spec import SpecOptions
+from meta_backend.tasks.registry import open_model
 from meta_backend.tasks.text_encoder import TextEncoder
 from meta_backend.tasks.voice import Voice
 
@@ -112,13 +110,6 @@ def load(
     if not isinstance(mesh, Mesh):
         raise InputError(f'mesh must be a Mesh, such as Mesh("2xcpu"), not {mesh!r}')
     options = KernelOptions(precision, kernel)
-    found = open_model(model, component)
-    if isinstance(found, Checkpoint):
-        spec = EncoderSpec(
-            found, component=component, tokenizer=tokenizer, layers=layers, quantize=quantize, precision=precision
-        )
-        return cast(Model, TextEncoder(spec, mesh, policy, options))
-    for name, value in {"tokenizer": tokenizer, "layers": layers, "quantize": quantize, "kernel": kernel}.items():
-        if value is not None:
-            raise InputError(f"{name}= is for text encoders, but {model} is an audio model; leave it out")
-    return cast(Model, Codec(found, mesh, policy) if isinstance(found, CodecSpec) else Voice(found, mesh, policy))
+    spec = open_model(model, SpecOptions(component, tokenizer, layers, quantize, precision))
+    spec.check_options(model, {"tokenizer": tokenizer, "layers": layers, "quantize": quantize, "kernel": kernel}, "{}=")
+    return cast(Model, spec.bind(mesh, policy, options))

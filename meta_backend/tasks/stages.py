@@ -1,5 +1,6 @@
 """A model that runs as several graphs, seen as one plan."""
 
+import abc
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Placement
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
+from meta_backend.tasks.model_spec import ModelSpec, Workload
 
 
 def sound_window(frames: int, devices: Sequence[str]) -> int:
@@ -60,3 +62,22 @@ class Stages:
             for axis, along in enumerate(first.inner)
         ]
         return Plan(first.group, placements, programs, {}, inner)
+
+
+class AudioSpec(ModelSpec):
+    """A model that runs as several stages, of which the one named "sound" takes most of the time."""
+
+    NOUN = "an audio model"
+
+    @abc.abstractmethod
+    def stages(self, devices: Sequence[str]) -> dict[str, Stage]:
+        """The stages by name, with inputs of the size that suits these devices."""
+
+    def typical_graph(self, devices: Sequence[str]) -> Graph:
+        return self.stages(devices)["sound"].graph(self.types)
+
+    def workload(
+        self, devices: Sequence[str], tokens: int | None = None, batch: int | None = None, for_throughput: bool = False
+    ) -> Workload:
+        stages = Stages(self.stages(devices), self.types)
+        return Workload(stages.graph, self.typical_graph(devices), stages.plan)

@@ -52,7 +52,7 @@ class Voice(ModelHandle):
     def __init__(self, spec: VoiceSpec, mesh: Mesh, policy: Policy) -> None:
         self._spec, self._vits, self._devices = spec, (vits := spec.model), mesh.devices
         self._model = model = mesh._shard(spec.weights, spec.input_names, policy, KernelOptions())
-        model.typical = spec.stages(self._devices)["sound"].graph(model.types)
+        model.typical = spec.typical_graph(self._devices)
         (_, flowing, sounding), half = spec.conditions(0), np.zeros((1, vits.channels // 2), np.float32)
         self._flow = Windowed(model, vits.flow, 1, 1, {"low": half, "high": half, "mask": half[:, :1]}, flowing)
         self._sound = Windowed(model, vits.sound, 1, vits.hop, {"low": half, "high": half}, sounding)

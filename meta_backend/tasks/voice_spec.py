@@ -4,20 +4,28 @@ import functools
 import numbers
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError, ModelFileError
-from meta_backend.io.checkpoints.piper_voice import VoiceFile
+from meta_backend.io.checkpoints.piper_voice import VoiceFile, is_voice, read_voice
 from meta_backend.io.checkpoints.settings import bad_setting
+from meta_backend.io.outputs.model_card import VoiceCard
 from meta_backend.io.tokenizers import phonemes, text_breaks
 from meta_backend.ir.arrays import as_numpy
 from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.ops import check_ids
 from meta_backend.models.audio.vits import SPEAKER_INPUTS, Vits
-from meta_backend.tasks.stages import Stage, sound_window
+from meta_backend.sharding.layout import Policy
+from meta_backend.tasks.model_spec import Capabilities, ModelFiles
+from meta_backend.tasks.stages import AudioSpec, Stage, sound_window
+
+if TYPE_CHECKING:
+    from meta_backend.api.mesh import Mesh
+    from meta_backend.tasks.voice import Voice
 
 Speaker = int | str | None
 # For each device. The decoder's windows stay in the cache. Those of the flow are long, because its halo is wide.
@@ -27,6 +35,10 @@ _TYPICAL_IDS, _MOST_IDS = 256, 1 << 14
 # About a minute of speech. A voice attends to a whole sentence before its first sound.
 _MOST_PHONEMES = 1024
 MOST_PAUSE_SECONDS = 10
+_SENTENCE, _DIGITS = "A red fox in snow.", "1, 2, 3."
+_GREETINGS = {"hebrew": "שלום", "japanese": "こんにちは", "thai": "สวัสดี"}
+"""The examples for the phoneme types that read one script."""
+_EXAMPLE_LETTERS = 8
 
 
 class Sentence(NamedTuple):
@@ -36,7 +48,7 @@ class Sentence(NamedTuple):
     pause: float = 0.0
 
 
-class VoiceSpec:
+class VoiceSpec(AudioSpec):
     input_names = ("ids", "key_mask", "mask", "kept", "condition", "low", "high", *SPEAKER_INPUTS)
 
     def __init__(self, file: VoiceFile) -> None:
@@ -46,6 +58,42 @@ class VoiceSpec:
         self._check_speakers()
         self._speakers(0)  # which asks for the last of the tensors
         file.checkpoint.refuse_unused()
+
+    @classmethod
+    def detect(cls, files: ModelFiles) -> Self | None:
+        if not is_voice(files.source):
+            return None
+        if (component := files.options.component) is not None:
+            message = f"{files.source} is a voice, which has no components, so {component!r} is not used"
+            warnings.warn(message, stacklevel=4)
+        return cls(read_voice(files.source))
+
+    def card(self) -> VoiceCard:
+        return VoiceCard(sample_rate=self.settings.sample_rate, speakers=dict(self.settings.speaker_id_map))
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(self._speakable_text())
+
+    def bind(self, mesh: "Mesh", policy: Policy, options: KernelOptions) -> "Voice":
+        from meta_backend.tasks.voice import Voice
+
+        return Voice(self, mesh, policy)
+
+    def warm_up(self, model: "Voice") -> None:
+        if self.settings.phoneme_type == "espeak":
+            model.speak(self._speakable_text(), seed=0)
+        else:  # the package that reads its text may be missing, which each request is then told
+            model.synthesize([0], seed=0)
+
+    def _speakable_text(self) -> str:
+        """espeak reads digits in every language. A voice that reads letters itself knows only its own alphabet."""
+        settings = self.settings
+        if settings.phoneme_type == "espeak":
+            return _SENTENCE if settings.language.startswith("en") else _DIGITS
+        if settings.phoneme_type in _GREETINGS:
+            return _GREETINGS[settings.phoneme_type]
+        letters = [symbol for symbol in settings.phoneme_id_map if symbol.isalpha() and not symbol.isupper()]
+        return "".join(letters[:_EXAMPLE_LETTERS])
 
     def _check_speakers(self) -> None:
         """Piper cannot run a voice whose config disagrees with its weights in these ways. It may be another's."""

@@ -19,7 +19,7 @@ import meta_backend as mb
 from meta_backend.cli.main import main
 from meta_backend.io.audio_file import mono
 from meta_backend.tasks import codec as codec_module
-from meta_backend.tasks.opening import open_model
+from meta_backend.tasks.registry import open_model
 from testbed import codec_reference
 
 
@@ -135,7 +135,7 @@ def test_each_field_of_the_config_is_followed_or_refused(meshes, made, tmp_path)
     for index, (key, value) in enumerate([*each_field_changed(config_of(folder)), *FURTHER_CHANGES]):
         variant = with_setting(folder, tmp_path / f"alone {index}", key, value)
         try:
-            open_model(variant, None)
+            open_model(variant)
         except mb.ModelFileError as error:
             assert (repr(value) if key == "model_type" else key.rpartition(".")[2]) in str(error), key
             continue
@@ -176,12 +176,12 @@ def test_an_unknown_tensor_is_refused_by_name(made, tmp_path, name):
     shutil.copy(folder / "config.json", tmp_path)
     save_file(load_file(folder / "model.safetensors") | {name: torch.ones(128)}, tmp_path / "model.safetensors")
     with pytest.raises(mb.ModelFileError, match=f"unexpected tensor '{name}'"):
-        open_model(tmp_path, None)
+        open_model(tmp_path)
 
 
 def test_an_unknown_setting_is_named(made, tmp_path):
     with pytest.warns(UserWarning, match="the decoder of .* unknown setting 'gain'"):
-        open_model(with_setting(made("small")[0], tmp_path / "model", "decoder_config.gain", 2), None)
+        open_model(with_setting(made("small")[0], tmp_path / "model", "decoder_config.gain", 2))
 
 
 def test_torch_tensors_and_the_repr(meshes, made):
@@ -283,7 +283,7 @@ def test_qwentts_cpps_gguf_and_its_metadata(meshes, made, tmp_path):
     assert worst_window_db(found, mb.load(same, meshes(2)).decode(codes)) >= 60 > worst_window_db(found, audio)
     for key, value in {"output_sample_rate": 16000, "encoder.num_hidden_layers": 8, "decoder.gain": 2}.items():
         with pytest.raises(mb.ModelFileError, match=key.rpartition(".")[2]):
-            open_model(save_cpp_gguf(tensors, tmp_path / f"{key}.gguf", metadata | {key: value}), None)
+            open_model(save_cpp_gguf(tensors, tmp_path / f"{key}.gguf", metadata | {key: value}))
 
 
 def test_a_gguf_of_the_decoder_alone(meshes, made, tmp_path):

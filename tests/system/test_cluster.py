@@ -7,7 +7,7 @@ import sys
 import pytest
 from support import ROOT
 
-from meta_backend.tasks.opening import open_model
+from meta_backend.tasks.registry import open_model
 from testbed import nodes
 
 
@@ -15,7 +15,7 @@ from testbed import nodes
 def test_on_several_nodes(small):
     if not nodes.can_isolate():
         pytest.skip("needs the privileges to make network namespaces")
-    open_model("en_US-john-medium", None)  # fetched while the hub can be reached
+    open_model("en_US-john-medium")  # fetched while the hub can be reached
     command = [*nodes.ISOLATED, sys.executable, "-m", "pytest", "-q", "tests/system/on_nodes/cases.py"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     done = subprocess.run(

@@ -1,21 +1,33 @@
-"""Tells which kind of model a source holds. Importing this does not import Ray."""
+"""The registry of the kinds of model, which tells the kind that a source holds. Importing this does not import Ray."""
 
-import warnings
 from pathlib import Path
 
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
-from meta_backend.io.checkpoints.piper_voice import is_voice, read_voice
+from meta_backend.io.checkpoints.piper_voice import is_voice
 from meta_backend.models.audio import codec_names
 from meta_backend.models.text.recognition import check_declared
 from meta_backend.tasks.codec_spec import CodecSpec
+from meta_backend.tasks.encoder_spec import EncoderSpec
+from meta_backend.tasks.model_spec import ModelFiles, ModelSpec, SpecOptions
 from meta_backend.tasks.voice_spec import VoiceSpec
 
+SPECS: tuple[type[ModelSpec], ...] = (VoiceSpec, CodecSpec, EncoderSpec)
+"""They are asked in this order. The text encoder is last, because it takes whatever is left, or says why it cannot."""
 
-def _accept(checkpoint: Checkpoint) -> None:
-    if not codec_names.is_codec(checkpoint):
-        check_declared(checkpoint)
+
+def open_model(source: Source, options: SpecOptions | None = None, headers_only: bool = False) -> ModelSpec:
+    """The spec of whichever kind of model `source` holds. With `headers_only`, no weights are downloaded."""
+
+    def accept(checkpoint: Checkpoint) -> bool:
+        return any(kind.claims(checkpoint) for kind in SPECS)
+
+    files = ModelFiles(source, options or SpecOptions(), accept, headers_only)
+    for kind in SPECS:
+        if spec := kind.detect(files):
+            return spec
+    raise ModelFileError(f"{source} holds no kind of model that is supported")
 
 
 def open_encoder(model: Source, component: str | None) -> Checkpoint:
@@ -36,13 +48,3 @@ def open_encoder(model: Source, component: str | None) -> Checkpoint:
     checkpoint = open_checkpoint(model, component, accept)
     refuse_codec(checkpoint)
     return checkpoint
-
-
-def open_model(model: Source, component: str | None, headers_only: bool = False) -> Checkpoint | VoiceSpec | CodecSpec:
-    """An audio model's spec, or else the checkpoint in which to look for a text encoder."""
-    if is_voice(model):
-        if component is not None:
-            warnings.warn(f"{model} is a voice, which has no components, so {component!r} is not used", stacklevel=3)
-        return VoiceSpec(read_voice(model))
-    checkpoint = open_checkpoint(model, component, _accept, headers_only)
-    return CodecSpec(checkpoint) if codec_names.is_codec(checkpoint) else checkpoint
