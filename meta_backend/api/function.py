@@ -108,7 +108,7 @@ class CompiledFunction(ModelHandle):
         Raises:
             InputError: An input is missing or does not fit the function.
             PolicyError: The policy does not fit these inputs.
-            DeviceError: The mesh is closed, the weights do not fit, or a device failed.
+            DeviceError: The mesh is closed, the weights or the call do not fit in memory, or a device failed.
         """
         compiled, inputs = self._planned(args, kwargs)
         results = self._model.run(compiled, inputs)

@@ -5,35 +5,20 @@ import math
 import os
 import tempfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
+from meta_backend.runtime.cgroups import cpu_quotas
+
 _TOPOLOGY = Path("/sys/devices/system/cpu")
 
 
 def allowed_cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-
-
-def _quotas() -> Iterator[float]:
-    """The CPU limits, in cores, of this process's control group and its ancestors."""
-    own = Path()
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controllers, path = line.split(":", 2)
-            if "cpu" in controllers.split(",") or (not controllers and own == Path()):
-                own = Path(path.lstrip("/"))
-    for group in (own, *own.parents):
-        for files in ([group / "cpu.max"], ["cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]):
-            with suppress(OSError, ValueError):
-                quota, period = map(int, " ".join((_CGROUPS / file).read_text() for file in files).split())
-                if quota > 0:
-                    yield quota / period
 
 
 def _sibling_ranks(cores: Collection[int]) -> dict[int, int]:
@@ -52,7 +37,7 @@ def _sibling_ranks(cores: Collection[int]) -> dict[int, int]:
 def usable_cores(allowed: Collection[int]) -> int:
     """How many threads are worth running: one for each physical core, within any quota."""
     physical = list(_sibling_ranks(allowed).values()).count(0)
-    return max(1, math.floor(min([physical, *_quotas()])))
+    return max(1, math.floor(min([physical, *cpu_quotas()])))
 
 
 @dataclass
@@ -74,7 +59,7 @@ def share_cores(allowed: Collection[int], devices: int, threads: int | None) -> 
     """Pin each thread to a core of its own if enough are free. Otherwise let the system move them all."""
     threads = threads or max(1, usable_cores(allowed) // devices)
     # Under a quota the cores are shared with other containers, whose locks cannot be seen.
-    can_pin = min(_quotas(), default=math.inf) >= len(allowed)
+    can_pin = min(cpu_quotas(), default=math.inf) >= len(allowed)
     ranks, claimed = _sibling_ranks(allowed), {}
     for core in sorted(allowed, key=lambda core: (ranks[core], core)) if can_pin else ():
         if (lock := _claim(core)) is not None:

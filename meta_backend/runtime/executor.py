@@ -66,6 +66,8 @@ class Executor(abc.ABC):
         """The description of each rank's kind of device."""
         self.held: dict[int, list[int]] = {}
         """For each model that is loaded, the bytes of its weights on each device."""
+        self.admitted: list[int] = []
+        """The most memory that each device was found to have for a call. It is empty until a large call comes."""
         self.measurements: dict[object, Any] = {}
         """What profiling has found out about these workers."""
         self.segment: Segment | None = None

@@ -1,8 +1,17 @@
-"""Makes glibc give freed memory back to the system. Elsewhere these do nothing."""
+"""How much of the host's memory is left, and making glibc give freed memory back. Other C libraries are left alone."""
 
 import ctypes
 
+import psutil
+
+from meta_backend.runtime import cgroups
+
 _MMAP_THRESHOLD, _LARGE_BYTES = -3, 4 << 20
+
+
+def available_bytes() -> int:
+    """What this process can still take, within its container's limit if it has one."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left())) + psutil.swap_memory().free
 
 
 def map_large_blocks() -> None:

@@ -21,6 +21,7 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime import profiling
+from meta_backend.runtime.admission import CallMemory, admit
 from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
 from meta_backend.runtime.dispatcher import Dispatcher
 from meta_backend.runtime.executor import Executor, WorkersLost
@@ -51,6 +52,7 @@ class Compiled:
     """Which choice of the model's layout it was planned under."""
     plan: Plan
     check_ids: IndexCheck
+    memory: CallMemory
 
 
 class _Call(NamedTuple):
@@ -129,7 +131,15 @@ class ShardedModel:
                 self.layout = layout
                 self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
-                    next(_numbers), key, graph, returned, repeatable, self._generation, plan, IndexCheck(graph)
+                    next(_numbers),
+                    key,
+                    graph,
+                    returned,
+                    repeatable,
+                    self._generation,
+                    plan,
+                    IndexCheck(graph),
+                    CallMemory.of(plan),
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)
@@ -175,6 +185,7 @@ class ShardedModel:
         deadline = self._dispatcher.deadline()
 
         def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
+            admit(executor, current.memory)
             pending = PendingCall(executor, self.weight_store, current.number, current.plan, inputs, profile)
             return pending.result(deadline) if pending.must_finish_at_once else pending
 

@@ -15,7 +15,7 @@ from meta_backend.runtime.device_runtime import Borrowed
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.program import Plan, WeightKey
-from meta_backend.sharding.search.capacity import Limit, fit
+from meta_backend.sharding.search.capacity import Limit, require_fit
 
 _LOAD_BATCH_BYTES = 64 << 20
 
@@ -46,6 +46,8 @@ class WeightStore:
         self._weights: Mapping[str, Loadable] | None = weights
         self._executor: Executor | None = None
         self._loaded: set[WeightKey] = set()
+        self._first_peaks: dict[tuple[int, ...], list[int]] = {}
+        """For each set of devices, the activations' bytes in the first plan that was loaded on them."""
 
     def vacate(self, for_good: bool = False) -> None:
         executor, self._executor, self._loaded, self.programs = self._executor, None, set(), OrderedDict()
@@ -53,6 +55,7 @@ class WeightStore:
             self._weights, self._loans = None, {}
         if executor and executor.alive:
             executor.held.pop(self.number, None)
+            executor.admitted = []  # unloading also frees the arenas
             executor.collective_rpc("unload", self.number)
 
     def limits(self, executor: Executor) -> list[Limit]:
@@ -77,7 +80,7 @@ class WeightStore:
             self._executor = executor
         if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
             if not self._loaded:  # memory may have been taken while this model slept
-                fit(lambda _: plan, [1] * len(plan.programs), self.limits(executor), adjustable=False)
+                self._require_room(executor, plan)
             try:
                 borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
                 self._send(
@@ -90,6 +93,12 @@ class WeightStore:
             before = executor.held.get(self.number, [0] * len(plan.programs))
             added = [sum(p.weights[key].nbytes for key in missing if key not in borrowed) for p in plan.programs]
             executor.held[self.number] = list(map(operator.add, before, added))
+
+    def _require_room(self, executor: Executor, plan: Plan) -> None:
+        """A budget covers the weights and a typical call, so a larger call that wakes the model counts as typical."""
+        peaks = [program.peak_activation_bytes() for program in plan.programs]
+        typical = self._first_peaks.setdefault(executor.members, peaks)
+        require_fit(plan.weight_bytes(), list(map(min, peaks, typical)), self.limits(executor))
 
     def _borrow(self, executor: Executor, plan: Plan, key: WeightKey) -> Borrowed | None:
         """A weight that is on the devices already, in the same parts and the same layout."""

@@ -22,6 +22,7 @@ from meta_backend.io.tensors.file_copies import Copy, Original, find_copy
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime import cores
 from meta_backend.runtime.device_runtime import Borrowed, Request, Runtime
+from meta_backend.runtime.host_memory import available_bytes
 from meta_backend.runtime.messages import received, unwrap, wrap
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
@@ -47,6 +48,14 @@ class CommSetup(NamedTuple):
     number: int
     device_group_id: bytes | None = None
     """From `new_device_group`, if the members can exchange tensors without the host's memory."""
+
+
+class DeviceMemory(NamedTuple):
+    """What a device has for the activations of a call."""
+
+    free_bytes: int
+    arena_bytes: int
+    """What it holds already, from earlier calls."""
 
 
 class HostShares:
@@ -130,6 +139,10 @@ class Worker:
 
     def free_bytes(self) -> int:
         return self._backend.free_bytes()
+
+    def memory_for_calls(self) -> DeviceMemory:
+        free = self.free_bytes() if kind_of(self._config.name).is_accelerator else available_bytes()
+        return DeviceMemory(free, self._backend.arena_bytes())
 
     def time_work(self, work: Mapping[Case, float], options: KernelOptions) -> Speed:
         return timing.time_work(self._backend, self._probe, work, options)

@@ -84,7 +84,7 @@ class TextEncoder(ModelHandle):
         Raises:
             InputError: An argument cannot be used.
             ModelFileError: There are prompts, but the model has no tokenizer.
-            DeviceError: A device failed, and so did its replacement.
+            DeviceError: The call does not fit in memory. Or a device failed, and so did its replacement.
 
         Example:
             >>> encoder.encode(["a red fox"], pad_to=256, layers=[-2]).hidden_states.shape

@@ -20,7 +20,8 @@ OTHER_MEANINGS = {
     "compat/cuda_libraries.py": {"cuda"},  # the name of a library
     "compat/ggml.py": {"cuda"},  # the name of a library
     "integrations/torch_encoder.py": {"cpu"},  # torch's device
-    "runtime/cores.py": {"cpu"},  # a cgroup controller
+    "runtime/cgroups.py": {"cpu"},  # a cgroup controller
+    "runtime/cores.py": {"cpu"},  # a folder in /sys
 }
 
 

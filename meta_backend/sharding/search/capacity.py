@@ -17,9 +17,16 @@ class Limit(NamedTuple):
     nbytes: float
 
 
-def _needs(plan: Plan) -> list[int]:
-    """For each device, its weights and the peak of its activations."""
-    return [held + p.peak_activation_bytes() for held, p in zip(plan.weight_bytes(), plan.programs, strict=True)]
+def _totals(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> list[int]:
+    """The bytes that count against each limit, from those of each device."""
+    return [sum(weights[rank] + activations[rank] for rank in limit.ranks) for limit in limits]
+
+
+def require_fit(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> None:
+    """Raise DeviceError unless these bytes on each device are within every limit."""
+    totals = _totals(weights, activations, limits)
+    if any(total > limit.nbytes for limit, total in zip(limits, totals, strict=True)):
+        raise _does_not_fit(limits, totals, adjustable=False, mostly_activations=sum(activations) > sum(weights))
 
 
 def shares_by_memory(limits: Sequence[Limit], devices: int) -> tuple[float, ...]:
@@ -39,8 +46,9 @@ def fit(
     """Ratios under which the plan is within every limit. Devices that overflow hand shares to the rest."""
     shares, full, closest = [ratio / sum(ratios) for ratio in ratios], set[int](), None
     for attempt in range(_ATTEMPTS if adjustable else 1):
-        needed = _needs(plan_for(shares))
-        totals = [sum(needed[rank] for rank in limit.ranks) for limit in limits]
+        plan = plan_for(shares)
+        weights, activations = plan.weight_bytes(), [program.peak_activation_bytes() for program in plan.programs]
+        totals = _totals(weights, activations, limits)
         over = [(limit, total) for limit, total in zip(limits, totals, strict=True) if total > limit.nbytes]
         if not over:
             return tuple(shares)
@@ -61,9 +69,16 @@ def fit(
             shares[rank] += spare * ratios[rank] / weight
 
     assert closest
+    raise _does_not_fit(limits, closest[1], adjustable, mostly_activations=sum(activations) > sum(weights))
+
+
+def _does_not_fit(
+    limits: Sequence[Limit], totals: Sequence[int], adjustable: bool, mostly_activations: bool
+) -> DeviceError:
     lines = [
         f"{limit.label} needs {total / 1e6:,.1f} MB of {max(limit.nbytes, 0) / 1e6:,.1f} MB"
-        for limit, total in zip(limits, closest[1], strict=True)
+        for limit, total in zip(limits, totals, strict=True)
     ]
-    fix = f"{'add a device' if adjustable else 'load it with other ratios'}, or use a quantized file"
-    raise DeviceError(f"the model does not fit: {'; '.join(lines)}. Free some memory, {fix}")
+    spread = "add a device" if adjustable else "load it with other ratios"
+    shrink = "a smaller batch or shorter inputs" if mostly_activations else "a quantized file"
+    return DeviceError(f"the model does not fit: {'; '.join(lines)}. Free some memory, {spread}, or use {shrink}")
