@@ -1,1 +1,1 @@
-"""What other libraries lack or get wrong: every patch of Ray and ggml, and every use of their private names."""
+"""What other libraries lack or get wrong: every patch of them, and every use of their private names."""

@@ -19,8 +19,9 @@ try:
 except ImportError as error:
     raise ImportError('shard_pipeline needs diffusers; run `pip install "meta-backend[diffusers]"`') from error
 
-from meta_backend.integrations.lora_guard import patch_lora_loading
-from meta_backend.integrations.saving import patch_saving
+from meta_backend.compat.diffusers import offloading_renewed, patch_lora_loading, patch_saving
+from meta_backend.integrations.lora_guard import lora_check_for
+from meta_backend.integrations.saving import unsharded
 from meta_backend.integrations.slots import Slot
 from meta_backend.integrations.torch_encoder import EncoderHandle, ModuleWeights, Origin, ShardedEncoder
 
@@ -142,15 +143,11 @@ def _loaded(slot: Slot, candidate: _Candidate, is_replacement: bool, layers: Seq
 
 
 def _install(pipeline: Any, replacements: Mapping[str, ShardedEncoder]) -> None:
-    patch_saving()
-    patch_lora_loading(pipeline)
-    offloads = bool(getattr(pipeline, "_all_hooks", None))
-    if offloads:
-        pipeline.remove_all_hooks()
-    for name, replacement in replacements.items():
-        setattr(pipeline, name, replacement)
-    if offloads:
-        pipeline.enable_model_cpu_offload(device=pipeline._offload_device)
+    patch_saving(unsharded)
+    patch_lora_loading(pipeline, lora_check_for)
+    with offloading_renewed(pipeline):
+        for name, replacement in replacements.items():
+            setattr(pipeline, name, replacement)
 
 
 def _chosen(pipeline: Any, encoders: Any) -> Mapping[str, Any]:

@@ -4,7 +4,6 @@ diffusers would leave a sharded encoder out, and strike it from model_index.json
 """
 
 import copy
-import functools
 import os
 import warnings
 from pathlib import Path
@@ -14,26 +13,15 @@ import torch
 import transformers
 from diffusers import DiffusionPipeline
 
+from meta_backend.compat.torch import module_that_saves_nothing
 from meta_backend.errors import InputError
 from meta_backend.integrations.torch_encoder import ModuleWeights, ShardedEncoder, sharded_encoders
 
 _VARIANTS = (None, "bf16", "fp16")
 
 
-@functools.cache
-def patch_saving() -> None:
-    """On the base class, since `from_pipe` and `components` hand an encoder to pipelines that we never see."""
-    save = DiffusionPipeline.save_pretrained
-
-    @functools.wraps(save)
-    def save_pretrained(self: Any, save_directory: Any, *arguments: Any, **options: Any) -> Any:
-        return save(_unsharded(self, Path(save_directory)), save_directory, *arguments, **options)
-
-    DiffusionPipeline.save_pretrained = save_pretrained
-
-
-def _unsharded(pipeline: Any, target: Path) -> Any:
-    """A copy that diffusers can save. Nothing is written until every encoder has been found."""
+def unsharded(pipeline: Any, target: Path) -> Any:
+    """The pipeline, or a copy of it that diffusers can save. Nothing is written until every encoder has been found."""
     sharded = sharded_encoders(pipeline)
     if not sharded:
         return pipeline
@@ -61,7 +49,8 @@ def _module_to_save(name: str, encoder: ShardedEncoder, target: Path) -> Any:
         )
     stored = Path(origin.pipeline_files, origin.name)
     if stored.exists() and (target / name).exists() and stored.samefile(target / name):
-        return _already_saved(kind)
+        # It keeps its entry in model_index.json, and its files are left alone: the devices may be reading them.
+        return module_that_saves_nothing(kind)
     return _loaded(kind, origin.pipeline_files, origin.name)
 
 
@@ -84,14 +73,6 @@ def _stored_class(pipeline_files: str | None, name: str) -> Any:
     except (OSError, ValueError):
         return None
     return getattr(transformers, class_name, None) if library == "transformers" else None
-
-
-def _already_saved(kind: Any) -> Any:
-    """Keeps its entry in model_index.json, and leaves its files alone: the devices may be reading them."""
-    module = kind.__new__(kind)
-    torch.nn.Module.__init__(module)
-    module.save_pretrained = lambda folder: None
-    return module
 
 
 def _loaded(kind: Any, pipeline_files: str, name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import torch
 
+from meta_backend.compat.torch import MoveAwareModule, uncompiled
 from meta_backend.errors import InputError
 from meta_backend.integrations.profiles import PipelineProfile
 from meta_backend.io.outputs.encoding import Encoding
@@ -82,7 +83,7 @@ class _Output(SimpleNamespace):
         return getattr(self, key) if isinstance(key, str) else [v for v in vars(self).values() if v is not None][key]
 
 
-class ShardedEncoder(torch.nn.Module):
+class ShardedEncoder(MoveAwareModule):
     """Its `dtype` and `device` are those of its results. The weights stay on the mesh, or on the server."""
 
     def __init__(
@@ -159,12 +160,9 @@ class ShardedEncoder(torch.nn.Module):
             return _Output(text_embeds=tensor(result.text_embeds), last_hidden_state=last, hidden_states=states)
         return _Output(last_hidden_state=last, pooler_output=tensor(result.pooler_output), hidden_states=states)
 
-    def _apply(self, *arguments: Any, **options: Any) -> Self:
-        before = self.device.type
-        super()._apply(*arguments, **options)
-        if self._handle.on_gpu and before not in ("cpu", "meta") and self.device.type == "cpu":
+    def moved(self, before: torch.device, after: torch.device) -> None:
+        if self._handle.on_gpu and before.type not in ("cpu", "meta") and after.type == "cpu":
             self._handle.encoder.sleep()  # the pipeline is offloading it, to make room for the denoiser
-        return self
 
     def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError(f"a LoRA or textual inversion cannot change a sharded encoder; {ADAPTER_ADVICE}")
@@ -178,5 +176,5 @@ class ShardedEncoder(torch.nn.Module):
 def sharded_encoders(pipeline: Any) -> dict[str, ShardedEncoder]:
     """By name, also where `torch.compile` has wrapped one."""
     modules = {name: part for name, part in vars(pipeline).items() if isinstance(part, torch.nn.Module)}
-    unwrapped = {name: getattr(part, "_orig_mod", part) for name, part in modules.items()}
+    unwrapped = {name: uncompiled(part) for name, part in modules.items()}
     return {name: part for name, part in unwrapped.items() if isinstance(part, ShardedEncoder)}
