@@ -7,6 +7,7 @@ The first saves a seeded model in FOLDER, and beside it reference.npz with rando
 The second runs each model that is in a folder within FOLDER on its inputs.npz, and saves reference.npz.
 """
 
+import gc
 import importlib
 import subprocess
 import sys
@@ -101,6 +102,7 @@ def _seeded_model(site, size):
 
 
 def _main(site, folder, size, frames=None, samples=None, timed_calls="0", device="cpu"):
+    gc.disable()  # it would only walk the growing imports, again and again
     sys.path.insert(0, site)
     import torch
 

@@ -1,7 +1,10 @@
+import fcntl
 import functools
+import gc
 import math
 import os
 
+import numpy as np
 import pytest
 from support import download, write_gguf
 
@@ -12,22 +15,37 @@ from testbed import codec_reference
 # The tests' processes outnumber the cores, where threads that spin while they wait only slow the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Ray's default of 15 would leave an actor 3% of a core that another test is using.
+os.environ.setdefault("RAY_worker_niceness", "0")
 ggml.quieten()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices
-LONGEST = ("test_cluster.py", "test_t5.py", "test_service.py", "test_deployment.py", "test_lifecycle.py")
-LONGEST += ("test_docs.py", "test_service_limits.py", "test_http.py")
+LONGEST = ("cluster", "t5", "service", "deployment", "piper", "config_fields", "docs", "codec", "kernels", "lifecycle")
+LONGEST += ("own_models", "service_limits", "http", "install", "diffusers", "mesh", "memory", "file_forms")
+# With torch and transformers imported, a full collection takes half a second, and by default there are hundreds.
+gc.set_threshold(20_000, 10, 10)
 
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.name not in LONGEST)
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what has been imported by now stays, so the collector need not look at it again
+
+
+@pytest.fixture(scope="session")
+def run_folder(tmp_path_factory):
+    """A folder that the parallel workers of one run share."""
+    own = tmp_path_factory.getbasetemp()
+    # A pytest that a test starts inherits xdist's variables, so the folder's name is the surer sign.
+    return own.parent if own.name.startswith("popen-gw") else own
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_probe_cache(tmp_path_factory):
+def private_probe_cache(run_folder):
     """One for the whole run, so that parallel workers do not repeat each other's probes."""
-    own = tmp_path_factory.getbasetemp()
-    os.environ["META_BACKEND_CACHE"] = str((own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "probe-cache")
+    os.environ["META_BACKEND_CACHE"] = str(run_folder / "probe-cache")
 
 
 def _meshes_of(executor):
@@ -57,6 +75,15 @@ def ray_meshes():
 
 
 @pytest.fixture(scope="session")
+def running_ray():
+    """For a test that opens meshes of its own, and is not about starting Ray."""
+    from meta_backend.runtime.ray.session import ray_session
+
+    with ray_session(2):
+        yield
+
+
+@pytest.fixture(scope="session")
 def small():
     return download("google/flan-t5-small")
 
@@ -67,13 +94,18 @@ def small_gguf(small, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def seeded_codec(tmp_path_factory):
+def seeded_codec(run_folder):
     """`seeded_codec(size)` is its folder, and what qwen-tts computes with it."""
-    site = codec_reference.install(tmp_path_factory.mktemp("qwen-tts") / "site")
+    lengths = {"real": (7, 25_000), "small": (650, 200_001)}
 
     @functools.cache
     def make(size):
-        folder = tmp_path_factory.mktemp(size)
-        return folder, codec_reference.run(site, folder, size, *{"real": (7, 25_000), "small": (650, 200_001)}[size])
+        folder = run_folder / f"{size}-codec"
+        with open(run_folder / "codec.lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)  # the first worker to ask makes it for all
+            if not (folder / "reference.npz").exists():
+                site = codec_reference.install(run_folder / "qwen-tts")
+                codec_reference.run(site, folder, size, *lengths[size])
+        return folder, dict(np.load(folder / "reference.npz"))
 
     return make

@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import struct
 import subprocess
 import sys
 import time
@@ -13,7 +14,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 from huggingface_hub import snapshot_download
-from safetensors.numpy import load_file
+from safetensors import safe_open
 from sentencepiece import sentencepiece_model_pb2
 
 from meta_backend.ir.dtypes import F32, I32, TensorType
@@ -51,6 +52,11 @@ def download(name):
 
 def quantize(array, type_name):
     """The bytes of `array` in a ggml type, a row for each row, and the values that they stand for."""
+    data = quantized_bytes(array, type_name)
+    return data, gguf.dequantize(data, Type[type_name])
+
+
+def quantized_bytes(array, type_name):
     import ggml  # after conftest.py: a CUDA build imports only once the package has loaded it
 
     kind, array = Type[type_name], np.ascontiguousarray(array, np.float32)
@@ -58,7 +64,7 @@ def quantize(array, type_name):
     floats, importance = ggml.ggml_quantize_chunk.argtypes[1], np.ones(array.shape[1], np.float32)
     given = importance.ctypes.data_as(floats) if type_name in CODEBOOK_TYPES else None
     ggml.ggml_quantize_chunk(kind, array.ctypes.data_as(floats), data.ctypes.data, 0, *array.shape, given)
-    return data, gguf.dequantize(data, kind)
+    return data
 
 
 def transformers_states(model, input_ids, attention_mask=None):
@@ -124,18 +130,37 @@ def write_gguf(folder, path, type_name, architecture="t5encoder"):
         writer.add_precompiled_charsmap(model.normalizer_spec.precompiled_charsmap)
 
     names, written = gguf_names(config["num_layers"]), set()
-    for name, array in load_file(folder / "model.safetensors").items():
+    tensors = safe_open(folder / "model.safetensors", "numpy")
+    for name in tensors.keys():  # noqa: SIM118
         new_name = names.get_name(name, try_suffixes=(".weight",))
         if not name.startswith(("encoder.block", "encoder.final", "shared")) or new_name in written:
             continue
         written.add(new_name)
+        array = tensors.get_tensor(name)
         if array.ndim == 1 or "relative_attention_bias" in name:
             writer.add_tensor(new_name, array)
         else:
             fitting = "Q8_0" if array.shape[1] % gguf.GGML_QUANT_SIZES[Type[type_name]][0] else type_name
-            writer.add_tensor(new_name, quantize(array, fitting)[0], raw_dtype=Type[fitting])
+            writer.add_tensor(new_name, quantized_bytes(array, fitting), raw_dtype=Type[fitting])
     finish_gguf(writer)
     return path
+
+
+class TensorReader(gguf.GGUFReader):
+    """Steps over the header's arrays. The base class takes seconds to make objects of a vocabulary."""
+
+    def _get_field_parts(self, start, raw_type):
+        if raw_type != gguf.GGUFValueType.ARRAY:
+            return super()._get_field_parts(start, raw_type)
+        header = memoryview(self.data)
+        kind, count = struct.unpack_from("<IQ", header, start)
+        end = start + 12
+        if kind == gguf.GGUFValueType.STRING:
+            for _ in range(count):
+                end += 8 + struct.unpack_from("<Q", header, end)[0]
+        else:
+            end += count * np.dtype(self.gguf_scalar_to_np[kind]).itemsize
+        return end - start, [self.data[start:end]], [0], [gguf.GGUFValueType.ARRAY]
 
 
 def transformers_with_gguf_weights(folder, path):
@@ -143,10 +168,10 @@ def transformers_with_gguf_weights(folder, path):
 
     model = transformers_encoder(folder)
     names = gguf_names(model.config.num_layers)
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+    tensors = {tensor.name: tensor for tensor in TensorReader(path).tensors}
     for name, parameter in model.named_parameters():
         tensor = tensors[names.get_name(name, try_suffixes=(".weight",))]
-        parameter.data = torch.tensor(gguf.dequantize(tensor.data, tensor.tensor_type))
+        parameter.data = torch.tensor(gguf.dequantize(np.asarray(tensor.data), tensor.tensor_type))
     return model
 
 

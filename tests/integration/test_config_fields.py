@@ -111,21 +111,30 @@ def shapes(model):
     return {name: tensor.shape for name, tensor in model.state_dict().items()}
 
 
+def is_resized(config, original):
+    """Whether any whole number of the text model's config differs."""
+    found, before = config.get_text_config().to_dict(), original.get_text_config().to_dict()
+    return any(type(value) is int and value != before.get(key) for key, value in found.items())
+
+
 def model_of(folder, original, may_resize):
     """transformers' model for the config in `folder`, with the original's weights if they fit. None if it has none."""
     try:
         config = transformers.AutoConfig.from_pretrained(folder)
         kind = type(original) if type(config) is type(original.config) else None
-        with torch.device("meta"):
-            fits = shapes(kind(config)) == shapes(original)
-        if not (fits or may_resize):
-            return None
+        # An absent size can make a model of billions of weights.
+        if not may_resize and is_resized(config, original.config):
+            with torch.device("meta"):
+                if shapes(kind(config)) != shapes(original):
+                    return None
         with no_init_weights():
             model = kind(config).eval()
-        if fits:
+        if shapes(model) == shapes(original):
             model.load_state_dict(original.state_dict())
-        else:
+        elif may_resize:
             model = randomised(kind(config))
+        else:
+            return None
         return model, reference(model, IDS, MASK)
     except Exception:  # it refuses a config with any of a dozen exception types
         return None

@@ -340,10 +340,10 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
     assert not np.array_equal(john.speak(SENTENCE, seed=2), audio)
 
 
-def test_a_stream_ten_times_as_long_needs_no_more_memory(piper, monkeypatch):
+def test_a_stream_ten_times_as_long_needs_no_more_memory(running_ray, piper, monkeypatch):
     monkeypatch.setattr(voice_module, "FLOW_FRAMES", 96)
     (ids,) = piper[JOHN]["ids"]
-    with mb.Mesh("cpu") as mesh:
+    with mb.Mesh("cpu", threads=1) as mesh:
         voice = mb.load(JOHN, mesh)
         short, long = peak_above_idle(
             mesh, [functools.partial(voice.synthesize, ids, speed=speed, seed=0) for speed in (1, 0.1)]
@@ -401,7 +401,7 @@ def test_bad_files(meshes, tmp_path):
             mb.load(path, meshes(1))
 
 
-def test_the_command_with_files_and_with_pipes(john, tmp_path, capsys):
+def test_the_command_with_files_and_with_pipes(running_ray, john, tmp_path, capsys):
     text = "Hello there. Hi\nBye"
     expected = john.speak(text, seed=3, speed=1.5, sentence_pause=0.2, line_pause=0.4)
     options = ["--seed", "3", "--speed", "1.5", "--devices", "2xcpu", "--sentence-pause", "0.2", "--line-pause", "0.4"]

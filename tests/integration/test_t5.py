@@ -26,8 +26,18 @@ def reference(name):
     return transformers_encoder(download(name))
 
 
+@functools.lru_cache(maxsize=3)
+def expected_states(model, ids, mask):
+    """Neighbouring tests ask for the same states, on other devices."""
+    return transformers_states(model, ids, mask)
+
+
+def hashable(matrix):
+    return tuple(map(tuple, matrix.tolist()))
+
+
 def assert_matches(result, model, masked=True):
-    expected = transformers_states(model, result.input_ids, result.attention_mask if masked else None)
+    expected = expected_states(model, hashable(result.input_ids), hashable(result.attention_mask) if masked else None)
     assert result.last_hidden_state.dtype == np.float32
     assert max(map(relative_error, result.last_hidden_state, expected)) <= 1e-4
 

@@ -28,7 +28,7 @@ def bytes_read(pid):
 
 
 @pytest.mark.parametrize(("type_name", "devices"), [(None, 2), ("Q4_K", 3)])
-def test_an_actor_reads_and_holds_what_the_plan_says(tmp_path, capsys, type_name, devices):
+def test_an_actor_reads_and_holds_what_the_plan_says(running_ray, tmp_path, capsys, type_name, devices):
     source = download("google/flan-t5-base")
     if type_name:
         source = write_gguf(source, tmp_path / "base.gguf", type_name)
