@@ -62,6 +62,7 @@ class Dispatcher:
         if self._executor is None or not self._executor.alive:
             if self._executor:
                 self._executor.kill()  # waits for another thread that is doing so
+                self._executor.awaited = None  # a slow start of new devices is not the fault of the old ones
             self._executor = self._launcher.launch()
         return self._executor
 
@@ -129,8 +130,15 @@ class Dispatcher:
             if not future.cancel():
                 self._abandoned = future
             if isinstance(error, TimeoutError):
-                raise DeviceError(f"the call took over {self.options.timeout:g} s {TIMEOUT_NOTE}") from None
+                raise self._timeout_error(deadline) from None
             raise
+
+    def _timeout_error(self, deadline: float | None) -> DeviceError:
+        """A job kills the late devices before it names them, which on a busy host can outlast the grace."""
+        executor = self._executor
+        if executor and deadline and (lateness := executor.lateness(deadline)):
+            return DeviceError(lateness)
+        return DeviceError(f"the call took over {self.options.timeout:g} s {TIMEOUT_NOTE}")
 
     def close(self, wait: bool = True) -> None:
         self._closed = True

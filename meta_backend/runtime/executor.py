@@ -14,6 +14,7 @@ from meta_backend.sharding.program import CommGroup
 
 START_SECONDS = 120.0
 TIMEOUT_NOTE = "(raise the mesh's timeout to allow more)"
+MISSED_DEADLINE = f"missed the call's deadline {TIMEOUT_NOTE}"
 INTERRUPTED = "the call was interrupted, or the mesh was closed"
 
 Calls = Mapping[int, Any]
@@ -41,6 +42,13 @@ class WorkersLost(DeviceError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WorkersLost, (self.cause,)
+
+
+class Awaited(NamedTuple):
+    """The ranks that have not yet answered a call, which is known by its deadline."""
+
+    deadline: float
+    ranks: Sequence[int]
 
 
 class Executor(abc.ABC):
@@ -74,6 +82,8 @@ class Executor(abc.ABC):
         """The memory that this process shares with the workers on its host, if it can."""
         self.transports: dict[CommGroup, str] = {}
         """What each group that has been connected exchanges tensors through."""
+        self.awaited: Awaited | None = None
+        """What the latest `wait` was last seen to wait for. Any thread may read it."""
         self._ended: str | None = None
         self._epochs = itertools.count(1)
 
@@ -140,6 +150,16 @@ class Executor(abc.ABC):
     def label(self, rank: int) -> str:
         """What messages call a rank."""
         return f"device {rank} ({self.names[rank]})"
+
+    def labels(self, ranks: Iterable[int]) -> str:
+        return " and ".join(map(self.label, ranks))
+
+    def lateness(self, deadline: float) -> str | None:
+        """Which devices the call with this deadline is waiting for, as an error's text. It never waits."""
+        awaited = self.awaited
+        if awaited is None or awaited.deadline != deadline:
+            return None
+        return str(WorkersLost(f"{self.labels(awaited.ranks)} {MISSED_DEADLINE}"))
 
     def _submit_to_all(self, method: str, *arguments: Any) -> Calls:
         return {rank: self.submit(rank, method, *arguments) for rank in range(len(self.names))}

@@ -21,8 +21,9 @@ from meta_backend.runtime.device_runtime import Request
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 from meta_backend.runtime.executor import (
     INTERRUPTED,
+    MISSED_DEADLINE,
     START_SECONDS,
-    TIMEOUT_NOTE,
+    Awaited,
     Calls,
     Executor,
     MeshOptions,
@@ -110,6 +111,7 @@ class InlineExecutor(Executor):
 
     def wait(self, calls: Calls, collective: bool = False, deadline: float | None = None) -> list[Any]:
         deadline = deadline or time.monotonic() + self._timeout
+        self.awaited = Awaited(deadline, list(calls))
         while True:
             done, pending = concurrent.futures.wait(calls.values(), _POLL_SECONDS, concurrent.futures.FIRST_EXCEPTION)
             failures = {rank: error for rank, call in calls.items() if call in done and (error := call.exception())}
@@ -123,9 +125,10 @@ class InlineExecutor(Executor):
                 rank, cause = next(iter(failures.items()))
                 error = self._error_for(rank, cause, collective)
                 raise error from (None if error is cause else cause)
+            late = [rank for rank, call in calls.items() if call in pending]
+            self.awaited = Awaited(deadline, late)
             if time.monotonic() > deadline:
-                late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
-                raise self._fail(f"{late} missed the call's deadline {TIMEOUT_NOTE}", is_final=True)
+                raise self._fail(f"{self.labels(late)} {MISSED_DEADLINE}", is_final=True)
 
     def connect(self, comm_groups: Iterable[CommGroup]) -> None:
         setups = []

@@ -73,7 +73,7 @@ def minutes_of_work(w, x):
     return x
 
 
-@pytest.mark.parametrize("reason", ["missed the call's deadline|took over", "closed"])
+@pytest.mark.parametrize("reason", ["missed the call's deadline", "closed"])
 def test_a_long_call_stops_computing_at_its_deadline_or_when_the_mesh_closes(reason):
     x, others = np.ones((2048, 2048), np.float32), device_threads()
     with mb.Mesh("cpu", threads=1, executor="inline") as mesh:

@@ -13,7 +13,9 @@ import pytest
 from support import eventually, relative_error
 
 import meta_backend as mb
-from meta_backend.runtime.ray import health_monitor
+from meta_backend.runtime.ray import health_monitor, node_agent
+
+pytestmark = pytest.mark.usefixtures("running_ray")
 
 W = np.random.default_rng(0).standard_normal((16, 16), np.float32)
 
@@ -76,6 +78,19 @@ def test_a_call_runs_again_when_an_actor_is_lost_and_ends_at_its_deadline():
         os.kill(mesh._pids()[1], signal.SIGSTOP)
         with pytest.raises(mb.DeviceError, match=r"device 1 .* missed the call's deadline"):
             run(W)
+
+
+def test_a_late_device_is_named_even_if_ending_it_is_slow(own, monkeypatch):
+    mesh, run = own
+    answered, kill = threading.Event(), node_agent.kill
+    monkeypatch.setattr(node_agent, "kill", lambda processes: (answered.wait(20), kill(processes)))
+    mesh._dispatcher.options = mesh._dispatcher.options._replace(timeout=1.2)
+    os.kill(mesh._pids()[1], signal.SIGSTOP)
+    start = time.monotonic()
+    with pytest.raises(mb.DeviceError, match=r"device 1 .* missed the call's deadline"):
+        run(W)
+    answered.set()
+    assert time.monotonic() - start < 10
 
 
 def test_an_actor_that_stops_while_it_starts_is_replaced_too(monkeypatch):

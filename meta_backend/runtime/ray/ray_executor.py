@@ -19,7 +19,15 @@ from meta_backend.collectives.segment import Segment
 from meta_backend.compat.ray import is_known_dead
 from meta_backend.errors import MetaBackendError
 from meta_backend.runtime.cores import allowed_cores
-from meta_backend.runtime.executor import INTERRUPTED, START_SECONDS, TIMEOUT_NOTE, Calls, Executor, WorkersLost
+from meta_backend.runtime.executor import (
+    INTERRUPTED,
+    MISSED_DEADLINE,
+    START_SECONDS,
+    Awaited,
+    Calls,
+    Executor,
+    WorkersLost,
+)
 from meta_backend.runtime.ray import health_monitor, node_agent
 from meta_backend.runtime.ray.actor import HEALTH, DeviceActor, Meeting
 from meta_backend.runtime.ray.hosts import drivers_host, live_hosts
@@ -170,8 +178,9 @@ class RayExecutor(Executor):
         """Actors that are `starting` get longer. After `patience` seconds, it is worth trying on new ones."""
         lost_at = time.monotonic() + (patience or math.inf)
         limit = START_SECONDS + 5 * len(calls) if starting else self._timeout
-        lateness = f"took over {limit:g} s to start" if starting else f"missed the call's deadline {TIMEOUT_NOTE}"
+        lateness = f"took over {limit:g} s to start" if starting else MISSED_DEADLINE
         deadline, references, watch = deadline or time.monotonic() + limit, list(calls.values()), None
+        self.awaited = Awaited(deadline, list(calls))
         while True:
             try:
                 if self._is_all_here or self._arrived(references):
@@ -185,12 +194,14 @@ class RayExecutor(Executor):
                 raise self._fail(INTERRUPTED, is_final=True)
             if self._ended:
                 raise WorkersLost(self._ended)
+            _, pending = ray.wait(references, num_returns=len(references), timeout=0)
+            late = [rank for rank, call in calls.items() if call in pending]
+            late = late or list(calls)  # the answers exist, but could not be fetched in time
+            self.awaited = Awaited(deadline, late)
             if time.monotonic() > min(deadline, lost_at):
-                _, pending = ray.wait(references, num_returns=len(references), timeout=0)
-                late = " and ".join(self.label(rank) for rank, call in calls.items() if call in pending)
                 if lost_at < deadline:
-                    raise self._fail(f"{late} did not start within {patience:.0f} s")
-                raise self._fail(f"{late} {lateness}", is_final=True)
+                    raise self._fail(f"{self.labels(late)} did not start within {patience:.0f} s")
+                raise self._fail(f"{self.labels(late)} {lateness}", is_final=True)
             # A process that is still starting cannot answer a ping.
             watch = watch or health_monitor.HealthMonitor(self, self._scheduler.agents, pings=not starting)
             if trouble := watch.trouble():
