@@ -4,18 +4,29 @@ import atexit
 import contextlib
 import ctypes
 import signal
+import subprocess
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 from ray._common.utils import get_default_ray_temp_dir
-from ray._private import node, ray_constants, services, state, worker
-from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
+from ray._private import node, ray_constants, services, state, utils, worker
+from ray._raylet import (  # type: ignore[attr-defined]
+    DASHBOARD_AGENT_LISTEN_PORT_NAME,
+    METRICS_AGENT_PORT_NAME,
+    METRICS_EXPORT_PORT_NAME,
+    AuthenticationTokenLoader,
+    Config,
+    persist_port,
+)
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
+from meta_backend.compat import idle_agent
 from meta_backend.compat.patching import patched
 
 _NAMESPACE = "meta-backend"
+_AGENT_FLAG = "--dashboard_agent_command"
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -42,9 +53,42 @@ def quiet_local_node(loopback: bool) -> Iterator[None]:
         patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
         # Even with the dashboard off, its process would start and look for cloud metadata addresses.
         patched(node.Node, "start_api_server", _skip),
+        # Nothing uses these three, which would take half of the CPU time of a start.
+        patched(node.Node, "start_monitor", _skip),  # the autoscaler
+        patched(node.Node, "start_log_monitor", _skip),  # it forwards the workers' logs to drivers
+        _without_dashboard_agent(),
         quiet_driver(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def _without_dashboard_agent() -> Iterator[None]:
+    """The node then has no metrics, as when Ray is installed without its `default` extra."""
+    start_process = services.start_ray_process
+
+    def start(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
+        if process_type == ray_constants.PROCESS_TYPE_RAYLET:
+            command = _with_idle_agent(command)
+        return start_process(command, process_type, *arguments, **options)
+
+    with (
+        patched(services, "start_ray_process", start),
+        # This only chooses the agent's flags, and imports all of the dashboard's dependencies to do so.
+        patched(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
+
+
+def _with_idle_agent(raylet_command: list[str]) -> list[str]:
+    flags = dict(argument.split("=", 1) for argument in raylet_command if "=" in argument)
+    # The raylet waits for its agent to write these files. -1 means that the port is not in use.
+    for port in (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME):
+        persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
+    idle = subprocess.list2cmdline([sys.executable, "-I", "-S", idle_agent.__file__])
+    command = list(raylet_command)
+    command[command.index(f"{_AGENT_FLAG}={flags[_AGENT_FLAG]}")] = f"{_AGENT_FLAG}={idle}"
+    return command
 
 
 def without_crash_handler() -> contextlib.AbstractContextManager[None]:
