@@ -18,13 +18,19 @@ def pip(*arguments):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
 
+@pytest.fixture(scope="module")
+def object_cache(tmp_path_factory):
+    """.ci/run has filled one already, by installing the same sources."""
+    return os.environ.get("OBJECT_CACHE") or str(tmp_path_factory.mktemp("objects"))
+
+
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_installs_and_encodes_without_torch(tmp_path, monkeypatch, route):
+def test_installs_and_encodes_without_torch(tmp_path, monkeypatch, object_cache, route):
     """The wheel runs outside the checkout, and the git install inside one, where Ray's workers find the sources."""
+    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", str(ROOT / ".ci/compile-once"))
+    monkeypatch.setenv("OBJECT_CACHE", object_cache)
     # Optimising the kernels would take most of the time, and every other test runs the optimised ones.
-    (quick := tmp_path / "quick-compiler").write_text('#!/bin/sh\nexec "$@" -Og\n')
-    quick.chmod(0o755)
-    monkeypatch.setenv("CMAKE_C_COMPILER_LAUNCHER", str(quick))
+    monkeypatch.setenv("FLAGS_IF_UNCACHED", "-Og")
     source = f"git+{ROOT.as_uri()}"
     if route == "wheel":
         pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
