@@ -27,7 +27,8 @@ gc.set_threshold(20_000, 10, 10)
 
 def pytest_collection_modifyitems(items):
     """The longest files first, so that parallel workers end together."""
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") not in LONGEST)
+    places = {f"test_{name}.py": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
 
 
 def pytest_collection_finish():

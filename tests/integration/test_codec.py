@@ -306,7 +306,7 @@ def test_a_gguf_of_the_decoder_alone(meshes, made, tmp_path):
 def test_a_stream_ten_times_as_long_needs_no_more_memory(running_ray, made, monkeypatch):
     monkeypatch.setattr(codec_module, "SOUND_FRAMES", 7)  # so that the short stream fills its windows too
     folder, expected = made("real")
-    with mb.Mesh("cpu", threads=1) as mesh:
+    with mb.Mesh("cpu") as mesh:
         codec, codes = mb.load(folder, mesh), expected["codes"]
         short, long = peak_above_idle(mesh, [functools.partial(codec.decode, np.tile(codes, (n, 1))) for n in (2, 20)])
     assert long <= 1.2 * short

@@ -343,7 +343,7 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
 def test_a_stream_ten_times_as_long_needs_no_more_memory(running_ray, piper, monkeypatch):
     monkeypatch.setattr(voice_module, "FLOW_FRAMES", 96)
     (ids,) = piper[JOHN]["ids"]
-    with mb.Mesh("cpu", threads=1) as mesh:
+    with mb.Mesh("cpu") as mesh:
         voice = mb.load(JOHN, mesh)
         short, long = peak_above_idle(
             mesh, [functools.partial(voice.synthesize, ids, speed=speed, seed=0) for speed in (1, 0.1)]

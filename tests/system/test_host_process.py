@@ -12,6 +12,8 @@ import textwrap
 import pytest
 from support import run_python
 
+from meta_backend.runtime.ray.environment import proxy_exemption
+
 PRELUDE = """
 import json, multiprocessing, os, resource, signal, sys, time
 import numpy as np, psutil, meta_backend as mb
@@ -84,7 +86,7 @@ with mb.Mesh("2xcpu") as mesh:
     # The larger calls outgrow the parts of shared memory that the limit leaves.
     report["works"] = [works(run, rows) for rows in (1, 5000, 300_000, 5000, 70_000, 1)]
     report["changed while open"] = [name for name in before if os.environ[name] != before[name]]
-    time.sleep(1)  # Ray's metrics connect once its agent is up
+    time.sleep(1)  # so that whatever Ray connects to in the background has had time
 report["changed"] = [name for name, _ in before.items() ^ os.environ.items() if name.lower().endswith("proxy")]
 """
 
@@ -163,6 +165,14 @@ def test_a_long_temporary_folder_with_accents_and_spaces_holds_rays_files(odd_ho
 
 def test_shared_memory_works_under_ulimits_and_without_memfd_create(odd_host):
     assert odd_host["works"] == [True] * 6
+
+
+def test_rays_metrics_are_exempt_from_the_proxy(monkeypatch):
+    """Our own Ray has no metrics, but a cluster that a mesh joins does."""
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", "example.invalid")
+    monkeypatch.delenv("no_grpc_proxy", raising=False)
+    assert proxy_exemption() == {"no_grpc_proxy": "example.invalid,127.0.0.1,localhost,::1"}
 
 
 def test_loopback_traffic_avoids_the_proxy_and_the_users_variables_stay(odd_host):
