@@ -50,18 +50,25 @@ def single_stream_block(w, x, scale, shift, gate, cos, sin):
     return x + gate * linear(ops.concatenate([attended, ops.gelu_tanh(linear(h, "up"))], -1), "out")
 
 
-@torch.inference_mode()
 def pytorch_block(weights, inputs):
+    """In float32, from arrays to an array."""
     w = {name: torch.as_tensor(array).float() for name, array in weights.items()}
-    x, cos, sin, scale, shift, gate = map(torch.as_tensor, inputs.values())
+    return block_in_pytorch(w, *map(torch.as_tensor, inputs.values())).numpy()
+
+
+@torch.inference_mode()
+def block_in_pytorch(w, x, cos, sin, scale, shift, gate):
+    """On the device and in the type of its tensors. As in diffusers, the rotation is in float32."""
     h = F.layer_norm(x, x.shape[1:], eps=1e-6) * (1 + scale) + shift
     q, k, v, up = (F.linear(h, w[name], w[f"{name}.bias"]) for name in ("q", "k", "v", "up"))
     q, k, v = (each.unflatten(1, (-1, HEAD_DIM)).transpose(0, 1) for each in (q, k, v))
 
     def rotated(each, gain):
-        pairs = torch.view_as_complex(F.rms_norm(each, [HEAD_DIM], gain, 1e-6).unflatten(2, (-1, 2)).contiguous())
-        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(2)
+        pairs = torch.view_as_complex(
+            F.rms_norm(each, [HEAD_DIM], gain, 1e-6).float().unflatten(2, (-1, 2)).contiguous()
+        )
+        return torch.view_as_real(pairs * torch.complex(cos, sin)).flatten(2).to(x.dtype)
 
     attended = F.scaled_dot_product_attention(rotated(q, w["q_norm"])[None], rotated(k, w["k_norm"])[None], v[None])[0]
     joined = torch.cat([attended.transpose(0, 1).flatten(1), F.gelu(up, approximate="tanh")], 1)
-    return (x + gate * F.linear(joined, w["out"], w["out.bias"])).numpy()
+    return x + gate * F.linear(joined, w["out"], w["out.bias"])

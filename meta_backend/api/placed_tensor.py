@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from meta_backend import ops
 from meta_backend.api.handle import ModelHandle
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quant_tensor import QuantTensor
-from meta_backend.ir import ops
 from meta_backend.ir.dtypes import F32, TensorType
 from meta_backend.ir.tracing import Tensor, trace
 from meta_backend.runtime.model import ShardedModel

@@ -1,28 +1,35 @@
 """What every kind of device has: a ggml backend, and the memory that all of its programs share."""
 
 import ctypes
+import math
 import mmap
 import weakref
 from collections.abc import Callable, Sequence
+from typing import ClassVar
 
 import numpy as np
 
-from meta_backend.backends.cpu import kernels
+from meta_backend.backends.lowering import Lowering
 from meta_backend.backends.matmul_kernels import Kernel
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.collectives.staged import StagedCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
+from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.dtypes import F32, I32, DType, Shape, TensorType
-from meta_backend.ir.graph import MAX_DIMS, Role
+from meta_backend.ir.graph import Role
+from meta_backend.ir.passes.legalization import KERNEL_RANK
 
 _ALL_THREADS = -1
 _OWN_PAGES_BYTES = 64 << 10
 
 
 def ne(shape: Shape) -> Shape:
-    return shape[::-1] + (1,) * (MAX_DIMS - len(shape))
+    """The sizes in ggml's order. Leading dimensions that it has no room for are merged."""
+    if len(shape) > KERNEL_RANK:
+        shape = (math.prod(shape[: 1 - KERNEL_RANK]), *shape[1 - KERNEL_RANK :])
+    return shape[::-1] + (1,) * (KERNEL_RANK - len(shape))
 
 
 class Context:
@@ -42,16 +49,22 @@ class Context:
         return gg.new_tensor_4d(self.handle, dtype.ggml_type, *ne(shape))
 
     def custom(
-        self, op: str | None, job: ctypes.Structure | None, shape: Shape, after: Sequence[Pointer], dtype: DType = F32
+        self,
+        function: int | None,
+        job: ctypes.Structure | None,
+        shape: Shape,
+        after: Sequence[Pointer],
+        dtype: DType = F32,
     ) -> Pointer:
-        """A result that one of our C ops computes, once the tensors in `after` are ready."""
-        sources = (ctypes.c_void_p * len(after))(*after)
-        function, data = op and kernels.op_address(op), None if job is None else ctypes.addressof(job)
+        """A result that the C function at that address computes, once the tensors in `after` are ready."""
+        sources, data = (ctypes.c_void_p * len(after))(*after), None if job is None else ctypes.addressof(job)
         return gg.custom_4d(self.handle, dtype.ggml_type, *ne(shape), sources, len(after), function, _ALL_THREADS, data)
 
-    def custom_in_place(self, op: str, job: ctypes.Structure, target: Pointer, after: Sequence[Pointer]) -> Pointer:
-        """`target`, once one of our C ops has changed it."""
-        sources, function = (ctypes.c_void_p * len(after))(*after), kernels.op_address(op)
+    def custom_in_place(
+        self, function: int | None, job: ctypes.Structure, target: Pointer, after: Sequence[Pointer]
+    ) -> Pointer:
+        """`target`, once that function has changed it."""
+        sources = (ctypes.c_void_p * len(after))(*after)
         return gg.custom_inplace(
             self.handle, target, sources, len(after), function, _ALL_THREADS, ctypes.addressof(job)
         )
@@ -79,6 +92,13 @@ Work = Pointer | Callable[[], None]
 
 
 class Backend:
+    """One open device. It stores weights, lowers programs by its `lowering`, runs them, and joins collectives.
+
+    A kind of device is a folder with a subclass of this, and with a `DeviceKind` that describes it to the driver.
+    """
+
+    lowering: ClassVar[Lowering]
+
     def __init__(self, device: Pointer, name: str, host: "Backend | None" = None) -> None:
         self.device, self.name = device, name
         self.host = host or self
@@ -137,6 +157,10 @@ class Backend:
         return gg.backend_dev_supports_op(self.device, node)
 
     def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
+        raise NotImplementedError
+
+    def repack(self, matrix: Loadable) -> np.ndarray:
+        """The panels of a matrix, for a kernel that has an engine."""
         raise NotImplementedError
 
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:

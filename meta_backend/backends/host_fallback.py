@@ -28,7 +28,7 @@ def on_host(b: Builder, node: Node, make_executable: Callable[..., Any]) -> Call
         operands = {
             name: gpu.read(b.tensors[value], np.empty(value.nbytes, np.uint8)) for name, value in copied.items()
         }
-        result = executable.run(operands).results[0]
+        executable.run(operands, outbox=(result := gpu.host.host_buffer(node.output.nbytes)))
         gg.backend_tensor_set(b.tensors[node.output], result.ctypes.data, 0, result.nbytes)
 
     return run

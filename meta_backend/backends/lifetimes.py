@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 from meta_backend.collectives.router import Router
 from meta_backend.ir.graph import Value
+from meta_backend.ir.primitives import Constant, Reshape, Slice
 from meta_backend.sharding.program import Collective, CommGroup, Program
 
 
 def shared_homes(program: Program, peers: Router) -> Iterator[tuple[Value, int]]:
     """Values with the addresses at which they spare their collective a copy."""
-    owner: dict[Value, Value] = {}  # a reshape is a view, and rows may be
+    owner: dict[Value, Value] = {}  # a reshape is a view, and a slice may be
     born: dict[Value, int] = {}
     last_read: dict[Value, int] = {}
     collectives: list[Collective] = []
@@ -24,10 +25,10 @@ def shared_homes(program: Program, peers: Router) -> Iterator[tuple[Value, int]]
             continue
         for node in step.nodes:
             last_read.update((owner.get(value, value), now) for value in node.inputs)
-            if node.op in ("reshape", "rows"):
+            if isinstance(node.op, Reshape) or (isinstance(node.op, Slice) and node.op.is_view(node)):
                 owner[node.output] = owner.get(node.inputs[0], node.inputs[0])
-            elif node.op != "constant":  # which is written at the start
-                born[node.output] = now
+            elif not isinstance(node.op, Constant):  # which has memory of its own
+                born.update(dict.fromkeys(node.outputs, now))
     last_read.update((owner.get(value, value), len(collectives)) for value in program.outputs.values())
 
     counts: dict[CommGroup, Iterator[int]] = defaultdict(itertools.count)

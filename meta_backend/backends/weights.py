@@ -1,6 +1,5 @@
 """Puts one device's part of a weight into memory, in the layout that its kernel wants."""
 
-import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,8 +8,6 @@ import gguf
 import numpy as np
 
 from meta_backend.backends.backend import Backend, Context
-from meta_backend.backends.cpu.cpu_backend import zeroed_pages
-from meta_backend.backends.cpu.kernels import library
 from meta_backend.backends.matmul_kernels import ON_CPU, Kernel
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -43,7 +40,7 @@ def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kern
     if kernel.name == ON_CPU if kernel else role is Role.TABLE and not backend.can_look_up(source.type):
         backend = backend.host
     if kernel and kernel.engine:
-        panels = _repack(source)
+        panels = backend.repack(source)
         return Stored(panels.ctypes.data, kernel, backend, panels)
 
     shape, dtype = source.type.shape, source.type.dtype
@@ -57,7 +54,7 @@ def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kern
 
     # A repacking buffer takes the tensor only in one piece.
     offset = 0
-    for chunk in source.chunks(dtype.nbytes(shape) if repacking else _rounded_chunk(4 * dtype.block_bytes)):
+    for chunk in source.chunks(dtype.nbytes(shape) if repacking else rounded_chunk(4 * dtype.block_bytes)):
         if role is Role.DENSE:
             chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
         gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
@@ -65,18 +62,5 @@ def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kern
     return Stored(tensor, kernel, backend, (context, memory))
 
 
-def _rounded_chunk(unit: int) -> int:
+def rounded_chunk(unit: int) -> int:
     return max(1, _CHUNK_BYTES // unit) * unit
-
-
-def _repack(source: Loadable) -> np.ndarray:
-    (rows, depth), dtype, lib = source.type.shape, source.type.dtype, library()
-    row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
-    panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)
-    panels = zeroed_pages(math.ceil(rows / panel_rows) * panel_bytes)
-    address = panels.ctypes.data
-    for chunk in source.chunks(_rounded_chunk(panel_rows * row_bytes)):
-        count = chunk.size // row_bytes
-        lib.mb_repack(dtype.ggml_type, chunk.ctypes.data, count, depth, row_bytes, address)
-        address += count // panel_rows * panel_bytes
-    return panels

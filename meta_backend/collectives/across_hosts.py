@@ -12,18 +12,19 @@ import numpy as np
 from meta_backend.collectives.gloo import GlooGroup
 from meta_backend.collectives.interface import HostCommunicator
 from meta_backend.compat.ggml import Pointer, gg
-from meta_backend.ir.arguments import resized
-from meta_backend.ir.dtypes import Shape
+from meta_backend.ir.dtypes import Shape, resized
 from meta_backend.ir.graph import Value
-from meta_backend.ir.interpreter import take_ranges
+from meta_backend.ir.ranges import Ranges, length_of, take_ranges
 from meta_backend.sharding.placement import Group, Split
 from meta_backend.sharding.program import Block, Collective, put_block, take_block
 
 _STEPS_PER_REQUEST, _TAGS = 1 << 12, 1 << 32
 
 
-def _floats_at(address: int, shape: Shape) -> np.ndarray:
-    return np.ctypeslib.as_array((ctypes.c_float * math.prod(shape)).from_address(address)).reshape(shape)
+def _array_at(address: int, value: Value) -> np.ndarray:
+    """Only float32 is ever summed, so for the other types any of the same size will do."""
+    element = ctypes.c_float if value.dtype.block_bytes == 4 else ctypes.c_uint16
+    return np.ctypeslib.as_array((element * math.prod(value.shape)).from_address(address)).reshape(value.shape)
 
 
 class _Part(NamedTuple):
@@ -67,23 +68,23 @@ class AcrossHosts:
             if step.source.nbytes:
                 return lambda: gloo.send(source, nbytes, 1, self._next_tag())
             return lambda: gloo.receive(result, nbytes, 0, self._next_tag())
+        if step.counts:
+            return self._all_to_all(step, source, result)
         if gloo and step.kind == "all_reduce" and len(self._here) == 1:
             return lambda: gloo.all_reduce(source, result, nbytes // 4, self._next_tag())
         if step.kind != "reduce_scatter":
             return self._into_whole(step, source, result)
         if gloo and len(self._here) == 1:
-            mine = _floats_at(result, step.result.shape) if step.result.nbytes else None
-            return lambda: self._sum_parts(gloo, step, _floats_at(source, step.whole.shape), mine)
+            mine = _array_at(result, step.result) if step.result.nbytes else None
+            return lambda: self._sum_parts(gloo, step, _array_at(source, step.whole), mine)
         return self._reduce_then_take(step, source, result)
 
     def _into_whole(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         """After a reduce-scatter, only this host's rows of `result` are complete."""
-        gloo, whole = self._gloo, _floats_at(result, step.whole.shape)
-        flat = Value((whole.size,), step.whole.dtype)
-        from_first = Split(0, ((whole.size, *[0] * (len(self._here) - 1)),))
+        gloo, whole = self._gloo, _array_at(result, step.whole)
         local = dataclasses.replace(step, kind="all_reduce", split=None) if step.kind == "reduce_scatter" else step
         within = self._local.prepare_at(local, source, result)
-        share = self._local.prepare_at(Collective("all_gather", self._here, flat, flat, from_first, ""), result, result)
+        share = self._sharing(step.whole, result)
 
         def run() -> None:
             within()
@@ -98,14 +99,60 @@ class AcrossHosts:
 
         return run
 
+    def _sharing(self, value: Value, address: int) -> Callable[[], None]:
+        """Copies the first member's tensor to the others on its host."""
+        flat = Value((math.prod(value.shape),), value.dtype)
+        from_first = Split(0, ((flat.shape[0], *[0] * (len(self._here) - 1)),))
+        return self._local.prepare_at(
+            Collective("all_gather", self._here, flat, flat, from_first, ""), address, address
+        )
+
+    def _all_to_all(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """The sources are laid end to end on each host, which then gets from the others just what its members need."""
+        gloo, whole, words = self._gloo, step.whole, -(-step.whole.nbytes // 4)
+        memory = self._totals.setdefault((words,), np.empty(words, np.float32))
+        offered = _array_at(memory.ctypes.data, whole)
+        within = self._local.prepare_at(step.as_gather(), source, memory.ctypes.data)
+        share = self._sharing(whole, memory.ctypes.data)
+
+        def routed(origins: Group, destinations: Group) -> Ranges:
+            return tuple(step.routed(step.group.index(a), step.group.index(b)) for a in origins for b in destinations)
+
+        def part(origins: Group, destinations: Group) -> _Part:
+            rows = () if origins is destinations else routed(origins, destinations)
+            return _Part({0: rows}, resized(whole.shape, 0, length_of(rows)))
+
+        outgoing = [part(self._here, there) for there in self._by_host]
+        incoming = [part(there, self._here) for there in self._by_host]
+        largest = max(math.prod(part(a, b).shape) for a in self._by_host for b in self._by_host)
+        own_rows = routed(step.group, (self._rank,))
+
+        def run(_kept_alive: object = memory) -> None:
+            within()
+            if gloo and largest:
+                sent, arrived = np.split(self._room(2 * len(outgoing), largest, offered.dtype), 2)
+                for each, piece in zip(outgoing, sent, strict=True):
+                    each.within(piece)[...] = take_block(offered, each.block)
+                gloo.all_to_all(sent, arrived, self._next_tag())
+                for each, piece in zip(incoming, arrived, strict=True):
+                    put_block(offered, each.block, each.within(piece))
+            if self._here[1:]:
+                share()
+            if step.result.nbytes:
+                _array_at(result, step.result)[...] = take_ranges(offered, 0, own_rows)
+
+        return run
+
     def _next_tag(self) -> int:
         self._tag += 1
         return self._tag % _TAGS
 
-    def _room(self, pieces: int, floats: int) -> np.ndarray:
-        if pieces * floats > self._scratch.size:
-            self._scratch = np.zeros(pieces * floats, np.float32)
-        return self._scratch[: pieces * floats].reshape(pieces, floats)
+    def _room(self, pieces: int, elements: int, dtype: np.dtype) -> np.ndarray:
+        """Each piece is a whole number of 32-bit words, which is how Gloo moves them."""
+        words = -(-elements * dtype.itemsize // 4)
+        if pieces * words > self._scratch.size:
+            self._scratch = np.zeros(pieces * words, np.float32)
+        return self._scratch[: pieces * words].reshape(pieces, words).view(dtype)
 
     def _reduce_then_take(self, step: Collective, source: int, result: int) -> Callable[[], None]:
         split, shape = step.split, step.whole.shape
@@ -117,7 +164,7 @@ class AcrossHosts:
             reduce()
             if step.result.nbytes:
                 mine = take_ranges(total, split.dim, split.ranges(step.group.index(self._rank)))
-                _floats_at(result, step.result.shape)[...] = mine
+                _array_at(result, step.result)[...] = mine
 
         return run
 
@@ -134,7 +181,9 @@ class AcrossHosts:
     def _swap_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray) -> None:
         parts = self._parts(step)
         mine = parts[self._host]
-        (offered,), gathered = np.split(self._room(1 + len(parts), max(math.prod(part.shape) for part in parts)), [1])
+        (offered,), gathered = np.split(
+            self._room(1 + len(parts), max(math.prod(part.shape) for part in parts), whole.dtype), [1]
+        )
         mine.within(offered)[...] = take_block(whole, mine.block)
         gloo.all_gather(offered, gathered, self._next_tag())
         for part, piece in zip(parts, gathered, strict=True):
@@ -145,7 +194,9 @@ class AcrossHosts:
         """This host's part of all hosts' sum goes to `out`, or else back to its place in `whole`."""
         parts = self._parts(step)
         mine = parts[self._host]
-        offered, arrived = np.split(self._room(2 * len(parts), max(math.prod(part.shape) for part in parts)), 2)
+        offered, arrived = np.split(
+            self._room(2 * len(parts), max(math.prod(part.shape) for part in parts), whole.dtype), 2
+        )
         for part, piece in zip(parts, offered, strict=True):
             part.within(piece)[...] = take_block(whole, part.block)
         gloo.all_to_all(offered, arrived, self._next_tag())

@@ -1,33 +1,58 @@
-"""Checks that the ids in a call's inputs, and in weights of integers, lie within the tables that they look up."""
+"""Checks that ids lie within the tables that they look up."""
 
+import dataclasses
 from collections.abc import Mapping
 
 import numpy as np
 
-from meta_backend.ir.dtypes import I32
-from meta_backend.ir.graph import Graph, Node, Value
+from meta_backend.ir.dtypes import F32
+from meta_backend.ir.graph import Graph, Value
 from meta_backend.ir.interpreter import run_nodes
-from meta_backend.ir.ops import check_ids
+from meta_backend.ir.ops.arguments import check_ids
+from meta_backend.ir.passes.cleanup import remove_dead_code
+from meta_backend.ir.primitives import Constant, GgmlOp, Lookup
+
+_COMPUTED = "a tensor of computed ids"
 
 
 class IndexCheck:
-    def __init__(self, graph: Graph) -> None:
-        self._inputs = {name: value for name, value in graph.inputs.items() if value.dtype == I32}
-        self._moves: list[Node] = []
-        self._lookups: dict[tuple[Value, int], str] = {}
-        names = {value: name for name, value in self._inputs.items()}
-        for node in graph.nodes:
-            if node.op == "constant" and node.output.name:  # a weight of integers
-                names[node.output] = node.output.name
-                self._moves.append(node)
-            elif node.op in ("reshape", "transpose", "take") and all(value in names for value in node.inputs):
-                names[node.output] = " or ".join(dict.fromkeys(names[value] for value in node.inputs))
-                self._moves.append(node)
-            elif node.op == "embedding" and node.inputs[0] in names:
-                self._lookups[node.inputs[0], node.inputs[1].shape[0]] = names[node.inputs[0]]
+    """Ids that follow from integers and booleans alone are worked out in the driver, before the call.
 
-    def __call__(self, inputs: Mapping[str, np.ndarray]) -> None:
+    Others, such as those from `argmax`, become extra outputs of `graph`, and are checked after it.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self._inputs = {name: value for name, value in graph.inputs.items() if value.dtype is not F32}
+        known = {value: name for name, value in self._inputs.items()}
+        self._early: dict[tuple[Value, int], str] = {}
+        late: dict[tuple[Value, int], None] = {}
+        for node in graph.nodes:
+            if isinstance(node.op, Lookup):
+                ids, table = node.inputs
+                if ids not in known:
+                    late[ids, table.shape[0]] = None
+                elif known[ids]:  # ids without a name are literals, which tracing has checked
+                    self._early[ids, table.shape[0]] = known[ids]
+            elif isinstance(node.op, Constant):
+                known[node.output] = node.output.name
+            elif not isinstance(node.op, GgmlOp) and all(value in known for value in node.inputs):
+                names = dict.fromkeys(known[value] for value in node.inputs if known[value])
+                known[node.output] = " or ".join(names) or _COMPUTED
+
+        self._nodes = remove_dead_code(Graph(nodes=graph.nodes, outputs=[ids for ids, _ in self._early])).nodes
+        self._late_limits = [rows for _, rows in late]
+        self.graph = dataclasses.replace(graph, outputs=[*graph.outputs, *(ids for ids, _ in late)])
+        """The graph to run."""
+
+    def before(self, inputs: Mapping[str, np.ndarray]) -> None:
         values = {value: inputs[name] for name, value in self._inputs.items()}
-        run_nodes(self._moves, values)
-        for (ids, rows), name in self._lookups.items():
+        run_nodes(self._nodes, values)
+        for (ids, rows), name in self._early.items():
             check_ids(name, values[ids], rows)
+
+    def after(self, results: list[np.ndarray]) -> list[np.ndarray]:
+        """The results without the extra ones."""
+        count = len(results) - len(self._late_limits)
+        for ids, rows in zip(results[count:], self._late_limits, strict=True):
+            check_ids(_COMPUTED, ids, rows)
+        return results[:count]

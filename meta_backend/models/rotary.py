@@ -5,7 +5,9 @@ from typing import Literal
 import numpy as np
 from pydantic import PositiveFloat
 
+from meta_backend import ops
 from meta_backend.io.checkpoints.settings import Settings, keys
+from meta_backend.ir.tracing import Tensor
 
 
 class Rotation(Settings):
@@ -32,7 +34,7 @@ class Rotation(Settings):
         return np.asarray(plain * (kept + (1 - kept) / self.factor))
 
 
-def turns(positions: np.ndarray, frequencies: np.ndarray) -> np.ndarray:
-    """For `rope`. The angles are rounded to F32, as they were in training."""
-    angles = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))
-    return np.concatenate([np.cos(angles), np.sin(angles)], 1)
+def tables(positions: np.ndarray, frequencies: np.ndarray, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The cosines and sines for states of [positions, heads, width]. The angles are rounded to F32, as in training."""
+    angles = np.outer(positions.astype(np.float32), frequencies.astype(np.float32))[:, None]
+    return ops.asarray(np.cos(angles), like), ops.asarray(np.sin(angles), like)

@@ -51,11 +51,12 @@ class Compiled:
     generation: int
     """Which choice of the model's layout it was planned under."""
     plan: Plan
-    check_ids: IndexCheck
+    index_check: IndexCheck
     memory: CallMemory
 
 
 class _Call(NamedTuple):
+    index_check: IndexCheck
     start: Callable[[], PendingCall | Outcome]
     deadline: float
     state: PendingCall | Outcome | WorkersLost
@@ -126,7 +127,8 @@ class ShardedModel:
                     self._persist(
                         functools.partial(self._choose_layout, self.typical or graph, self._dispatcher.deadline())
                     )
-                plan, layout = partition_and_fix(graph, self.layout, repeatable)
+                index_check = IndexCheck(graph)
+                plan, layout = partition_and_fix(index_check.graph, self.layout, repeatable)
                 self._warn_of_disagreements(plan)
                 self.layout = layout
                 self.typical = self.typical or graph
@@ -138,7 +140,7 @@ class ShardedModel:
                     repeatable,
                     self._generation,
                     plan,
-                    IndexCheck(graph),
+                    index_check,
                     CallMemory.of(plan),
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
@@ -181,7 +183,7 @@ class ShardedModel:
                 warnings.warn(warning, stacklevel=5)
 
     def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False) -> _Call:
-        compiled.check_ids(inputs)
+        compiled.index_check.before(inputs)
         deadline = self._dispatcher.deadline()
 
         def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
@@ -191,9 +193,9 @@ class ShardedModel:
 
         start = functools.partial(self._with_plan, compiled, deadline, job)
         try:
-            return _Call(start, deadline, start())
+            return _Call(compiled.index_check, start, deadline, start())
         except WorkersLost as lost:
-            return _Call(start, deadline, lost)
+            return _Call(compiled.index_check, start, deadline, lost)
 
     def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
         states = [call.state]
@@ -209,7 +211,7 @@ class ShardedModel:
             collected += replies[rank].timings if rank in replies else ()
         self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
         self._dispatcher.account(replies)
-        return results
+        return call.index_check.after(results)
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         """Try again on new workers when a device is lost."""

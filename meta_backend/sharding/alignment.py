@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 
-import numpy as np
-
 from meta_backend.ir.graph import Graph, Node, Value
-from meta_backend.sharding.rules import Factor, Rule, rule_for
+from meta_backend.ir.primitives import Slice
+from meta_backend.ir.rule import Factor, Rule
+from meta_backend.ir.runs import Run
 
 Dimension = tuple[Value, int]
 
@@ -24,38 +24,32 @@ class Family:
     """Some op needs a member whole, so cutting the family costs a gather."""
     shared: bool = False
     """It is best kept whole on every device."""
-    boundaries: list[frozenset[Fraction]] = field(default_factory=list)
-    """Sets of positions, as fractions of the size, to which some op restricts the cuts."""
+    seams: list[frozenset[Fraction]] = field(default_factory=list)
+    """For each op that has some, the positions at which a cut needs no halo, as fractions of the size."""
+    grows: bool = False
+    """Its later rows take more work than its earlier ones."""
     joined_from: Sequence[Dimension] = ()
     """If it is a join of other dimensions, those in order. Cutting each of them cuts this one in segments."""
 
 
 def _through_repeats(node: Node, rule: Rule) -> Rule:
-    """A `take` that repeats each element, as for grouped heads, carries a cut of its source to its result."""
-    if node.op != "take" or len(node.inputs) > 1:
+    """A slice that repeats each element, as for grouped heads, carries a cut of its source to its result."""
+    if not isinstance(node.op, Slice) or len(node.inputs) > 1:
         return rule
-    dim, indices = node.attrs["dim"], node.attrs["indices"]
+    dim, runs = node.op.dim, node.op.runs
     size = node.inputs[0].shape[dim]
-    if size < 2 or len(indices) < size or not np.array_equal(indices, np.arange(size).repeat(len(indices) // size)):
+    if size < 2 or len(runs) != size or any(run != Run(index, runs[0].length, 0) for index, run in enumerate(runs)):
         return rule
     before, after = rule.result[:dim], rule.result[dim + 1 :]
-    return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", len(indices) // size), *after))
+    return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", runs[0].length), *after))
 
 
-def _is_join(node: Node) -> bool:
-    """Whether it is a `take` that puts its sources end to end."""
-    if node.op != "take" or len(node.inputs) < 2:
-        return False
-    size = sum(value.shape[node.attrs["dim"]] for value in node.inputs)
-    return np.array_equal(node.attrs["indices"], np.arange(size))
-
-
-def _link_joins(joins: Sequence[Node], graph: Graph, families: Mapping[Dimension, Family]) -> None:
+def _link_joins(joins: Mapping[Node, int], graph: Graph, families: Mapping[Dimension, Family]) -> None:
     """A join can stay in segments if a weight takes it as it lies. Any other needs its parts whole."""
     weights = set(graph.weights.values())
-    results = [families[node.output, node.attrs["dim"]] for node in joins]
+    results = [families[node.output, joins[node]] for node in joins]
     for node, joined in reversed(list(zip(joins, results, strict=True))):
-        sources = [(value, node.attrs["dim"]) for value in node.inputs]
+        sources = [(value, joins[node]) for value in node.inputs]
         parts = [families[source] for source in sources]
         meets_a_weight = any(value in weights for value, _ in joined.members)
         is_simple = results.count(joined) == 1 and not any(part in results for part in parts)
@@ -64,6 +58,13 @@ def _link_joins(joins: Sequence[Node], graph: Graph, families: Mapping[Dimension
         else:
             for family in (joined, *parts):
                 family.whole_somewhere = True
+
+
+def _projected(value: Value, makers: Mapping[Value, Node]) -> Value:
+    """The product that `value` comes from, through whatever norms, rotations and reshapes follow it."""
+    while (node := makers.get(value)) and node.inputs and node.inputs[0].shape and not node.flops:
+        value = node.inputs[0]
+    return value
 
 
 def find_families(graph: Graph) -> dict[Dimension, Family]:
@@ -81,32 +82,36 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
             large.pieces = math.gcd(large.pieces, small.pieces)
             large.whole_somewhere |= small.whole_somewhere
             large.shared |= small.shared
-            large.boundaries += small.boundaries
+            large.grows |= small.grows
+            large.seams += small.seams
             families.update(dict.fromkeys(small.members, large))
         return large
 
     for value in (*graph.inputs.values(), *graph.weights.values()):
         for dim in range(len(value.shape)):
             family_of(value, dim)
-    joins = dict.fromkeys(filter(_is_join, graph.nodes))
+    joins = {node: node.op.dim for node in graph.nodes if isinstance(node.op, Slice) and node.op.is_join(node)}
+    makers = {node.output: node for node in graph.nodes}
     for node in graph.nodes:
-        rule, first_seen = _through_repeats(node, rule_for(node)), {}
+        rule, first_seen = _through_repeats(node, node.op.rule(node)), {}
         for index in rule.shared:
-            family_of(node.inputs[index], len(node.inputs[index].shape) - 1).shared = True
+            source = _projected(node.inputs[index], makers)
+            family_of(source, len(source.shape) - 1).shared = True
         for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):
             for dim, factor in enumerate(dims):
                 family = family_of(value, dim)
                 if factor is None:
-                    family.whole_somewhere |= node.op != "constant" and node not in joins
+                    family.whole_somewhere |= bool(node.inputs) and node not in joins
                     continue
                 steps = value.shape[dim] // factor.unit
                 family.pieces = math.gcd(family.pieces, steps)
                 if factor.name not in first_seen:
                     first_seen[factor.name] = (value, dim)
-                    if factor.name in rule.cuts:
-                        family.boundaries.append(frozenset(Fraction(at, steps) for at in rule.cuts[factor.name]))
+                    family.grows |= factor.name == rule.growing
+                    if factor.name in rule.seams:
+                        family.seams.append(frozenset(Fraction(at, steps) for at in rule.seams[factor.name]))
                 merged(family, families[first_seen[factor.name]])
-    _link_joins(list(joins), graph, families)
+    _link_joins(joins, graph, families)
     return families
 
 

@@ -5,15 +5,11 @@ from collections import Counter
 from collections.abc import Generator
 from typing import NamedTuple
 
-from meta_backend.ir.flops import flops_of
 from meta_backend.ir.graph import Node
 from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Plan, in_lockstep
 
-# Of the F32 matmul's speed. Toom-Cook spares conv1d nearly half of its products.
-_EFFICIENCY = {"attention": 0.7, "conv1d": 1.25, "conv2d": 0.8, "matmul": 0.95}
-_FREE = ("reshape", "constant", "rows")
 # Fused kernels and 16-bit activations spare a GPU half of the element-wise traffic, but no kernel is shorter than this.
 _GPU_TRAFFIC, _GPU_KERNEL_SECONDS = 0.5, 3e-6
 
@@ -31,15 +27,15 @@ class Prediction(NamedTuple):
 
 
 def _node_seconds(node: Node, speed: Speed, is_gpu: bool) -> float:
-    if node.op in _FREE:
-        return 0
-    if node.op == "linear":
-        seconds = max(flops_of(node) / speed.flops, node.inputs[1].nbytes / speed.weight_bytes_per_second)
-    elif node.op in _EFFICIENCY:
-        seconds = flops_of(node) / speed.f32_flops / _EFFICIENCY[node.op]
+    cost = node.op.cost(node)
+    if cost.weight_bytes:
+        seconds = max(cost.flops / speed.flops, cost.weight_bytes / speed.weight_bytes_per_second)
+    elif cost.flops:
+        seconds = cost.flops / speed.f32_flops / cost.efficiency
+    elif cost.traffic:
+        seconds = cost.traffic * (_GPU_TRAFFIC if is_gpu else 1) / speed.bytes_per_second
     else:
-        read = node.output.nbytes if node.op == "embedding" else sum(value.nbytes for value in node.inputs)
-        seconds = (read + node.output.nbytes) * (_GPU_TRAFFIC if is_gpu else 1) / speed.bytes_per_second
+        return 0
     return max(seconds, _GPU_KERNEL_SECONDS * is_gpu)
 
 
@@ -53,7 +49,15 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
     if hosts > 1:
         links = [hardware.link(*pair) for pair in itertools.combinations(members, 2)]
         crossing = 1 if step.kind == "send" else 2 * (hosts - 1) / hosts
-        if step.split:  # every host's part is padded to the largest
+        if step.counts:  # the pieces between hosts are padded to the largest
+            between = Counter[tuple[int, int]]()
+            for (origin, row), (to, destination) in itertools.product(
+                zip(step.group, step.counts, strict=True), enumerate(step.group)
+            ):
+                if hardware.hosts[origin] != hardware.hosts[destination]:
+                    between[hardware.hosts[origin], hardware.hosts[destination]] += row[to]
+            crossing = (hosts - 1) * max(between.values()) / step.whole.shape[0]
+        elif step.split:  # every host's part is padded to the largest
             held = Counter[int]()
             for rank, size in zip(step.group, step.split.sizes(), strict=True):
                 held[hardware.hosts[rank]] += size

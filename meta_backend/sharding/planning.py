@@ -13,9 +13,9 @@ from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.layout import Layout
-from meta_backend.sharding.partition.layers import make_layers_plan
-from meta_backend.sharding.partition.planner import Scatter, add_axis, make_plan
-from meta_backend.sharding.partition.windows import can_split_time, make_time_plan
+from meta_backend.sharding.partition.annotations import Annotations, Scatter, split_time
+from meta_backend.sharding.partition.partitioner import add_axis, make_plan
+from meta_backend.sharding.partition.stages import assign_stages
 from meta_backend.sharding.placement import Placement, Split
 from meta_backend.sharding.policy.policy_forms import spread
 from meta_backend.sharding.policy.presets import input_splits, tensor_splits
@@ -36,6 +36,7 @@ class _Axis(NamedTuple):
     """The policy's answers for the inputs, and for the weights that no earlier graph has used."""
     fixed: Mapping[str, Placement]
     """The placements of the other weights."""
+    repeatable: bool
 
 
 def partition(graph: Graph, layout: Layout, repeatable: bool = False) -> Plan:
@@ -62,9 +63,6 @@ def _input_types(graph: Graph) -> dict[str, TensorType]:
 def _axes(graph: Graph, layout: Layout, repeatable: bool) -> list[_Axis]:
     """Ask the policy about the graph's inputs, and sort all that the layout says by axis."""
     ratios = layout.ratios
-    if repeatable and layout.presets[0] == "time":
-        ratios = (1,) + (0,) * (len(ratios) - 1)
-
     answers = {name: layout.answers.ask(name, found, is_input=True) for name, found in _input_types(graph).items()}
     uses_grid = layout.weights_use_grid or any(isinstance(answer, tuple) for answer in answers.values())
     sizes = layout.axes or (layout.grid if uses_grid else (len(ratios),))
@@ -82,6 +80,7 @@ def _axes(graph: Graph, layout: Layout, repeatable: bool) -> list[_Axis]:
             is_one_host=bool((host_grid == host_grid.take([0], axis)).all()),
             choices={name: each[axis] for name, each in choices.items()},
             fixed={name: layout.fixed[axis, name] for name, _ in graph.weights if name not in choices},
+            repeatable=repeatable,
         )
         for axis, size in enumerate(sizes)
     ]
@@ -93,36 +92,30 @@ def _partition_axes(
     """The plan, and each axis's placements as cuts of the whole tensors. It adds to `alignments`."""
     families = functools.cache(lambda: find_families(graph))
     types = {**layout.weights, **_input_types(graph)}
-    placements: list[Mapping[str, Placement]] = []
-    for axis in axes:
-        size = len(axis.shares)
-        placed: Mapping[str, Placement]
-        if axis.preset == "time" and can_split_time(graph):
-            plan = make_time_plan(graph, axis.shares)
-            placed = plan.placements
-        elif axis.preset == "layers":
-            plan = make_layers_plan(graph, axis.shares, axis.fixed)
-            placed = plan.placements
-        else:
-            placed = _annotate(graph, axis, layout.pinned, types, families)
-            if axis is axes[0]:
-                plan = make_plan(graph, placed, size, _scatter(axis))
-            else:
-                nested = functools.partial(_nested, placed, types, graph, families, alignments)
-                plan = add_axis(plan, nested, size, _scatter(axis))
-        placements.append(placed)
+    first, *others = (_annotate(graph, axis, layout.pinned, types, families) for axis in axes)
+    plan = make_plan(graph, first, len(axes[0].shares))
+    placements = [plan.placements, *(annotations.placements for annotations in others)]
+    for axis, annotations in zip(axes[1:], others, strict=True):
+        plan = add_axis(
+            plan, functools.partial(_nested, annotations, types, graph, families, alignments), len(axis.shares)
+        )
     return plan, placements
 
 
 def _annotate(
     graph: Graph, axis: _Axis, pinned: frozenset[str], types: Mapping[str, TensorType], families: Families
-) -> dict[str, Placement]:
-    """The exact placement of each weight and input along one axis."""
+) -> Annotations:
+    """What the policy or the preset of one axis says about a graph."""
+    if axis.preset == "time":
+        return split_time(graph, axis.shares, axis.repeatable)
+    if axis.preset == "layers":
+        return assign_stages(graph, axis.shares, axis.fixed)
     chosen = {**axis.choices, **input_splits(axis.preset, graph, families)}
     if axis.preset in ("tensor", "heads") and (new := chosen.keys() - graph.inputs.keys() - pinned):
         cuts = tensor_splits(graph, families(), only_heads=axis.preset == "heads")
         chosen |= {name: cut for name, cut in cuts.items() if name in new}
-    return {**axis.fixed, **with_sizes(chosen, types, graph, families, axis.shares)}
+    placements = {**axis.fixed, **with_sizes(chosen, types, graph, families, axis.shares)}
+    return Annotations(placements, scatter=_scatter(axis))
 
 
 def _scatter(axis: _Axis) -> Scatter:
@@ -133,18 +126,18 @@ def _scatter(axis: _Axis) -> Scatter:
 
 
 def _nested(
-    placed: Mapping[str, Placement],
+    annotations: Annotations,
     types: Mapping[str, TensorType],
     graph: Graph,
     families: Families,
     alignments: dict[tuple[str, int], int],
     program: Program,
-) -> dict[str, Placement]:
+) -> Annotations:
     """Where an earlier axis has cut the same dimension, its part is cut in the same proportions."""
-    result = dict(placed)
+    result = dict(annotations.placements)
     wholes = (*graph.inputs.values(), *graph.weights.values())
     for whole, part in zip(wholes, (*program.inputs.values(), *program.weights.values()), strict=True):
-        name, split = whole.name, placed[whole.name]
+        name, split = whole.name, annotations.placements[whole.name]
         if isinstance(split, Split) and (size := part.shape[split.dim]) != whole.shape[split.dim]:
             block = block_along(types[name], split.dim)
             unit = math.lcm(whole.shape[split.dim] // families()[whole, split.dim].pieces, block)
@@ -153,4 +146,4 @@ def _nested(
             unit = block if size % unit else unit
             counts = share_out(size // unit, split.sizes(), range(len(split.sizes())))
             result[name] = Split(split.dim, (tuple(count * unit for count in counts),))
-    return result
+    return dataclasses.replace(annotations, placements=result)

@@ -10,12 +10,13 @@ from typing import Literal, TypeVar
 import numpy as np
 
 from meta_backend.ir.copying import copy_into
-from meta_backend.ir.dtypes import I32, TensorType
+from meta_backend.ir.dtypes import TensorType, numpy_type
 from meta_backend.ir.graph import Node, Role, Value
-from meta_backend.ir.interpreter import Ranges, take_ranges
-from meta_backend.sharding.placement import Group, Overlapping, Placement, Split, within
+from meta_backend.ir.primitives import Slice, Zeros
+from meta_backend.ir.ranges import Ranges, take_ranges, within
+from meta_backend.sharding.placement import Group, Overlapping, Placement, Split
 
-CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "send"]
+CollectiveKind = Literal["all_reduce", "reduce_scatter", "all_gather", "all_to_all", "halo_exchange", "send"]
 CommGroup = tuple[Group, bool]
 """A group, and whether its first member only sends to its second."""
 WeightKey = tuple[str, Role]
@@ -25,6 +26,8 @@ Block = dict[int, Ranges]
 
 @dataclass
 class Compute:
+    """Nodes that a device runs without waiting for another."""
+
     nodes: list[Node] = field(default_factory=list)
 
 
@@ -38,11 +41,14 @@ class Reason:
     """The weight or input that its present form follows from."""
     rival: str = ""
     """The one that the wanted form follows from."""
-    edges_only: bool = False
+    dim: int = 0
+    """In an exchange, the dimension along which it is wanted."""
 
 
 @dataclass(frozen=True)
 class Collective:
+    """One member's part in moving a tensor within a group. Every member has such a step, in the same order."""
+
     kind: CollectiveKind
     group: Group
     source: Value
@@ -52,11 +58,28 @@ class Collective:
     label: str
     """The weight or input that the tensor last came from, for people."""
     reason: Reason = field(default_factory=Reason)
+    counts: tuple[tuple[int, ...], ...] = ()
+    """For an all-to-all or a halo exchange: `counts[a][b]` rows of the first dimension go from member a to member b.
+
+    The source has its rows in the order of their destinations, and the result in the order of their origins.
+    """
 
     @property
     def whole(self) -> Value:
-        """A send's source is empty on the device that receives, and its result on the one that sends."""
+        """All that moves. A send's source is empty on the device that receives, and its result on the other."""
+        if self.counts:
+            return Value((sum(map(sum, self.counts)), *self.source.shape[1:]), self.source.dtype)
         return self.result if self.kind == "all_gather" or not self.source.nbytes else self.source
+
+    def routed(self, origin: int, destination: int) -> tuple[int, int]:
+        """The rows that go from one member to another, counted in all the members' sources laid end to end."""
+        start = sum(map(sum, self.counts[:origin])) + sum(self.counts[origin][:destination])
+        return start, start + self.counts[origin][destination]
+
+    def as_gather(self) -> "Collective":
+        """The all-gather that lays all the members' sources end to end."""
+        split = Split(0, (tuple(map(sum, self.counts)),))
+        return Collective("all_gather", self.group, self.source, self.whole, split, self.label)
 
     @property
     def comm_group(self) -> CommGroup:
@@ -68,6 +91,8 @@ Step = Compute | Collective
 
 @dataclass
 class Program:
+    """All that one device does in a call. Its values are that device's parts, and none that a node reads is empty."""
+
     inputs: dict[str, Value] = field(default_factory=dict)
     weights: dict[WeightKey, Value] = field(default_factory=dict)
     steps: list[Step] = field(default_factory=list)
@@ -78,10 +103,12 @@ class Program:
         """Empty shards are dealt with here, so that no executor meets an empty tensor."""
         if 0 in node.output.shape:
             return
-        if node.op == "take" and (sources := tuple(value for value in node.inputs if value.nbytes)):
-            node = Node(node.op, sources, node.output, node.attrs)  # an empty source shifts no index
-        if any(0 in value.shape for value in node.inputs):
-            node = Node("zeros", (), node.output, {"shape": node.output.shape})
+        sources = [value for value in node.inputs if 0 not in value.shape]
+        if len(sources) < len(node.inputs):
+            if isinstance(node.op, Slice) and sources:  # an empty source shifts no index
+                node = Node(node.op, tuple(sources), node.outputs)
+            else:
+                node = Node(Zeros(node.output.shape, node.output.dtype), (), node.outputs)
         if not self.steps or not isinstance(last := self.steps[-1], Compute):
             self.steps.append(last := Compute())
         last.nodes.append(node)
@@ -98,7 +125,7 @@ class Program:
         """The results as they lie one after another in `memory`."""
         views, start = {}, 0
         for index, value in self.outputs.items():
-            views[index] = np.ndarray(value.shape, np.int32 if value.dtype == I32 else np.float32, memory.data, start)
+            views[index] = np.ndarray(value.shape, numpy_type(value.dtype), memory.data, start)
             start += value.nbytes
         return views
 
@@ -108,21 +135,23 @@ class Program:
             use
             for step in self.steps
             for use in (
-                [(*node.inputs, node.output) for node in step.nodes]
+                [(node.inputs, node.outputs) for node in step.nodes]
                 if isinstance(step, Compute)
-                else [(step.source, step.result)]
+                else [((step.source,), (step.result,))]
             )
         ]
         weights, live, peak = set(self.weights.values()), set(self.outputs.values()), 0
-        for *operands, result in reversed(uses):
+        for operands, results in reversed(uses):
             live.update(operand for operand in operands if operand not in weights)
             peak = max(peak, sum(value.nbytes for value in live))
-            live.discard(result)
+            live.difference_update(results)
         return peak
 
 
 @dataclass
 class Plan:
+    """The programs of all devices for one graph, with the placements that led to them."""
+
     group: Group
     placements: Mapping[str, Placement]
     """Of the weights and inputs by name, along the grid's first axis."""
@@ -188,7 +217,7 @@ class Plan:
         """Join what the devices sent back into whole, writable results."""
         results = []
         for index, (found, _) in self.outputs.items():
-            results.append(whole := np.empty(found.shape, np.int32 if found.dtype == I32 else np.float32))
+            results.append(whole := np.empty(found.shape, numpy_type(found.dtype)))
             for rank, pieces in enumerate(returned):
                 if index in pieces:
                     put_block(whole, self.block(rank, index), pieces[index])

@@ -5,7 +5,8 @@ from collections.abc import Generator, Mapping
 import numpy as np
 
 from meta_backend.ir.graph import Value
-from meta_backend.ir.interpreter import run_nodes, take_ranges
+from meta_backend.ir.interpreter import run_nodes
+from meta_backend.ir.ranges import take_ranges
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Plan, Program, in_lockstep, put_block
 
@@ -38,10 +39,13 @@ def _run(program: Program, state: dict[Value, np.ndarray]) -> Generator[tuple[Gr
 
 def _exchange(offers: list[Offer]) -> list[np.ndarray]:
     (step, _), sources, members = offers[0], [source for _, source in offers], range(len(offers))
-    if len({(each.kind, each.whole.shape, each.split) for each, _ in offers}) > 1:
+    if len({(each.kind, each.whole.shape, each.split, each.counts) for each, _ in offers}) > 1:
         raise ValueError(f"devices {step.group} met at different collectives")
     if step.kind == "send":
         return [sources[1], sources[0]]
+    if step.counts:
+        offered = np.concatenate([source for source in sources if source.size])
+        return [take_ranges(offered, 0, tuple(step.routed(origin, member) for origin in members)) for member in members]
     if step.split is None:
         return [np.asarray(np.sum(sources, axis=0))] * len(offers)
     if step.kind == "reduce_scatter":

@@ -8,6 +8,7 @@ from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph, Value
 from meta_backend.sharding.alignment import Dimension, Family, share_out, snap
 from meta_backend.sharding.placement import MIRRORED, Placement, Split
+from meta_backend.sharding.policy.presets import BatchSplit
 from meta_backend.sharding.policy.split_state import Choice, SplitRequest, block_along
 
 Families = Callable[[], Mapping[Dimension, Family]]
@@ -15,6 +16,8 @@ _Request = tuple[Family, tuple[float, ...]]
 """A family that is to be cut, and the ratios."""
 _Members = list[tuple[str, int]]
 """The weights and inputs that are cut with it, each with its dimension."""
+# With fewer rows for each device, causal attention is too little work to be worth balancing.
+_LEAST_FOLDED_ROWS = 128
 
 
 def with_sizes(
@@ -55,9 +58,14 @@ def with_sizes(
             continue
         blocks = (types[name].shape[dim] // block_along(types[name], dim) for name, dim in members)
         pieces = math.gcd(family.pieces, most_pieces.get(family, 0), *blocks) or 1
-        if family.boundaries:
-            allowed = frozenset.intersection(*family.boundaries)
-            shares = snap((at for at in allowed if (at * pieces).denominator == 1), ratios)
+        seams = [at for at in frozenset.intersection(*family.seams or [frozenset()]) if (at * pieces).denominator == 1]
+        is_a_batch = any(isinstance(choices[name], BatchSplit) for name, _ in members)
+        if seams and (is_a_batch or len(seams) > devices):
+            shares = snap(seams, ratios)
+        elif family.grows and not family.whole_somewhere and pieces >= _LEAST_FOLDED_ROWS * devices:
+            for name, dim in members:
+                placements[name] = _folded(pieces, ratios).moved(dim, types[name].shape[dim], pieces)
+            continue
         else:
             shares = [Fraction(count, pieces) for count in share_out(pieces, ratios, loads)]
         chosen_shares[family, ratios] = shares
@@ -72,6 +80,14 @@ def with_sizes(
         )
         placements |= {name: Split(dim, segments) for name, dim in members}
     return placements
+
+
+def _folded(rows: int, ratios: Sequence[float]) -> Split:
+    """Each member gets a run of the first half and its mirror image in the second, which evens out causal work."""
+    members = range(len(ratios))
+    early, late = (share_out(half, ratios, list(members)) for half in (rows // 2, rows - rows // 2))
+    alone = [tuple(late[member] if member == owner else 0 for member in members) for owner in reversed(members)]
+    return Split(0, (tuple(early), *alone))
 
 
 def _can_cut_in_segments(
@@ -89,6 +105,7 @@ def _can_cut_in_segments(
         bool(parts)
         and all(types[name].shape[dim] == size for name, dim in members)
         and all((families()[value, dim], ratios) in pending and value.shape[dim] % block == 0 for value, dim in parts)
+        and not any(families()[part].grows for part in parts)
     )
 
 

@@ -13,7 +13,7 @@ from meta_backend.io.checkpoints.settings import bad_setting
 from meta_backend.io.outputs.model_card import CodecCard
 from meta_backend.ir.arrays import as_numpy
 from meta_backend.ir.dtypes import F32, I32, TensorType
-from meta_backend.ir.ops import check_ids
+from meta_backend.ir.ops.arguments import check_ids
 from meta_backend.models.audio import codec_names
 from meta_backend.models.audio.codec_settings import (
     CPP_ARCHITECTURE,

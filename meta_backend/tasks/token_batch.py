@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from meta_backend.errors import InputError
 from meta_backend.ir.arrays import as_numpy
-from meta_backend.ir.ops import check_ids
+from meta_backend.ir.ops.arguments import check_ids
 from meta_backend.models.text.architecture import Architecture
 
 MAX_TOKENS = 1 << 16

@@ -17,7 +17,7 @@ from meta_backend.io.outputs.model_card import VoiceCard
 from meta_backend.io.tokenizers import phonemes, text_breaks
 from meta_backend.ir.arrays import as_numpy
 from meta_backend.ir.dtypes import F32, I32, TensorType
-from meta_backend.ir.ops import check_ids
+from meta_backend.ir.ops.arguments import check_ids
 from meta_backend.models.audio.vits import SPEAKER_INPUTS, Vits
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks.model_spec import Capabilities, ModelFiles

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from meta_backend.api.function import input_types
-from meta_backend.ir import signal_ops
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.tracing import trace
 from meta_backend.runtime.model import Compiled, ShardedModel
-from meta_backend.sharding.partition.windows import input_rows
+from meta_backend.sharding.partition.partitioner import input_rows
 
 Arrays = Mapping[str, np.ndarray]
 Read = Callable[[int, int], Arrays]
@@ -102,4 +101,4 @@ class Windowed:
 
     def _cropped(self, kept: tuple[int, int], w: Any, **inputs: Any) -> list[Any]:
         results = self._function(w, **inputs)
-        return [signal_ops.rows(result, *kept) for result in (results if isinstance(results, tuple) else [results])]
+        return [result[slice(*kept)] for result in (results if isinstance(results, tuple) else [results])]

@@ -41,12 +41,13 @@ from meta_backend.backends.cuda.cuda_backend import CudaBackend
 from meta_backend.collectives.router import Router
 from meta_backend.compat import ggml
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
-from meta_backend.ir import dtypes, head_ops, signal_ops
+from meta_backend.ir import dtypes
 from meta_backend.ir.tracing import trace
+from meta_backend.models.audio import convolutions
 from meta_backend.runtime.device_runtime import Request, Runtime
 from meta_backend.runtime.devices import parse_devices
-from meta_backend.sharding.partition import planner
-from meta_backend.sharding.partition.windows import make_time_plan
+from meta_backend.sharding.partition import annotations
+from meta_backend.sharding.partition.partitioner import make_plan
 from meta_backend.tasks.voice import Voice
 from meta_backend.tasks.voice_spec import VoiceSpec
 
@@ -80,8 +81,8 @@ def batch():
 
 
 def test_random_programs(mesh, monkeypatch):
-    monkeypatch.setattr(planner, "SCATTER_MIN_BYTES", 0)
-    monkeypatch.setattr(planner, "SCATTER_MIN_DEVICES", 2)
+    monkeypatch.setattr(annotations, "SCATTER_MIN_BYTES", 0)
+    monkeypatch.setattr(annotations, "SCATTER_MIN_DEVICES", 2)
     for seed in range(40):
         program = RandomProgram(seed, len(mesh.devices))
         run = mesh.compile(program, program.weights, program.policy)
@@ -136,6 +137,31 @@ def test_flash_attention_in_both_directions_with_grouped_heads(head_dim):
     with mb.Mesh("cuda:0") as mesh:
         for causal, window in itertools.product((False, True), (None, 9)):
             value_checks.check_packed_attention(mesh, causal, window, head_dim, kernel="cublas-bf16")
+
+
+def test_casts_integers_and_long_attention(mesh):
+    value_checks.check_casts(mesh)
+    value_checks.check_large_integers(mesh)
+    value_checks.check_the_least_float_as_a_mask(mesh)
+    value_checks.check_long_attention(mesh, {"q": mb.split(1)})
+
+
+def test_all_to_all_and_halos_in_every_type(mesh):
+    value_checks.check_exchanges(mesh)
+
+
+@needing("cuda")
+def test_fluxs_block_in_bf16():
+    import torch
+
+    from testbed.flux_block import pytorch_block, seeded_inputs, seeded_weights, single_stream_block
+
+    weights, inputs = seeded_weights(4), seeded_inputs(4, 300)
+    weights = {name: torch.from_numpy(x).bfloat16() if x.ndim == 2 else x for name, x in weights.items()}
+    with mb.Mesh("cuda:0", executor="inline") as mesh:
+        run = mesh.compile(single_stream_block, weights, kernel="cublas-bf16")
+        for _ in range(3):
+            assert relative_error(run(**inputs), pytorch_block(weights, inputs)) < 2e-3
 
 
 def test_ggml_graphs(mesh):
@@ -240,8 +266,8 @@ def test_random_signal_networks(mesh):
 
 def activated_convolution(w, x, *, activation, padding, dilation, sums):
     factors = {"snake": (w["frequency"], w["gain"]), "leaky_relu": (0.1,)}.get(activation, ())
-    y = signal_ops.conv1d(
-        getattr(signal_ops, activation)(x, *factors) if activation else x, w["w"], None, padding, dilation
+    y = convolutions.conv1d(
+        getattr(mb.ops, activation)(x, *factors) if activation else x, w["w"], None, padding, dilation
     )
     return sum((w[name] for name in sums), y)
 
@@ -264,7 +290,8 @@ def test_the_fused_convolution_with_every_tile_at_odd_sizes(monkeypatch):
         layer = functools.partial(
             activated_convolution, activation=activation, padding=padding, dilation=dilation, sums=sums
         )
-        (program,) = make_time_plan(trace(layer, input_types(w), input_types({"x": x}))[0], [1]).programs
+        graph, _ = trace(layer, input_types(w), input_types({"x": x}))
+        (program,) = make_plan(graph, annotations.split_time(graph, [1]), 1).programs
         runtime.load(seed, {key: ArrayTensor.copy_of(key[0], w[key[0]]) for key in program.weights}, {})
         reply = runtime.run(Request(seed, 0, {"x": x}, program, profile=True))
         assert [timing.op for timing in reply.timings] == ["conv1d"]
@@ -304,10 +331,9 @@ def test_relative_attention(mesh):
     weights = np.exp(np.einsum("ihd,ijhd->ijh", q, k + near_k[:, :, None]) / 48**0.5)
     expected = np.einsum("ijh,ijhd->ihd", weights / weights.sum(1, keepdims=True), v + near_v[:, :, None])
     run = mesh.compile(
-        lambda w, q, k, v: head_ops.relative_attention(q, k, v, w["m"], w["a"], w["b"]),
-        {"a": keys, "b": values, "m": np.zeros(30)},
+        lambda w, q, k, v: mb.ops.attention(q, k, v, relative_embeddings=(w["a"], w["b"])), {"a": keys, "b": values}
     )
-    assert relative_error(run(*(x.reshape(30, 96) for x in (q, k, v))), expected.reshape(30, 96)) < 1e-5
+    assert relative_error(run(*(x.swapaxes(0, 1) for x in (q, k, v))), expected.swapaxes(0, 1)) < 1e-5
 
 
 def test_adjacent_rope_pairs(mesh, tmp_path):

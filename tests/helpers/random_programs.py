@@ -34,7 +34,8 @@ class RandomProgram:
         self.random = r = random.Random(source) if isinstance(source, int) else source
         self.rng = np.random.default_rng(r.randrange(1000))
         self.weights, self.wide, self.steps = {}, {}, []
-        shape = tuple(r.choice([1, 2, 3, 4, 5, 6, 8, 9]) for _ in range(r.choice([1, 2, 2, 3, 3, 4, 4, 4])))
+        rank = r.choice([1, 2, 2, 3, 3, 4, 4, 4, 5])
+        shape = tuple(r.choice([1, 2, 3, 4, 5, 6, 8, 9][: 4 if rank == 5 else None]) for _ in range(rank))
         if len(shape) < 4 and r.random() > 0.8:
             self.x, table = self.rng.integers(7, size=shape), self._weight(7, 6)
             self.steps.append(lambda o, w, v: o.embedding(v[0], w[table]))
@@ -111,8 +112,44 @@ class RandomProgram:
         return lambda o, w, v: v[-1] @ w[a]
 
     def _attention(self, x):
-        key, value, causal = self._like(x), self._like(x), self.random.random() > 0.5
-        return lambda o, w, v: o.attention(v[-1], v[key], v[value], causal=causal)
+        r, key, value, length = self.random, self._like(x), self._like(x), x.shape[-2]
+        options = {"causal": r.random() > 0.5, "window": r.choice([None, None, 1, 3])}
+        if length > 1 and r.random() > 0.6:
+            options["lengths"] = [first := r.randint(1, length - 1), length - first]
+        extras = {"mask": self._weight(r.choice([1, length]), length)} if r.random() > 0.6 else {}
+        if x.ndim > 2 and r.random() > 0.7:
+            extras["relative_bias"] = self._weight(r.choice([1, 5]), x.shape[-3])
+        return lambda o, w, v: o.attention(v[-1], v[key], v[value], **{k: w[a] for k, a in extras.items()}, **options)
+
+    def _written_out(self, x):
+        """What the passes recognise."""
+        a, b = self._weight(x.shape[-1]), self._weight(x.shape[-2])
+
+        def step(o, w, v):
+            h = v[-1] * o.rsqrt((v[-1] * v[-1]).mean(-1, keepdims=True) + 0.1) * w[a]
+            return o.softmax(h @ h.swapaxes(-1, -2) / 3 + w[b]) @ v[-1]
+
+        return step
+
+    def _rope(self, x):
+        rows = [size if self.random.random() < 0.6 else 1 for size in x.shape[:-1]]
+        a, interleaved = self._weight(*rows, x.shape[-1]), self.random.random() > 0.5
+        return lambda o, w, v: o.rope(o.repeat(v[-1], 2, -1), o.cos(w[a]), o.sin(w[a]), interleaved)
+
+    def _cumsum(self, x):
+        dim = self.random.randrange(x.ndim)
+        return lambda o, w, v: o.cumsum(v[-1], dim)
+
+    def _casts(self, x):
+        """Of a weight, whose bits are the same everywhere, so that rounding cannot go either way."""
+        a, dtype = self._weight(*x.shape[::-1]), self.random.choice(["float16", "bfloat16", "int32"])
+        return lambda o, w, v: v[-1] + o.astype(w[a] * 4, dtype).T
+
+    def _conv_transpose(self, x):
+        r = self.random
+        taps, stride = ([r.randint(1, 3) for _ in x.shape[2:]] for _ in range(2))
+        a = self._weight(x.shape[1], r.randint(1, 3), *taps, fan_in=x.shape[1])
+        return lambda o, w, v: getattr(o, f"conv_transpose{x.ndim - 2}d")(v[-1], w[a], None, stride)
 
     def _norm(self, x):
         a, b = self._weight(x.shape[-1]), self._weight(x.shape[-1])
@@ -135,7 +172,7 @@ class RandomProgram:
 
     def _reshape(self, x):
         shape = []
-        for _ in range(self.random.randint(0, 3)):
+        for _ in range(self.random.randint(0, 4)):
             shape.append(self.random.choice(divisors(x.size // math.prod(shape))))
         return lambda o, w, v: v[-1].reshape(*shape, -1)
 
@@ -161,14 +198,16 @@ class RandomProgram:
         a = self._weight(*x.shape[:dim], self.random.randint(1, 3), *x.shape[dim + 1 :])
         return lambda o, w, v: o.concatenate([v[-1], w[a], v[other]], dim)
 
-    def _conv2d(self, x):
+    def _conv(self, x):
         r = self.random
         groups = r.choice([1, *divisors(x.shape[1])])
-        taps, stride, dilation = ([r.choice(each) for _ in "hw"] for each in ([3, 1, 2, 4], [1, 2, 3], [1, 1, 2]))
+        taps, stride, dilation = (
+            [r.choice(each) for _ in x.shape[2:]] for each in ([3, 1, 2, 4], [1, 2, 3], [1, 1, 2])
+        )
         least = [max(((k - 1) * d + 2 - n) // 2, 0) for k, d, n in zip(taps, dilation, x.shape[2:], strict=True)]
         padding, out, depth = [p + r.choice([0, 1, 2]) for p in least], groups * r.randint(1, 5), x.shape[1] // groups
         a, b = self._weight(out, depth, *taps, fan_in=depth * math.prod(taps)), self._weight(out)
-        return lambda o, w, v: o.conv2d(v[-1], w[a], w[b], stride, padding, dilation, groups)
+        return lambda o, w, v: getattr(o, f"conv{x.ndim - 2}d")(v[-1], w[a], w[b], stride, padding, dilation, groups)
 
     def _pool(self, x):
         r = self.random
@@ -192,7 +231,7 @@ class RandomProgram:
         if not shape or r.random() < 0.3:
             return mb.MIRRORED
         dim = r.randrange(len(shape))
-        if r.random() < 0.5:
+        if r.random() < 0.5 or len(shape) - dim > 4:  # ggml has only four axes
             return mb.split(dim)
         segments = r.choice([1, 1, 2])
         cuts = sorted(r.randint(0, shape[dim]) for _ in range(segments * grid - 1))
@@ -204,7 +243,9 @@ def divisors(number):
 
 
 # The ranks that each kind of step takes.
-KINDS = dict.fromkeys(["unary", "curves", "residual", "broadcast", "where", "reshape"], range(5))
-KINDS |= dict.fromkeys(["linear", "norm", "softmax", "reduce", "slice", "pad", "concatenate"], range(1, 5))
-KINDS |= dict.fromkeys(["matmul", "attention", "group_norm", "transpose"], range(2, 5))
-KINDS |= dict.fromkeys(["conv2d", "pool", "upsample"], range(4, 5))
+KINDS = dict.fromkeys(["unary", "curves", "residual", "broadcast", "where", "reshape", "casts"], range(6))
+KINDS |= dict.fromkeys(["linear", "norm", "softmax", "reduce", "slice", "pad", "concatenate"], range(1, 6))
+KINDS |= dict.fromkeys(["rope", "cumsum"], range(1, 6))
+KINDS |= dict.fromkeys(["matmul", "attention", "written_out", "group_norm", "transpose"], range(2, 6))
+KINDS |= dict.fromkeys(["conv", "conv_transpose"], range(3, 6))
+KINDS |= dict.fromkeys(["pool", "upsample"], range(4, 5))

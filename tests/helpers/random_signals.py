@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 import meta_backend as mb
-from meta_backend.ir import signal_ops
+from meta_backend.models.audio import convolutions
 
 
 class RandomSignalNetwork:
@@ -52,42 +52,42 @@ class RandomSignalNetwork:
             weight = self._normal(out, 1, taps)
             a, b = self._keep(weight[:, 0].T), self._keep(bias)
             expected = torch_conv(functional.conv1d, functional.pad(x, padding), weight, dilation=step, groups=out)
-            return lambda w, x: signal_ops.depthwise_conv1d(x, w[a], w[b], padding, step), expected
+            return lambda w, x: convolutions.depthwise_conv1d(x, w[a], w[b], padding, step), expected
         if kind == "strided":
             weight, repeats = self._normal(out, channels, 2 * step) / channels**0.5, bool(rng.integers(2))
             a, b, ends = (
-                self._keep(signal_ops.strided_filters(weight, step)),
+                self._keep(convolutions.strided_filters(weight, step)),
                 self._keep(bias),
                 (step, -x.shape[2] % step),
             )
             expected = torch_conv(
                 functional.conv1d, functional.pad(x, ends, "replicate" if repeats else "constant"), weight, stride=step
             )
-            return lambda w, x: signal_ops.strided_conv1d(x, w[a], w[b], ends, repeats), expected
+            return lambda w, x: convolutions.strided_conv1d(x, w[a], w[b], ends, repeats), expected
         if kind == "transposed":
             stride = min(step, 3)
             weight, cut = self._normal(channels, out, 2 * stride) / channels**0.5, int(rng.integers(stride + 1))
-            a, b = self._keep(signal_ops.transposed_filters(weight, stride)), self._keep(np.tile(bias, stride))
+            a, b = self._keep(convolutions.transposed_filters(weight, stride)), self._keep(np.tile(bias, stride))
             expected = torch_conv(functional.conv_transpose1d, x, weight, stride=stride)[
                 ..., cut : cut + stride * x.shape[2]
             ]
-            return lambda w, x: signal_ops.transposed_conv1d(x, w[a], w[b], stride, (cut, stride - cut)), expected
+            return lambda w, x: convolutions.transposed_conv1d(x, w[a], w[b], stride, (cut, stride - cut)), expected
         weight = self._normal(out, channels, taps) / (channels * taps) ** 0.5
         a, b = self._keep(weight.swapaxes(1, 2)), self._keep(bias)
         activate, activated = self._activation(x) if kind == "residual" else (None, x)
         expected = torch_conv(functional.conv1d, functional.pad(activated, padding), weight, dilation=step)
         if activate:
-            return lambda w, x: x + signal_ops.conv1d(activate(w, x), w[a], w[b], padding, step) + x, expected + 2 * x
-        return lambda w, x: signal_ops.conv1d(x, w[a], w[b], padding, step), expected
+            return lambda w, x: x + convolutions.conv1d(activate(w, x), w[a], w[b], padding, step) + x, expected + 2 * x
+        return lambda w, x: convolutions.conv1d(x, w[a], w[b], padding, step), expected
 
     def _activation(self, x):
         kind = self.rng.choice(["leaky", "snake", "elu", "gate"])
         if kind == "leaky":
-            return lambda w, x: signal_ops.leaky_relu(x, 0.1), functional.leaky_relu(x, 0.1)
+            return lambda w, x: mb.ops.leaky_relu(x, 0.1), functional.leaky_relu(x, 0.1)
         if kind == "elu":
-            return lambda w, x: signal_ops.elu(x), functional.elu(x)
+            return lambda w, x: mb.ops.elu(x), functional.elu(x)
         if kind == "gate":
-            return lambda w, x: signal_ops.tanh(x) * signal_ops.sigmoid(x), x.tanh() * x.sigmoid()
+            return lambda w, x: mb.ops.tanh(x) * mb.ops.sigmoid(x), x.tanh() * x.sigmoid()
         factors = self._normal(2, x.shape[1])
         (a, b), (frequency, gain) = map(self._keep, factors), torch.tensor(factors)[..., None]
-        return lambda w, x: signal_ops.snake(x, w[a], w[b]), x + gain * torch.sin(frequency * x) ** 2
+        return lambda w, x: mb.ops.snake(x, w[a], w[b]), x + gain * torch.sin(frequency * x) ** 2

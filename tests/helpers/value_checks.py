@@ -9,7 +9,6 @@ from packed_weights import quantized
 from support import CODEBOOK_TYPES, relative_error
 
 import meta_backend as mb
-from meta_backend.ir import head_ops
 
 ops = mb.ops
 QUERY, KEY, VALUE = np.random.default_rng(0).standard_normal((3, 2, 4, 5, 8), np.float32)
@@ -82,9 +81,13 @@ def check_nan_through_an_op(mesh, name):
         for place in (0, case.operands[spoiled].size // 2 + 1):
             operands = [operand.copy() for operand in case.operands]
             operands[spoiled].flat[place % operands[spoiled].size] = np.nan
-            with np.errstate(invalid="ignore"):
+            with np.errstate(all="ignore"):
                 expected = case.call(reference_ops, *map(np.float64, operands))
-            np.testing.assert_allclose(run(*operands), expected, 2e-5, 2e-5, err_msg=f"{name}, operand {spoiled}")
+            found = run(*operands)
+            if name.startswith("conv_transpose"):  # as documented, its NaN can reach further than PyTorch's
+                assert not np.isnan(found).all()
+                expected = np.where(np.isnan(found), np.nan, expected)
+            np.testing.assert_allclose(found, expected, 2e-5, 2e-5, err_msg=f"{name}, operand {spoiled}")
 
 
 def check_relus_at_the_extremes(mesh):
@@ -113,7 +116,7 @@ def check_nan_through_a_matmul(mesh, type_name, kernel):
 
 
 def check_packed_attention(mesh, causal, window, head_dim=16, policy="mirrored", lengths=(70, 1, 131), kernel=None):
-    """The fused op with grouped heads, against PyTorch on each sequence. One query holds NaN.
+    """Packed sequences with grouped heads, against PyTorch on each sequence. One query holds NaN.
 
     With a `kernel`, a BF16 identity matrix follows, which makes CUDA take its BF16 attention.
     """
@@ -123,9 +126,9 @@ def check_packed_attention(mesh, causal, window, head_dim=16, policy="mirrored",
     q[3, 0] = np.nan
 
     def attend(w, q, k, v, key_mask):
-        bias = head_ops.causal_bias(q, lengths, 6, window, causal)
+        q, k, v = (x.reshape(rows, -1, head_dim).swapaxes(0, 1) for x in (q, k, v))
         options = {"lengths": lengths, "scale": 0.2, "causal": causal, "window": window}
-        mixed = head_ops.attention(q, k, v, bias, key_mask, **options)
+        mixed = ops.attention(q, k, v, key_mask, **options).swapaxes(0, 1).flatten(1)
         return mixed @ w["identity"].T if kernel else mixed
 
     expected = []
@@ -144,3 +147,68 @@ def check_packed_attention(mesh, causal, window, head_dim=16, policy="mirrored",
         assert relative_error(np.delete(found, 3, 0), np.delete(expected, 3, 0)) < 2e-2
     else:
         np.testing.assert_allclose(found, expected, atol=2e-5)
+
+
+def check_casts(mesh):
+    """Every float16 and the floats midway between them, which covers ties, subnormals and overflow."""
+    halves = np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+    with np.errstate(invalid="ignore"):
+        x = np.concatenate([halves, halves[1:] / 2 + halves[:-1] / 2, np.float32([65520, 3e9, -3e9, 3.4e38, 1e-30])])
+    run = mesh.compile(lambda w, x: [x.astype(name) for name in ("float16", "bfloat16", "int32")], {}, "batch")
+    as_f16, as_bf16, as_integers = run(x)
+    np.testing.assert_array_equal(as_f16, torch.from_numpy(x).half())
+    np.testing.assert_array_equal(as_bf16, torch.from_numpy(x).bfloat16().float())
+    np.testing.assert_array_equal(as_integers, np.trunc(np.nan_to_num(np.float64(x))).clip(-(2**31), 2**31 - 1))
+
+
+def check_large_integers(mesh):
+    ids = np.array([[2**31 - 1, -(2**31), 2**24 + 1], [2**24, -7, 0]], np.int32)
+
+    def exact(o, x):
+        moved = o.pad(x.T, 1, constant_values=2**30 + 1)[::-1]
+        return moved, x[np.array([1, 0])] // 3, x % 5, x.max(1), x.min(0), x[:, 2:].sum(), x == 2**24, x[x[1, 2:]]
+
+    for policy in ("mirrored", mb.split(0), mb.split(1)):
+        results = mesh.compile(lambda w, x: exact(ops, x), {}, {"x": policy} if policy != "mirrored" else policy)(ids)
+        for found, expected in zip(results, exact(np, ids), strict=True):
+            np.testing.assert_array_equal(found, expected)
+
+
+def check_the_least_float_as_a_mask(mesh):
+    """transformers hides keys so. A query whose keys are all hidden then gets the mean of the values."""
+    mask = np.where(MASK, 0, np.finfo(np.float32).min).astype(np.float32)
+    found = mesh.compile(lambda w, q, mask: ops.attention(q, KEY, VALUE, mask), {})(QUERY, mask)
+    np.testing.assert_allclose(found, torch_attention(mask), atol=1e-5)
+
+
+def check_long_attention(mesh, policy="mirrored"):
+    """More queries than a block holds, more keys than a chunk does, and heads wider than a tile."""
+    rng = np.random.default_rng(0)
+    for width, value_width, options in (
+        (128, 128, {"causal": True}),
+        (72, 300, {"window": 300, "relative_bias": rng.normal(size=(401, 2))}),
+        (160, 40, {"mask": rng.normal(size=(810, 810)) * 4}),
+    ):
+        shapes = (2, 810, width), (1, 810, width), (1, 810, value_width)
+        q, k, v = (rng.standard_normal(shape, np.float32) for shape in shapes)
+        k *= np.linspace(0.5, 3, 810, dtype=np.float32)[:, None]  # so that later chunks raise the maximum
+        run = mesh.compile(lambda w, q, k, v, options=options: ops.attention(q, k, v, **options), {}, policy)
+        assert relative_error(run(q, k, v), reference_ops.attention(q, k, v, **options)) < 1e-5, options.keys()
+
+
+def check_exchanges(mesh):
+    """An all-to-all, a halo exchange and a gather, with odd sizes so that 16-bit pieces are not whole words."""
+    a, b = np.random.default_rng(0).integers(-99, 99, (2, 3, 17, 13)).astype(np.float32)
+    devices = len(mesh.devices)
+    uneven = mb.split(1, [17 - 3 * (devices - 1), *[3] * (devices - 1)])
+    for dtype in ("float32", "float16", "int32"):
+
+        def joined(w, a, b, dtype=dtype):
+            return ops.concatenate([a.astype(dtype), b.astype(dtype)]), a.astype(dtype).reshape(-1)
+
+        for other, kind in ((mb.split(2), "all_to_all"), (uneven, "halo_exchange")):
+            run = mesh.compile(lambda w, a, b: joined(w, a, b)[0], {}, {"a": mb.split(1), "b": other})
+            for _ in range(3):
+                np.testing.assert_array_equal(run(a, b), np.concatenate([a, b]))
+            assert devices == 1 or kind in str(run.explain())
+        np.testing.assert_array_equal(mesh.compile(joined, {}, {"a": mb.split(1)})(a, b)[1], a.ravel())

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from random_programs import RandomProgram
 from support import plan_of
 
-from meta_backend.sharding.partition import planner
+from meta_backend.sharding.partition import annotations
 from meta_backend.sharding.simulate import simulate
 
 GRIDS = [1, 2, 3, 4, 5, 6, 7, (2, 2), (2, 3), (3, 2), (1, 3), (2, 1, 3)]
@@ -39,20 +39,20 @@ def check(results, program):
 
 @pytest.mark.timeout(3600 if "META_BACKEND_PLANS" in os.environ else 300)
 @seeded(int(os.environ.get("META_BACKEND_PLANS", 700)))
-@given(st.sampled_from(GRIDS), st.sampled_from([0, planner.SCATTER_MIN_BYTES]), st.randoms(note_method_calls=False))
+@given(st.sampled_from(GRIDS), st.sampled_from([0, annotations.SCATTER_MIN_BYTES]), st.randoms(note_method_calls=False))
 def test_any_plan_gives_numpys_answer(grid, scatter_from_bytes, random):
     program = RandomProgram(random, grid)
-    with mock.patch.object(planner, "SCATTER_MIN_BYTES", scatter_from_bytes):
+    with mock.patch.object(annotations, "SCATTER_MIN_BYTES", scatter_from_bytes):
         plan = plan_of(program, program.weights, {"x": program.x}, policy_for(program, grid, random), grid)
     check(simulate(pickle.loads(pickle.dumps(plan)), {**program.weights, "x": program.x}), program)
 
 
 @pytest.mark.parametrize("grid", [1, 2, 3, (2, 2)], ids=str)
 @seeded(40)
-@given(st.sampled_from([0, planner.SCATTER_MIN_BYTES]), st.randoms(note_method_calls=False))
+@given(st.sampled_from([0, annotations.SCATTER_MIN_BYTES]), st.randoms(note_method_calls=False))
 def test_any_plan_gives_numpys_answer_on_actors(meshes, grid, scatter_from_bytes, random):
     program = RandomProgram(random, grid)
     run = meshes(grid).compile(program, program.weights, policy_for(program, grid, random))
-    with mock.patch.object(planner, "SCATTER_MIN_BYTES", scatter_from_bytes):
+    with mock.patch.object(annotations, "SCATTER_MIN_BYTES", scatter_from_bytes):
         for _ in range(2):
             check(run(program.x), program)

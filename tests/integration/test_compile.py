@@ -120,7 +120,6 @@ def test_an_id_outside_the_table_is_refused_before_any_kernel_runs(meshes, bad_i
     [
         (matmul, np.ones((2, 5)), r"x has shape \(2, 5\) and weight 'w' has \(3, 4\)"),
         (matmul, np.ones((2, 4), int), "holds integers"),
-        (matmul, np.ones((1, 1, 1, 1, 4)), "at most 4 dimensions"),
         (matmul, "text", "has dtype"),
         (lambda w, x: x + w["w"], np.ones((2, 4)), "do not broadcast"),
         (lambda w, x: w["v"], np.ones(1), "no weight 'v'; the nearest name is 'w'"),

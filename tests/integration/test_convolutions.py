@@ -6,7 +6,7 @@ from random_signals import RandomSignalNetwork
 from support import plan_of, relative_error
 
 import meta_backend as mb
-from meta_backend.ir import signal_ops
+from meta_backend.models.audio import convolutions
 from meta_backend.sharding.simulate import simulate
 
 
@@ -30,10 +30,10 @@ def test_random_networks_on_actors(meshes, devices):
 
 def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
     def two_layers(w, x):
-        return signal_ops.conv1d(signal_ops.conv1d(x, w["a"], None, (3, 3)), w["a"], None, (27, 27), dilation=9)
+        return convolutions.conv1d(convolutions.conv1d(x, w["a"], None, (3, 3)), w["a"], None, (27, 27), dilation=9)
 
     plan = plan_of(two_layers, {"a": np.zeros((2, 7, 2))}, {"x": np.zeros((64, 2))}, "auto", 4)
-    assert plan.placements["x"].spans == ((0, 46), (0, 62), (2, 64), (18, 64))
+    assert plan.placements["x"].pieces == (((0, 46),), ((0, 62),), ((2, 64),), ((18, 64),))
     computed = [[node.output.shape[0] for node in program.steps[0].nodes] for program in plan.programs]
     assert computed == [[43, 16], [59, 16], [59, 16], [43, 16]]
     with pytest.raises(mb.PolicyError, match="'a' cannot be split along its taps"):
@@ -43,7 +43,7 @@ def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
 def test_threads_do_not_overwrite_rows_that_are_still_to_be_read():
     x = np.random.default_rng(0).standard_normal((4000, 64), np.float32)
     with mb.Mesh("cpu", threads=2, executor="inline") as mesh:
-        run = mesh.compile(lambda w, x: signal_ops.rows(x * 2, 900, 4000) + 1, {}, "mirrored")
+        run = mesh.compile(lambda w, x: (x * 2)[900:] + 1, {}, "mirrored")
         for _ in range(10):
             np.testing.assert_array_equal(run(x), x[900:] * 2 + 1)
 

@@ -41,7 +41,7 @@ def test_heads_stay_split_through_views_and_permutes(meshes):
 
 def test_rows_stay_split_through_ggmls_convolutions(meshes):
     plan = check_graph(meshes(2), "convolutional", "auto")._compiled().plan
-    assert [step.reason.edges_only for step in plan.collectives if step.kind == "all_gather"] == [True, True]
+    assert [step.kind for step in plan.collectives if step.kind != "all_reduce"] == ["halo_exchange"] * 2
 
 
 def test_unallocated_tensors_are_set_afterwards_many_times(meshes):

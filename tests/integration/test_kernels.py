@@ -18,8 +18,16 @@ import numpy as np
 import pytest
 from support import ROOT, WEIGHT_TYPES, quantize, relative_error, run_python
 
-from meta_backend.backends.cpu import kernels
+from meta_backend.backends.cpu import kernels, lower_products, lower_tensors
 from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.jobs import ACTIVATION_CODES
+from meta_backend.ir.dtypes import F16, F32, I32
+from meta_backend.ir.graph import Value, make_node
+from meta_backend.ir.passes.fusion import CONV_ACTIVATIONS, GATES
+from meta_backend.ir.primitives import Attention, Cast, Elementwise, Rope, Slice, Transpose
+from meta_backend.ir.primitives.attention import Span
+from meta_backend.ir.primitives.fused import Chain, Step
+from meta_backend.ir.runs import runs_of
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")
 # For each engine: the builds that have it, and its bound on the error of a row, relative to |x| |w|.
@@ -57,6 +65,31 @@ ACTIVATIONS = {
     "elu": lambda x: np.where(x < 0, np.expm1(-abs(x)), x),
     "silu": lambda x: x * np.exp(-np.logaddexp(0, -x)),
 }
+
+
+def node_on(op, *arrays):
+    """The node of `op` for these operands, and an array for its result."""
+    types = {"float32": F32, "float16": F16, "int32": I32}
+    node = make_node(op, *(Value(array.shape, types[array.dtype.name]) for array in arrays))
+    return node, np.full(node.output.shape, 77, next(name for name in types if types[name] is node.output.dtype))
+
+
+def with_addresses(job, **arrays):
+    for field, array in arrays.items():
+        setattr(job, field, array.ctypes.data)
+    return job
+
+
+def run_chain(lib, steps, *arrays):
+    node, found = node_on(Chain(tuple(steps)), *arrays)
+    job = with_addresses(lower_tensors.chain_job(node, node.op, lib), out=found)
+    job.operands = tuple(array.ctypes.data for array in arrays)
+    run_op(lib.mb_chain, job, 3)
+    return found
+
+
+def activated(lib, name, x):
+    return run_chain(lib, [Step(Elementwise(name, 0.25 if name == "leaky_relu" else None), (0,), F32)], x)
 
 
 def multiply(lib, engine, x, weights, threads, gate=0):
@@ -121,7 +154,7 @@ def test_extreme_codes_do_not_overflow_a_narrow_sum(engine):
         assert relative_error(found, np.float64(x) @ values.T) < max(bound, 1e-5), kind.name
 
 
-@pytest.mark.parametrize("name", kernels.GATES)
+@pytest.mark.parametrize("name", GATES)
 def test_gated_matmul_of_mixed_types(engine, name):
     lib, address, kinds, bound = engine
     rng = np.random.default_rng(0)
@@ -129,7 +162,7 @@ def test_gated_matmul_of_mixed_types(engine, name):
     (gate, gate_values), (up, up_values) = (
         quantize(rng.normal(size=(331, 512)) / 16, k.name) for k in (kinds[0], kinds[-1])
     )
-    found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gate=kernels.ACTIVATIONS[name])
+    found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gate=ACTIVATION_CODES[name])
     expected = ACTIVATIONS[name](np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)
     assert relative_error(found, expected) < 2 * bound
 
@@ -151,10 +184,9 @@ def test_nan_reaches_its_own_row_and_column_only(engine, bits):
 def test_activations_keep_nan_and_ggmls_matmuls_get_it_back(build, width):
     lib, x = open_build(build), np.random.default_rng(0).standard_normal((5, width), np.float32)
     x[1, -1] = x[4, 0] = np.nan
-    found = np.zeros_like(x)
     references = ACTIVATIONS | {"relu": lambda x: np.maximum(x, 0), "leaky_relu": lambda x: np.maximum(x, x / 4)}
-    for name, kind in (kernels.ACTIVATIONS | kernels.RELUS).items():
-        run_op(lib.mb_activation, kernels.ActivationJob(x.ctypes.data, found.ctypes.data, x.size, kind, 0.25), 3)
+    for name in references:
+        found = activated(lib, name, x)
         with np.errstate(invalid="ignore"):
             np.testing.assert_allclose(found, references[name](np.float64(x)), atol=1e-6, err_msg=name)
 
@@ -168,31 +200,67 @@ def test_attention(build):
     lib = open_build(build)
     for seed in range(30):
         rng = np.random.default_rng(seed)
-        lengths, heads = rng.integers(1, 100, rng.integers(1, 4)), int(rng.integers(1, 4))
-        d, rows, reach = int(rng.choice([1, 7, 32, 64, 72])), int(lengths.sum()), int(lengths.max()) - 1
-        group, causal = int(rng.integers(1, 4)), bool(rng.integers(2))
-        counts = (heads * group, heads, heads)
-        q, k, v = (rng.standard_normal((rows, count, d), np.float32) * (1 + seed % 3) for count in counts)
-        bias = rng.standard_normal((2 * reach + 1, heads * group), np.float32) * 5
-        bias[reach + 1 :] += -np.inf if causal else 0
-        mask = np.where(rng.random(rows) < seed % 4 / 4, np.float32(-np.inf), np.float32(0))
-        starts = np.cumsum(lengths) - lengths
-        mask[starts + lengths // 2] = 0
-        found = np.full(q.shape, np.nan, np.float32)
-        job = kernels.AttentionJob(*(array.ctypes.data for array in (q, k, v, bias, mask)), out=found.ctypes.data)
-        job.lengths, job.sequences = (ctypes.c_int64 * len(lengths))(*lengths), len(lengths)
-        job.heads, job.head_dim, job.reach, job.scale = heads * group, d, reach, 0.5
-        job.group, job.causal = group, causal
-        run_op(lib.mb_attention, job, 1 + seed % 4, lib.mb_attention_scratch(reach + 1, d))
+        lengths, heads = rng.integers(1, 100 if seed % 5 else 400, rng.integers(1, 4)), int(rng.integers(1, 4))
+        (d, value_d), rows = rng.choice([1, 7, 32, 64, 72] if seed % 5 else [200, 333], 2), int(lengths.sum())
+        group, causal, window = int(rng.integers(1, 4)), bool(rng.integers(2)), [None, None, 20][seed % 3]
+        shapes = (heads * group, d), (heads, d), (heads, value_d)
+        q, k, v = (rng.standard_normal((1, rows, *shape), np.float32) * (1 + seed % 3) for shape in shapes)
+        bias = rng.standard_normal((2 * rng.integers(lengths.max()) + 1, heads * group), np.float32) * 5
+        is_hidden = rng.random((1, 1, rows if seed % 2 else 1, rows)) < seed % 4 / 4
+        mask, starts = np.where(is_hidden, np.float32(-np.inf), np.float32(0)), np.cumsum(lengths) - lengths
+        spans = tuple(map(Span, lengths.tolist(), starts.tolist(), lengths.tolist()))
+        op, threads = Attention(spans, d**-0.5, ("mask", "relative_bias"), causal, window), 1 + seed % 4
+        node, found = node_on(op, q, k, v, mask, bias)
+        job = with_addresses(
+            lower_products.attention_job(node, op, threads), out=found, **op.named([q, k, v, mask, bias])
+        )
+        run_op(lib.mb_attention, job, threads, lib.mb_attention_scratch(ctypes.byref(job)))
 
-        k, v = np.repeat(k, group, 1), np.repeat(v, group, 1)
+        q, k, v = (np.float64(x[0]).swapaxes(0, 1) for x in (q, np.repeat(k, group, 2), np.repeat(v, group, 2)))
         for start, length in zip(starts, lengths, strict=True):
-            own, position = slice(start, start + length), np.arange(length)
-            scores = np.einsum("ihd,jhd->ijh", np.float64(q[own]), k[own]) / 2 + mask[own, None]
-            scores += bias[reach + position[None] - position[:, None]]
-            weights = np.exp(scores - scores.max(1, keepdims=True, initial=-1e9))
-            expected = np.einsum("ijh,jhd->ihd", weights / weights.sum(1, keepdims=True).clip(1), v[own])
-            assert relative_error(found[own], expected) < 1e-5, seed
+            own, offsets = slice(start, start + length), np.arange(length) - np.arange(length)[:, None]
+            scores = (
+                q[:, own] @ k[:, own].swapaxes(1, 2) * d**-0.5 + np.broadcast_to(mask[0, 0], (rows, rows))[own, own]
+            )
+            scores += bias[(len(bias) // 2 + offsets).clip(0, len(bias) - 1)].transpose(2, 0, 1)
+            scores[:, (abs(offsets) >= (window or length)) | ((offsets > 0) & causal)] = -np.inf
+            weights = np.exp(scores - scores.max(2, keepdims=True, initial=-1e9))
+            expected = (weights / weights.sum(2, keepdims=True).clip(1) @ v[:, own]).swapaxes(0, 1)
+            assert np.linalg.norm(found[0, own] - expected) <= 1e-5 * np.linalg.norm(expected), seed
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("width", [1, 13, 1100])
+def test_chains_slices_transposes_and_scans(build, width):
+    lib, rng = open_build(build), np.random.default_rng(width)
+    x, column, row = (rng.standard_normal(shape, np.float32) for shape in ((2, 3, width), (3, 1), (width,)))
+    steps = [Step(Cast(F32), (0,), F32), Step(Elementwise("multiply"), (3, 1), F32)]
+    steps += [Step(Elementwise("maximum"), (4, 2), F32), Step(Cast(F16), (5,), F16)]
+    found = run_chain(lib, steps, np.float16(x), column, row)
+    np.testing.assert_array_equal(found, np.float16(np.maximum(np.float16(x) * column, row)))
+
+    for first in (x, np.float16(x)):
+        for dim, size in enumerate(first.shape):
+            second, indices = (
+                -first,
+                np.r_[-1, -1, 0 : 2 * size, size - 1 : -1 : -2, rng.integers(2 * size, size=5), -1],
+            )
+            node, found = node_on(Slice(dim, runs_of(indices)), first, second)
+            job = with_addresses(lower_tensors.slice_job(node, node.op), first=first, second=second, out=found)
+            run_op(lib.mb_slice, job, 4)
+            np.testing.assert_array_equal(found, np.concatenate([first, second, 0 * first], dim).take(indices, dim))
+        for dims in ((2, 0, 1), (1, 0, 2)):
+            node, found = node_on(Transpose(dims), first)
+            run_op(lib.mb_transpose, with_addresses(lower_tensors.transpose_job(node, node.op), x=first, out=found), 2)
+            np.testing.assert_array_equal(found, first.transpose(dims))
+
+    for values in (x, np.int32(x * 1e8)):
+        for largest, ufunc in enumerate((np.add, np.maximum)):
+            found, is_integer = np.empty_like(values), values.dtype == np.int32
+            run_op(
+                lib.mb_scan, kernels.ScanJob(values.ctypes.data, found.ctypes.data, 2, 3, width, largest, is_integer), 3
+            )
+            np.testing.assert_array_equal(found, ufunc.accumulate(np.float64(values), 1).astype(values.dtype))
 
 
 @pytest.mark.parametrize("build", kernels.BUILDS)
@@ -208,17 +276,18 @@ def test_norms_activations_rope_and_sums(build, width):
     run_op(lib.mb_norm, job, 3)
     centred = (x64 - x64.mean(1, keepdims=True)) / np.sqrt(x64.var(1, keepdims=True) + 1e-6)
     assert relative_error(found, centred * gain + x[2]) < 1e-6
-    for name, kind in kernels.ACTIVATIONS.items():
-        run_op(lib.mb_activation, kernels.ActivationJob(x.ctypes.data, found.ctypes.data, x.size, kind), 3)
-        np.testing.assert_allclose(found, ACTIVATIONS[name](x64), rtol=2e-6, atol=5e-7 if name == "gelu" else 1e-7)
+    for name, reference in ACTIVATIONS.items():
+        np.testing.assert_allclose(
+            activated(lib, name, x), reference(x64), rtol=2e-6, atol=5e-7 if name == "gelu" else 1e-7
+        )
 
     pairs, turn = rng.normal(size=(7, 3, width, 2)) @ [1, 1j], np.exp(1j * rng.normal(size=(7, 1, width)))
     for adjacent, axis in ((True, -1), (False, -2)):
         heads, expected = (np.stack([z.real, z.imag], axis).astype(np.float32) for z in (pairs, pairs * turn))
-        turns, turned = np.concatenate([turn.real, turn.imag], -1).astype(np.float32), np.empty_like(heads)
-        addresses = (array.ctypes.data for array in (heads, turns, turned))
-        run_op(lib.mb_rope, kernels.RopeJob(*addresses, 7, 6 * width, 2 * width, adjacent), 3)
-        assert relative_error(turned, expected) < 1e-6
+        operands = {"x": heads.reshape(7, 3, -1), "cos": np.float32(turn.real), "sin": np.float32(turn.imag)}
+        node, turned = node_on(Rope(adjacent), *operands.values())
+        run_op(lib.mb_rope, with_addresses(lower_tensors.rope_job(node, node.op), out=turned, **operands), 3)
+        assert relative_error(turned, expected.reshape(7, 3, -1)) < 1e-6
 
     terms = [rng.standard_normal((7, width + 2), np.float32) for _ in range(3)]
     sources = (ctypes.c_void_p * 3)(*(term[:, 2:].ctypes.data for term in terms))
@@ -231,7 +300,7 @@ def test_norms_activations_rope_and_sums(build, width):
 def test_convolution(build):
     lib = open_build(build)
     for seed in range(40):
-        rng, name = np.random.default_rng(seed), [None, *kernels.CONV_ACTIVATIONS][seed % 4]
+        rng, name = np.random.default_rng(seed), [None, *CONV_ACTIVATIONS][seed % 4]
         length, channels, out = (
             int(rng.integers(1, most)) for most in (420, 20 if seed % 3 else 330, 40 if seed % 5 else 600)
         )
@@ -248,7 +317,7 @@ def test_convolution(build):
         bias, terms, found = floats(out), floats((2, length, out)), np.full((length, out), np.nan, np.float32)
         panels = arrange(lib, filters)
         addresses = (array.ctypes.data for array in (panels, x, frequency, gain, bias, *terms, found))
-        sizes = (length, length, channels, out, taps, dilation, padding, kernels.CONV_ACTIVATIONS.get(name, 0))
+        sizes = (length, length, channels, out, taps, dilation, padding, ACTIVATION_CODES.get(name, 0))
         run_op(
             lib.mb_conv,
             kernels.ConvJob(*addresses, *sizes, 0.1),

@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 import reference_ops
+import value_checks
 from op_cases import CASES, Case
 from support import kinds, plan_of, relative_error
 
 import meta_backend as mb
+from meta_backend.compat.ggml import gg
 from meta_backend.sharding.simulate import simulate
 
 o = mb.ops
@@ -78,7 +80,7 @@ def test_a_row_split_moves_only_halos_and_statistics():
         return o.pad(o.max_pool2d(h, 2), ((0, 0), (0, 0), (1, 1), (0, 0)))[:, :, 2:]
 
     plan = plan_of(block, {"a": np.ones((4, 4, 3, 3))}, {"x": np.ones((1, 4, 64, 64))}, "auto", 4)
-    assert [step.whole.shape for step in plan.collectives] == [(1, 4, 6, 64), (1, 4), (1, 4)]
+    assert [step.whole.shape for step in plan.collectives] == [(6, 4, 1, 64), (1, 4), (1, 4)]
 
 
 def test_the_largest_of_a_split_dimension_gathers_one_candidate_from_each_device():
@@ -111,7 +113,6 @@ def test_tensor_finds_the_heads_of_a_layer_in_numpys_style():
         (lambda x: x[0.5], "indices must be integers"),
         (lambda x: x[x > 0], "ids must be integers"),
         (lambda x: x[0, :, [1]], "index in two steps"),
-        (lambda x: x[None], "at most 4 dimensions"),
         (lambda x: x.transpose(0, 1), "does not name each dimension"),
         (lambda x: o.concatenate([x, x.T]), "may differ only in dimension 0"),
         (lambda x: o.concatenate(x), "takes a list of tensors"),
@@ -126,6 +127,27 @@ def test_tensor_finds_the_heads_of_a_layer_in_numpys_style():
         (lambda x: o.upsample(x, 1.5), "whole numbers"),
         (lambda x: o.group_norm(x, 2), "in 2 equal groups"),
         (lambda x: o.attention(x, x.T, x), "attention: shapes"),
+        (lambda x: o.attention(x, x, x, window=0), "window is 0"),
+        (lambda x: o.attention(x, x, x, lengths=[1, 2]), "add up to the 4 queries"),
+        (lambda x: o.attention(x, x, x, relative_bias=np.ones((4, 3))), r"must be \[2 \* reach \+ 1, 3\]"),
+        (lambda x: o.attention(x, x, x, relative_embeddings=np.ones((3, 5))), "a pair of tables"),
+        (lambda x: o.attention(x, x[:, :2], x[:, :2]), "leading dimensions that do not broadcast"),
+        (lambda x: o.rope(x, np.ones(2), np.ones(2)), "the width must be even"),
+        (lambda x: x.astype("int8"), "choose float32"),
+        (lambda x: x.astype(int) @ x.swapaxes(2, 3), "holds integers.*astype"),
+        (lambda x: o.pad(x.astype(int), 1, constant_values=0.5), "integers cannot be padded with 0.5"),
+        (lambda x: x.squeeze(0), "does not have size 1"),
+        (lambda x: o.expand_dims(x, 5), "has no dimension 5"),
+        (lambda x: x.flatten(2, 1), "comes after end_dim"),
+        (lambda x: x[:0].argmax(0), "must have 1 to"),
+        (lambda x: o.einsum("abc->a", x), "does not fit an operand of 4"),
+        (lambda x: o.einsum("abcd,dbca", x, x), "'d' has the sizes 5 and 2"),
+        (lambda x: o.einsum("abcd->e", x), "must name dimensions of the operands"),
+        (lambda x: o.einsum("ab,cd", x), "not an equation for 1 operands"),
+        (lambda x: o.conv1d(x, np.ones((1, 3, 3))), r"must be \[batch, in, length\]"),
+        (lambda x: o.conv3d(x[None], np.ones((1, 2, 1, 1, 1)), stride=(1, 1)), "one or three whole numbers"),
+        (lambda x: o.conv_transpose2d(x, np.ones((1, 3, 1, 1))), r"and \[in, out / groups, height, width\]"),
+        (lambda x: o.conv_transpose2d(x, np.ones((3, 1, 1, 1)), padding=2), "leaves nothing"),
         (lambda x: np.asarray(x), "no data to give to NumPy"),
     ],
 )
@@ -133,3 +155,24 @@ def test_a_mistake_is_named_with_the_users_line(mistake, message):
     with pytest.raises(mb.InputError, match=message) as raised:
         plan_of(lambda w, x: mistake(x), {}, {"x": np.ones((2, 3, 4, 5))}, "mirrored", 1)
     assert f"test_ops.py:{mistake.__code__.co_firstlineno}: (lambda x: " in str(raised.value)
+
+
+@pytest.mark.parametrize("grid", [2, 3, (2, 2)], ids=str)
+def test_all_to_all_and_halos_in_every_type(meshes, grid):
+    value_checks.check_exchanges(meshes(grid))
+
+
+def test_long_attention(meshes):
+    value_checks.check_long_attention(meshes(3), {"q": mb.split(1)})
+    with mb.Mesh("cpu", threads=3, executor="inline") as mesh:
+        value_checks.check_long_attention(mesh)
+
+
+def test_constants_are_uploaded_once(meshes, monkeypatch):
+    table = np.arange(5000.0)
+    run = meshes(1).compile(lambda w, x: x * table, {})
+    run(1.0)
+    sizes, upload = [], gg.backend_tensor_set
+    monkeypatch.setattr(gg, "backend_tensor_set", lambda *arguments: sizes.append(arguments[-1]) or upload(*arguments))
+    np.testing.assert_array_equal(run(2.0), 2 * table)
+    assert sizes == [4]

@@ -205,7 +205,45 @@ def test_a_weight_of_integers_is_ids(meshes):
     with pytest.raises(mb.InputError, match="order holds 5, but the table only has rows 0 to 3"):
         meshes(2).compile(lambda w: w["table"][w["order"]], weights | {"table": table[:4]})()
     with pytest.raises(mb.InputError, match="'order' holds integers"):
-        meshes(2).compile(lambda w: w["order"] * 2.0, weights)()
+        meshes(2).compile(lambda w: w["order"] @ np.ones(3), weights)()
+
+
+def test_results_have_the_types_that_numpy_would_give_except_that_booleans_are_floats(meshes):
+    def typed(w, x, ids):
+        half = x.astype(np.float16)
+        results = ids * 2 + 1, ids / 2, ids * 0.5, ids > 1, half * 2, half * x, x.astype(torch.bfloat16), x.argmax()
+        return (*results, ops.sum(half), ops.concatenate([half, x]), (ids > 1).cumsum())
+
+    run = meshes(2).compile(typed, {}, "batch")
+    results = run([1.001, 70000], [2**30, 1])
+    assert " ".join(each.dtype.str[1:] for each in results) == "i4 f4 f4 f4 f2 f4 f4 i4 f2 f4 i4"
+    assert results[0].tolist() == [1 - 2**31, 3]
+    assert results[4].tolist() == [np.float16(1.001) * 2, np.inf]
+    assert results[6].tolist() == [1, 70144]
+
+
+def test_casts_round_as_pytorch_does_and_saturate(meshes):
+    value_checks.check_casts(meshes(2))
+
+
+def test_integers_are_exact_beyond_float32(meshes):
+    value_checks.check_large_integers(meshes(2))
+
+
+def test_computed_ids_are_checked_too(meshes):
+    weights = {"table": np.arange(8.0).reshape(4, 2)}
+    shifted = meshes(2).compile(lambda w, ids: w["table"][ids + 1], weights)
+    assert shifted([2]).tolist() == [[6, 7]]
+    with pytest.raises(mb.InputError, match="ids holds 4, but the table only has rows 0 to 3"):
+        shifted([3])
+    best = meshes(2).compile(lambda w, x: {"row": w["table"][x.argmax()]}, weights, {"x": mb.split(0)})
+    assert {name: row.tolist() for name, row in best([0.0, 0, 1, 0, 0]).items()} == {"row": [4, 5]}
+    with pytest.raises(mb.InputError, match="computed ids holds 4"):
+        best([0.0, 0, 0, 0, 1])
+
+
+def test_a_mask_of_the_least_float_is_added_as_in_pytorch(meshes):
+    value_checks.check_the_least_float_as_a_mask(meshes(2))
 
 
 def test_a_tensor_without_data_is_refused_by_name(meshes):

@@ -23,7 +23,7 @@ def mlp(w, x):
         ("tensor", {"all_reduce": 1}),
         ({"up": mb.split(0), "down": mb.split(1)}, {"all_reduce": 1}),
         ({"up": mb.split(0), "down": mb.split(0)}, {"all_gather": 1}),
-        ({"up": mb.split(0, [5, 7]), "down": mb.split(1)}, {"all_gather": 1, "all_reduce": 1}),
+        ({"up": mb.split(0, [5, 7]), "down": mb.split(1)}, {"halo_exchange": 1, "all_reduce": 1}),
     ],
 )
 def test_collectives_of_an_mlp(policy, expected):

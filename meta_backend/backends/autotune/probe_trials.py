@@ -22,7 +22,8 @@ from meta_backend.backends.weights import store
 from meta_backend.compat import ggml
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType, has_decoder
-from meta_backend.ir.graph import Node, Role, Value
+from meta_backend.ir.graph import Role, Value, make_node
+from meta_backend.ir.primitives import Matmul
 from meta_backend.sharding.program import Compute, Program
 
 TOKENS = 256
@@ -44,8 +45,9 @@ def weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarra
 def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], Reply]:
     """A function that computes `x @ weight.T` exactly as a model's program would."""
     key, shape = ("weight", Role.MATMUL), weight.type.shape
-    data, matrix, result = Value(x.shape, F32), Value(shape, weight.type.dtype), Value((len(x), shape[0]), F32)
-    program = Program({"x": data}, {key: matrix}, [Compute([Node("linear", (data, matrix), result)])], {0: result})
+    data, matrix = Value(x.shape, F32), Value(shape, weight.type.dtype, *key)
+    node = make_node(Matmul(transposed=True), data, matrix)
+    program = Program({"x": data}, {key: matrix}, [Compute([node])], {0: node.output})
     weights = {key: store(backend, weight, Role.MATMUL, [kernel])}
     return functools.partial(Executable(backend, program, weights, None).run, {"x": x})
 

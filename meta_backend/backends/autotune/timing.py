@@ -18,7 +18,8 @@ from meta_backend.backends.weights import store
 from meta_backend.collectives.router import Router
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType, Shape
-from meta_backend.ir.graph import Node, Role, Value
+from meta_backend.ir.graph import Role, Value, make_node
+from meta_backend.ir.primitives import Elementwise, Matmul
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Compute, Program
@@ -56,14 +57,15 @@ def _noise(*shape: int) -> np.ndarray:
 def _chained_rates(backend: Backend, kernel: Kernel, up: ArrayTensor) -> tuple[float, float]:
     """Two weights take turns, so that large ones do not stay in the cache."""
     weights = {("up", Role.MATMUL): up, ("down", Role.MATMUL): _weight(up.type.dtype, up.type.shape[::-1])}
-    matrices = {key: Value(weight.type.shape, weight.type.dtype) for key, weight in weights.items()}
+    matrices = {key: Value(weight.type.shape, weight.type.dtype, *key) for key, weight in weights.items()}
     stored = {key: store(backend, weight, Role.MATMUL, [kernel]) for key, weight in weights.items()}
 
     def seconds(tokens: int) -> float:
         x = last = Value((tokens, up.type.shape[1]), F32)
         nodes = []
         for matrix in itertools.islice(itertools.cycle(matrices.values()), _CHAIN):
-            nodes.append(Node("linear", (last, matrix), last := Value((tokens, matrix.shape[0]), F32)))
+            nodes.append(make_node(Matmul(transposed=True), last, matrix))
+            last = nodes[-1].output
         executable = Executable(backend, Program({"x": x}, matrices, [Compute(nodes)]), stored, None)
         return _mean_seconds(functools.partial(executable.run, {"x": _noise(*x.shape)}), 1) / _CHAIN
 
@@ -86,10 +88,10 @@ def _matmul_rates(
 def _bandwidth(backend: Backend) -> float:
     if backend.host is backend:
         x = Value((_ADDED_FLOATS,), F32)
-        nodes = [Node("add", (x, x), Value(x.shape, F32))]
+        nodes = [make_node(Elementwise("add"), x, x)]
     else:
-        x, *later = values = [Value(_GPU_ACTIVATION, F32) for _ in range(_CHAIN + 1)]
-        nodes = [Node("silu", (before,), after) for before, after in zip(values, later, strict=False)]
+        x = Value(_GPU_ACTIVATION, F32)
+        nodes = [make_node(Elementwise("silu"), x) for _ in range(_CHAIN)]
     executable = Executable(backend, Program({"x": x}, {}, [Compute(nodes)]), {}, None)
     run = functools.partial(executable.run, {"x": np.ones(x.shape, np.float32)})
     return 2 * x.nbytes * len(nodes) / _mean_seconds(run, 1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 from collections.abc import Callable
 
@@ -11,11 +12,14 @@ import psutil
 from meta_backend.backends.backend import Backend, Context, ggml_supports
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.cpu.lowering import CPU_LOWERING
 from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.backends.weights import rounded_chunk
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
+from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
 
@@ -38,11 +42,9 @@ def _prefer_huge_pages(buffer: Pointer | None) -> None:
         ctypes.CDLL(None).madvise(ctypes.c_size_t(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
 
 
-def engine_of(kernel: Kernel) -> Pointer | None:
-    return kernels.library().mb_engine(kernel.engine.encode()) if kernel.engine else None
-
-
 class CpuBackend(Backend):
+    lowering = CPU_LOWERING
+
     def __init__(self, threads: int) -> None:
         ggml.quieten()
         super().__init__(gg.backend_dev_by_type(ggml.DEVICE_CPU), "cpu")
@@ -79,7 +81,7 @@ class CpuBackend(Backend):
 
     def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
         if kernel.engine:
-            engine = engine_of(kernel)
+            engine = kernels.engine_address(kernel.engine)
             return bool(engine and kernels.library().mb_supports(engine, weight.dtype.ggml_type))
         if not kernel.buffer_type:
             return kernel.name in ("blas", "ggml")
@@ -90,6 +92,18 @@ class CpuBackend(Backend):
         supported = ggml_supports(self.device, weight, Role.MATMUL, buffer)
         gg.backend_buffer_free(buffer)
         return supported
+
+    def repack(self, matrix: Loadable) -> np.ndarray:
+        (rows, depth), dtype, lib = matrix.type.shape, matrix.type.dtype, kernels.library()
+        row_bytes, panel_rows = dtype.nbytes((depth,)), lib.mb_panel_rows()
+        panel_bytes = lib.mb_panel_bytes(dtype.ggml_type, depth)
+        panels = zeroed_pages(math.ceil(rows / panel_rows) * panel_bytes)
+        address = panels.ctypes.data
+        for chunk in matrix.chunks(rounded_chunk(panel_rows * row_bytes)):
+            count = chunk.size // row_bytes
+            lib.mb_repack(dtype.ggml_type, chunk.ctypes.data, count, depth, row_bytes, address)
+            address += count // panel_rows * panel_bytes
+        return panels
 
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
         return arrange(kernels.library(), filters)
@@ -106,7 +120,7 @@ class CpuBackend(Backend):
         """A function that runs a collective's copy or sum on this device's threads."""
         context = Context(1, [1])
         graph = gg.new_graph_custom(context.handle, 1, False)
-        gg.build_forward_expand(graph, context.custom("combine", job, (1,), ()))
+        gg.build_forward_expand(graph, context.custom(kernels.op_address("combine"), job, (1,), ()))
 
         def run(_kept_alive: object = (context, job)) -> None:
             self.compute(graph)

@@ -4,26 +4,23 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+from collections.abc import Sequence
 from ctypes import c_char_p, c_double, c_int64, c_uint32, c_void_p
 from pathlib import Path
+from typing import Any
 
 from meta_backend.errors import DeviceError
+from meta_backend.ir.passes.fusion import MOST_CHAIN_OPERANDS, MOST_CHAIN_STEPS, MOST_PROJECTIONS
 
 BUILDS = ("avx512", "avx2", "generic")
-MAX_PARTS = 4
-ACTIVATIONS = {"gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4, "tanh": 5, "sigmoid": 6, "elu": 7}
-CONV_ACTIVATIONS = {"elu": 7, "leaky_relu": 8, "snake": 9}
-"""Those that a convolution can apply to its input."""
-RELUS = {"leaky_relu": 8, "relu": 10}
-"""The activation kernels take these too."""
-GATES = ("gelu_tanh", "silu")
-"""The activations that a matmul can apply itself."""
-_MAPS = "add subtract multiply divide power maximum minimum greater greater_equal erf where"
-MAPS = {name: kind for kind, name in enumerate(_MAPS.split())}
 
 
 def _fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
+
+
+def array_of(kind: Any, items: Sequence[Any]) -> Any:
+    return (kind * len(items))(*items)
 
 
 class Workspace(ctypes.Structure):
@@ -42,7 +39,7 @@ class MatmulJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "engine packed"),
         *_fields(c_int64, "tokens depth n_parts gate"),
-        ("parts", MatmulPart * MAX_PARTS),
+        ("parts", MatmulPart * MOST_PROJECTIONS),
         ("scratch", c_void_p),
         ("next", c_int64),
     )
@@ -59,7 +56,7 @@ class BlasJob(ctypes.Structure):
 class BatchedJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "sgemm a b out"),
-        *_fields(c_int64, "rows columns depth flipped"),
+        *_fields(c_int64, "rows columns depth transposed"),
         ("batches", c_int64 * 2),
         ("strides", c_int64 * 4),
     )
@@ -75,38 +72,60 @@ class Conv2dJob(ctypes.Structure):
     )
 
 
-class MapJob(ctypes.Structure):
+class ChainStep(ctypes.Structure):
+    _fields_ = (("code", c_int64), ("operands", c_int64 * 3), ("parameter", c_double))
+
+
+class ChainJob(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "first second third out"),
+        ("operands", c_void_p * MOST_CHAIN_OPERANDS),
+        ("out", c_void_p),
         ("sizes", c_int64 * 4),
-        ("strides", c_int64 * 12),
-        ("kind", c_int64),
+        ("strides", c_int64 * 4 * MOST_CHAIN_OPERANDS),
+        ("types", c_int64 * MOST_CHAIN_OPERANDS),
+        *_fields(c_int64, "n_operands out_type n_steps"),
+        ("steps", ChainStep * MOST_CHAIN_STEPS),
     )
 
 
-class TakeJob(ctypes.Structure):
+class SliceRun(ctypes.Structure):
+    _fields_ = _fields(c_int64, "offset start step")
+
+
+class SliceJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "first second out"),
-        ("indices", ctypes.POINTER(ctypes.c_int32)),
-        *_fields(c_int64, "outer count inner first_size second_size"),
-        ("fill", c_double),
+        ("runs", ctypes.POINTER(SliceRun)),
+        *_fields(c_int64, "n_runs outer inner first_size second_size element_bytes fill_bits"),
     )
 
 
 class TransposeJob(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64 * 4, "sizes from to")
+    _fields_ = (
+        _fields(c_void_p, "x out") + _fields(c_int64 * 4, "sizes reads writes") + _fields(c_int64, "element_bytes")
+    )
+
+
+class ScanJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "outer length inner largest integers")
 
 
 class PoolJob(ctypes.Structure):
     _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "outer length inner count size stride before largest")
 
 
+class AttentionBlock(ctypes.Structure):
+    _fields_ = _fields(c_int64, "first_query queries first_key keys position")
+
+
 class AttentionJob(ctypes.Structure):
     _fields_ = (
-        *_fields(c_void_p, "query key value bias key_mask near_keys near_values out"),
-        ("lengths", ctypes.POINTER(c_int64)),
-        *_fields(c_int64, "sequences heads head_dim reach near group causal"),
-        ("scale", c_double),
+        *_fields(c_void_p, "query key value mask relative_bias relative_keys relative_values out"),
+        ("blocks", ctypes.POINTER(AttentionBlock)),
+        *_fields(c_int64, "n_blocks most_queries batch queries keys heads group width value_width"),
+        ("mask_strides", c_int64 * 3),
+        *_fields(c_int64, "bias_reach embedding_reach before after"),
+        *_fields(c_double, "scale blind"),
         ("scratch", c_void_p),
         ("next", c_int64),
     )
@@ -134,16 +153,16 @@ class NormJob(ctypes.Structure):
     _fields_ = (*_fields(c_void_p, "x gain bias out"), *_fields(c_int64, "rows width"), ("eps", c_double))
 
 
-class ActivationJob(ctypes.Structure):
-    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int64, "count kind"), ("slope", c_double))
-
-
 class KeepNanJob(ctypes.Structure):
     _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "tokens depth rows")
 
 
 class RopeJob(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "x turns out") + _fields(c_int64, "rows width head_dim adjacent")
+    _fields_ = (
+        *_fields(c_void_p, "x cos sin out"),
+        *_fields(c_int64 * 3, "sizes strides"),
+        *_fields(c_int64, "width entries interleaved"),
+    )
 
 
 class CombinePiece(ctypes.Structure):
@@ -167,7 +186,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mb_repack": (None, c_int64, c_void_p, c_int64, c_int64, c_int64, c_void_p),
     "mb_packed_bytes": (c_int64, c_void_p, c_int64, c_int64),
     "mb_matmul_scratch": (c_int64, c_void_p),
-    "mb_attention_scratch": (c_int64, c_int64, c_int64),
+    "mb_attention_scratch": (c_int64, c_void_p),
+    "mb_chain_code": (c_int64, c_char_p),
     "mb_conv_scratch": (c_int64, c_int64),
     "mb_conv_points": (c_int64, c_int64),
     "mb_conv2d_scratch": (c_int64,),
@@ -220,3 +240,9 @@ def library() -> ctypes.CDLL:
 @functools.cache
 def op_address(name: str) -> int | None:
     return ctypes.cast(getattr(library(), f"mb_{name}"), c_void_p).value
+
+
+@functools.cache
+def engine_address(name: str) -> int | None:
+    """None if this CPU lacks the engine's instructions."""
+    return library().mb_engine(name.encode())

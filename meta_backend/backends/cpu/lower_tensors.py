@@ -1,89 +1,119 @@
-"""The general ops for a CPU device: arithmetic that broadcasts, moves, pooling, matmuls and 2-D convolutions."""
+"""A CPU's ops that make one pass over memory."""
 
 import ctypes
-from collections.abc import Callable
+import math
 
-from meta_backend.backends.builder import Builder
-from meta_backend.backends.cpu import blas
-from meta_backend.backends.cpu.cpu_backend import CpuBackend
-from meta_backend.backends.cpu.kernels import (
-    MAPS,
-    BatchedJob,
-    Conv2dJob,
-    MapJob,
-    PoolJob,
-    TakeJob,
-    TransposeJob,
-    library,
-)
-from meta_backend.backends.ggml.lower_ops import GGML_OPS
-from meta_backend.backends.strides import around, broadcast_strides, pooling_of, strides_of
-from meta_backend.compat.ggml import Pointer
-from meta_backend.ir.graph import MAX_DIMS, Node
+from meta_backend.backends import jobs
+from meta_backend.backends.cpu import kernels
+from meta_backend.backends.cpu.native import CpuBuilder, native, native_node
+from meta_backend.backends.ggml import common
+from meta_backend.compat import ggml
+from meta_backend.compat.ggml import Pointer, gg
+from meta_backend.ir.dtypes import F32, I32
+from meta_backend.ir.graph import Node
+from meta_backend.ir.passes.legalization import KERNEL_RANK
+from meta_backend.ir.primitives import Elementwise, Lookup, Norm, Pool, Reduce, Rope, Scan, Slice, Transpose, Zeros
+from meta_backend.ir.primitives.fused import Chain
+from meta_backend.ir.runs import FILL
 
 
-def _map(b: Builder, node: Node) -> Pointer:
-    if node.op in ("add", "multiply") and all(_ends_alike(value.shape, node.output.shape) for value in node.inputs):
-        return GGML_OPS[node.op](b, node)  # which can work in place
-    operands = (*node.inputs, *node.inputs[-1:] * 2)[:3]
-    sizes, strides = broadcast_strides(node.output.shape, [value.shape for value in operands])
-    job = MapJob(sizes=sizes, strides=strides, kind=MAPS[node.op])
-    first, second, third = (b.tensors[value] for value in operands)
-    return b.native("map", job, node.output.shape, first=first, second=second, third=third)
+def chain_job(node: Node, op: Chain, library: ctypes.CDLL) -> kernels.ChainJob:
+    sizes, strides = jobs.broadcast_strides(node.output.shape, [value.shape for value in node.inputs])
+    job = kernels.ChainJob(sizes=sizes, strides=tuple(strides), n_operands=len(node.inputs), n_steps=len(op.steps))
+    job.types = tuple(value.dtype.ggml_type for value in node.inputs)
+    job.out_type = node.output.dtype.ggml_type
+    for target, step, name in zip(job.steps, op.steps, op.step_names(node.inputs), strict=False):
+        target.code, target.operands = library.mb_chain_code(name.encode()), step.operands
+        target.parameter = (isinstance(step.op, Elementwise) and step.op.parameter) or 0
+    return job
 
 
-def _ends_alike(operand: tuple[int, ...], result: tuple[int, ...]) -> bool:
-    return operand == result or (len(operand) == 1 and operand == result[-1:])
+def chain(b: CpuBuilder, node: Node, op: Chain) -> Pointer:
+    job, operands = chain_job(node, op, kernels.library()), b.operands(node.inputs)
+    out = b.context.custom(kernels.op_address("chain"), job, node.output.shape, operands, node.output.dtype)
+    for index, operand in enumerate(operands):
+        b.link(job.operands, index, operand)
+    b.link(job, "out", out)
+    return out
 
 
-def _take(b: Builder, node: Node) -> Pointer:
-    dim, first, second = node.attrs["dim"], node.inputs[0], node.inputs[-1]
-    job = TakeJob(first_size=first.shape[dim], second_size=second.shape[dim], fill=node.attrs["fill"])
-    job.outer, job.count, job.inner = around(node.output.shape, dim)
-    job.indices = (ctypes.c_int32 * job.count).from_buffer_copy(node.attrs["indices"].tobytes())
-    return b.native("take", job, node.output.shape, node.output.dtype, first=b.tensors[first], second=b.tensors[second])
-
-
-def _transpose(b: Builder, node: Node) -> Pointer:
-    (x,), shape = node.inputs, node.output.shape
-    sources = [strides_of(x.shape)[dim] for dim in node.attrs["dims"]]
-    *outer, last = [d for d in zip(shape, sources, strides_of(shape), strict=True) if d[0] > 1] or [(1, 1, 1)]
-    # The kernel tiles its last two dimensions, which should be the innermost of the source and of the result.
-    dims = [(1, 0, 0)] * (MAX_DIMS - 1 - len(outer)) + sorted(outer, key=lambda d: d[1] == 1) + [last]
-    sizes, reads, writes = zip(*dims, strict=True)
-    return b.native("transpose", TransposeJob(None, None, sizes, reads, writes), shape, x.dtype, x=b.tensors[x])
-
-
-def _pool(b: Builder, node: Node) -> Pointer:
-    return b.native("pool", PoolJob(None, None, *pooling_of(node)), node.output.shape, x=b.tensors[node.inputs[0]])
-
-
-def _matmul(b: Builder, node: Node) -> Pointer:
-    (left, right), (*batches, rows, columns) = node.inputs, (1, 1, *node.output.shape)[-MAX_DIMS:]
-    job = BatchedJob(blas.sgemm_address(), rows=rows, columns=columns, depth=left.shape[-1])
-    job.batches, job.flipped = tuple(batches), node.attrs["flipped"]
-    job.strides = tuple(s for value in node.inputs for s in strides_of((1, 1, *value.shape)[-MAX_DIMS:])[:2])
-    return b.native("batched_matmul", job, node.output.shape, a=b.tensors[left], b=b.tensors[right])
-
-
-def _conv2d(b: Builder, node: Node) -> Pointer:
-    (x, weight), attrs, shape = node.inputs, node.attrs, node.output.shape
-    assert isinstance(b.backend, CpuBackend)
-    job = Conv2dJob(
-        blas.sgemm_address(), batch=shape[0], channels=weight.shape[1], groups=x.shape[1] // weight.shape[1]
+def slice_job(node: Node, op: Slice) -> kernels.SliceJob:
+    (outer, _, inner), table = jobs.around(node.output.shape, op.dim), jobs.run_table(op)
+    job = kernels.SliceJob(
+        runs=kernels.array_of(kernels.SliceRun, table), n_runs=len(op.runs), outer=outer, inner=inner
     )
-    job.filters, job.image, job.result, job.taps = shape[1] // job.groups, x.shape[2:], shape[2:], weight.shape[2:]
-    job.stride, job.dilation, job.before = attrs["stride"], attrs["dilation"], tuple(p[0] for p in attrs["padding"])
-    job.scratch = b.backend.scratch(library().mb_conv2d_scratch())
-    return b.native("conv2d", job, shape, x=b.tensors[x], weight=b.tensors[weight])
+    job.first_size, job.second_size = node.inputs[0].shape[op.dim], node.inputs[-1].shape[op.dim]
+    job.element_bytes, job.fill_bits = node.output.dtype.block_bytes, jobs.fill_bits(node, op)
+    return job
 
 
-TENSOR_OPS: dict[str, Callable[[Builder, Node], Pointer]] = dict.fromkeys(MAPS, _map)
-TENSOR_OPS |= {
-    "take": _take,
-    "transpose": _transpose,
-    "pool": _pool,
-    "max": _pool,
-    "matmul": _matmul,
-    "conv2d": _conv2d,
-}
+def slice_(b: CpuBuilder, node: Node, op: Slice) -> Pointer:
+    if not op.is_view(node):
+        return native_node(b, "slice", slice_job(node, op), node, "first", "second")
+    shape = node.output.shape
+    offset = node.output.dtype.nbytes((op.runs[0].start, *shape[op.dim + 1 :]))
+    return b.reshape(gg.view_1d(b.ctx, b.tensors[node.inputs[0]], math.prod(shape), offset), shape)
+
+
+def zeros(b: CpuBuilder, node: Node, op: Zeros) -> Pointer:
+    """A slice that is all padding."""
+    runs = kernels.array_of(kernels.SliceRun, [(0, FILL, 0), (math.prod(op.shape), FILL, 0)])
+    job = kernels.SliceJob(runs=runs, n_runs=1, outer=1, inner=1, element_bytes=op.dtype.block_bytes)
+    return native(b, "slice", job, node.output)
+
+
+def transpose_job(node: Node, op: Transpose) -> kernels.TransposeJob:
+    (x,), shape = node.inputs, node.output.shape
+    sources = [jobs.strides_of(x.shape)[dim] for dim in op.dims]
+    *outer, last = [d for d in zip(shape, sources, jobs.strides_of(shape), strict=True) if d[0] > 1] or [(1, 1, 1)]
+    # The kernel tiles its last two dimensions, which should be the innermost of the source and of the result.
+    dims = [(1, 0, 0)] * (KERNEL_RANK - 1 - len(outer)) + sorted(outer, key=lambda d: d[1] == 1) + [last]
+    sizes, reads, writes = zip(*dims, strict=True)
+    return kernels.TransposeJob(sizes=sizes, reads=reads, writes=writes, element_bytes=x.dtype.block_bytes)
+
+
+def transpose(b: CpuBuilder, node: Node, op: Transpose) -> Pointer:
+    return native_node(b, "transpose", transpose_job(node, op), node, "x")
+
+
+def pool(b: CpuBuilder, node: Node, op: Pool | Reduce) -> Pointer:
+    return native_node(b, "pool", kernels.PoolJob(None, None, *jobs.pooling_of(node, op)), node, "x")
+
+
+def reduce(b: CpuBuilder, node: Node, op: Reduce) -> Pointer:
+    """ggml's sum is in double precision."""
+    return common.sum_along(b, node, op) if op.function == "sum" else pool(b, node, op)
+
+
+def scan(b: CpuBuilder, node: Node, op: Scan) -> Pointer:
+    job = kernels.ScanJob(None, None, *jobs.around(node.output.shape, op.dim))
+    job.largest, job.integers = op.function == "max", node.output.dtype is I32
+    return native_node(b, "scan", job, node, "x")
+
+
+def lookup(b: CpuBuilder, node: Node, op: Lookup) -> Pointer:
+    ids, table = node.inputs
+    held = [edge for run in op.rows(table) for edge in run]
+    job = kernels.LookupJob(
+        held=kernels.array_of(ctypes.c_int64, held), runs=len(held) // 2, count=math.prod(ids.shape)
+    )
+    job.width, job.row_bytes = table.shape[1], table.dtype.nbytes(table.shape[1:])
+    job.to_float = None if table.dtype is F32 else ggml.to_float_function(table.dtype.ggml_type)
+    return native_node(b, "lookup", job, node, "ids", "table")
+
+
+def norm(b: CpuBuilder, node: Node, op: Norm) -> Pointer:
+    *rows, width = node.output.shape
+    job = kernels.NormJob(rows=math.prod(rows), width=width, eps=op.eps)
+    return native_node(b, "norm", job, node, "x", "gain", "bias")
+
+
+def rope_job(node: Node, op: Rope) -> kernels.RopeJob:
+    (sizes, strides), (x, cos, _) = jobs.rope_strides(node), node.inputs
+    return kernels.RopeJob(
+        sizes=sizes, strides=strides, width=x.shape[-1], entries=cos.shape[-1], interleaved=op.interleaved
+    )
+
+
+def rope(b: CpuBuilder, node: Node, op: Rope) -> Pointer:
+    return native_node(b, "rope", rope_job(node, op), node, "x", "cos", "sin")

@@ -1,9 +1,9 @@
 """Collectives between the processes of one host.
 
-Each rank puts its tensor in its slot, advances its counter, waits for the others' and then reads
-their slots. Sums are in F32 and in rank order, so every rank gets the same bits. The parts of a
-gather go side by side in the first rank's slot. A rank has two slots, used in turn: once all have
-posted an exchange, all have finished reading the one before it.
+Each rank puts its tensor in its slot, advances its counter, waits for the others' and then reads their slots. Sums are
+in F32 and in rank order, so every rank gets the same bits. The parts of a gather, and the sources of an all-to-all, go
+side by side in the first rank's slot. A rank has two slots, used in turn: once all have posted an exchange, all have
+finished reading the one before it.
 """
 
 import ctypes
@@ -11,10 +11,10 @@ import math
 import mmap
 import struct
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
-from meta_backend.backends.cpu.kernels import CombineJob, CombinePiece, library
+from meta_backend.backends.cpu.kernels import CombineJob, CombinePiece, array_of, library
 from meta_backend.collectives.segment import Segment
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -24,7 +24,6 @@ from meta_backend.sharding.program import Collective
 _HEADER_BYTES = 128
 _TAGS_AT = 64
 _TAG = struct.Struct("qqq")
-_ELEMENT_BYTES = 4
 _POLL_SECONDS = 0.5
 
 Combiner = Callable[[CombineJob], Callable[[], None]]
@@ -47,7 +46,7 @@ def _runs(step: Collective, rank: int) -> Iterator[_Run]:
         yield _Run(1, step.whole.nbytes)
         return
     shape, dim, in_part = step.whole.shape, step.split.dim, 0
-    rows, unit = math.prod(shape[:dim]), math.prod(shape[dim + 1 :]) * _ELEMENT_BYTES
+    rows, unit = math.prod(shape[:dim]), step.whole.dtype.nbytes(shape[dim + 1 :])
     for start, stop in step.split.ranges(rank):
         width = (stop - start) * unit
         yield _Run(rows, width, start * unit, in_part, shape[dim] * unit, step.split.sizes()[rank] * unit)
@@ -91,7 +90,7 @@ class SharedMemoryCommunicator:
             self.meet()
 
     def homes(self, step: Collective, index: int) -> tuple[int | None, int | None]:
-        if step.kind == "send":
+        if step.kind == "send" or step.counts:
             return None, None
         slots = self._slots(step, index % 2)
         if step.kind != "all_gather":
@@ -107,7 +106,7 @@ class SharedMemoryCommunicator:
         if not set(self._group) <= set(step.group):
             raise DeviceError(f"a collective over ranks {step.group} reached the group {self._group}")
         # Layers repeat their exchanges at the same few addresses.
-        key = (step.kind, step.group, step.whole.shape, step.split, source, result)
+        key = (step.kind, step.group, step.whole.shape, step.whole.dtype, step.split, step.counts, source, result)
         return self._prepared.get(key) or self._prepared.setdefault(key, self._prepare(step, source, result))
 
     def _slots(self, step: Collective, turn: int) -> list[int]:
@@ -126,12 +125,16 @@ class SharedMemoryCommunicator:
 
     def _job(self, pieces: list[CombinePiece]) -> Callable[[], None]:
         needed = [piece for piece in pieces if (piece.n_sources, piece.rows, piece.sources[0]) != (1, 1, piece.out)]
-        return self._combiner(CombineJob(_array(CombinePiece, needed), len(needed))) if needed else lambda: None
+        return self._combiner(CombineJob(array_of(CombinePiece, needed), len(needed))) if needed else lambda: None
 
     def _pieces(
         self, step: Collective, slots: list[int], source: int, result: int
     ) -> tuple[list[CombinePiece], list[CombinePiece]]:
         """What to write before the ranks meet, and what after."""
+        if step.counts:
+            return self._pieces(step.as_gather(), slots, source, result)[0], _arrivals(
+                step, self._member, slots[0], result
+            )
         size, runs = step.whole.nbytes, list(_runs(step, step.group.index(self._rank)))
         if step.kind == "send":
             return (
@@ -174,11 +177,18 @@ class SharedMemoryCommunicator:
                 raise DeviceError(f"device {peers[late]} did not join a collective within {self._timeout:g} s")
 
 
-def _array(kind: Any, items: Sequence[Any]) -> Any:
-    return (kind * len(items))(*items)
+def _arrivals(step: Collective, member: int, offered: int, result: int) -> list[CombinePiece]:
+    """The copies that bring a member its rows of an all-to-all."""
+    row_bytes, pieces = step.source.dtype.nbytes(step.source.shape[1:]), []
+    for origin in range(len(step.group)):
+        start, stop = step.routed(origin, member)
+        if stop > start:
+            pieces.append(_piece(result, [offered + start * row_bytes], 1, (stop - start) * row_bytes))
+            result += (stop - start) * row_bytes
+    return pieces
 
 
 def _piece(
     out: int, sources: list[int], rows: int, width: int, out_stride: int = 0, source_stride: int = 0
 ) -> CombinePiece:
-    return CombinePiece(out, _array(ctypes.c_void_p, sources), len(sources), rows, width, out_stride, source_stride)
+    return CombinePiece(out, array_of(ctypes.c_void_p, sources), len(sources), rows, width, out_stride, source_stride)

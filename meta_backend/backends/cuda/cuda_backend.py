@@ -13,6 +13,7 @@ from meta_backend.backends import gpus
 from meta_backend.backends.backend import Backend, Work
 from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels, nccl
 from meta_backend.backends.cuda.cuda import cublas, driver, make
+from meta_backend.backends.cuda.lowering import CUDA_LOWERING
 from meta_backend.backends.matmul_kernels import ON_CPU, Kernel
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
@@ -31,6 +32,8 @@ _AMPERE = 80
 
 class CudaBackend(Backend):
     """Runs on the first visible GPU. Work is queued, and done only after `synchronize`."""
+
+    lowering = CUDA_LOWERING
 
     def __init__(self, host: Backend) -> None:
         os.environ["GGML_CUDA_DISABLE_GRAPHS"] = "1"  # ours take in ggml's nodes too
@@ -182,13 +185,13 @@ class CudaBackend(Backend):
         if stored != operands:
             driver.EventRecord(self._slot_free[turn], self.stream)
 
-    def batched_matmul(self, tensors: Sequence[tuple[Pointer, int]], sizes: Sequence[int], flipped: bool) -> None:
+    def batched_matmul(self, tensors: Sequence[tuple[Pointer, int]], sizes: Sequence[int], transposed: bool) -> None:
         """`out = a @ b`, or `a @ b.T`, in F32. Each of a, b and out comes with the elements between its matrices."""
         ((a, a_step), (b, b_step), (out, out_step)), (count, rows, columns, depth) = tensors, sizes
         kind, one, zero = _CUBLAS_TYPES["F32"], ctypes.byref(ctypes.c_float(1)), ctypes.byref(ctypes.c_float(0))
-        factors = (one, b, kind, depth if flipped else columns, b_step, a, kind, depth, a_step)
+        factors = (one, b, kind, depth if transposed else columns, b_step, a, kind, depth, a_step)
         shape, result = (
-            (_TRANSPOSED if flipped else _AS_IS, _AS_IS, columns, rows, depth),
+            (_TRANSPOSED if transposed else _AS_IS, _AS_IS, columns, rows, depth),
             (zero, out, kind, columns, out_step),
         )
         cublas.GemmStridedBatchedEx(

@@ -7,7 +7,7 @@ from ctypes import c_float, c_int, c_void_p
 import numpy as np
 
 from meta_backend.backends.cuda import cuda_kernels
-from meta_backend.backends.cuda.cuda import driver, multiprocessors
+from meta_backend.backends.cuda.cuda import multiprocessors
 
 _DEPTH, _FILTER_STEP, _THREADS = 16, 32, 128
 TILES = {(128, 64): 1.0, (128, 32): 0.95, (32, 32): 0.55}
@@ -37,6 +37,5 @@ def best_tile(job: Job) -> tuple[int, int]:
 
 
 def launch(job: Job, tile: tuple[int, int], stream: int) -> None:
-    kernel = cuda_kernels.kernel(f"conv_{tile[0]}x{tile[1]}", module=cuda_kernels.CONV)
-    arguments = (c_void_p * 1)(ctypes.addressof(job))
-    driver.LaunchKernel(kernel, _blocks(job, tile), 1, 1, _THREADS, 1, 1, 0, stream, arguments, None)
+    name = f"conv_{tile[0]}x{tile[1]}"
+    cuda_kernels.launch(name, [_blocks(job, tile)], _THREADS, stream, job, module=cuda_kernels.CONV)

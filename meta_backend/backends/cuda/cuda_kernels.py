@@ -3,15 +3,15 @@
 import ctypes
 import functools
 from collections.abc import Sequence
-from ctypes import byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from pathlib import Path
 from typing import NamedTuple
 
-from meta_backend.backends.cpu.kernels import MAX_PARTS
 from meta_backend.backends.cuda.cuda import compute_capability, driver, make, multiprocessors, nvrtc
 from meta_backend.errors import DeviceError
+from meta_backend.ir.passes.fusion import MOST_PROJECTIONS
 
-FILES = ("common", "formats", "rows", "attention", "quantized_matmul")
+FILES = ("common", "formats", "rows", "quantized_matmul")
 """Those that a matmul's speed can depend on."""
 HOPPER = 90
 MATMUL_DEPTH_STEP, MATMUL_ROW_ALIGNMENT = 256, 16
@@ -25,10 +25,15 @@ class Module(NamedTuple):
     """Kernels that are compiled together, when the first of them is needed."""
 
     files: tuple[str, ...]
-    matmul_type: str | None = None
+    defines: tuple[str, ...] = ()
+    is_for_one_architecture: bool = False
+    """It uses instructions that later GPUs lack."""
+    generated: str = ""
+    """Source that follows the files."""
 
 
-GENERAL, CONV = Module(("common", "formats", "rows", "attention", "tensors")), Module(("common", "conv"))
+GENERAL = Module(("common", "formats", "rows", "tensors"))
+CONV = Module(("common", "conv"))
 
 
 def source(*files: str) -> bytes:
@@ -36,10 +41,9 @@ def source(*files: str) -> bytes:
 
 
 def compile_image(capability: int, module: Module) -> ctypes.Array[ctypes.c_char]:
-    options = [f"--gpu-architecture=sm_{capability}"]
-    if module.matmul_type:
-        options = [f"{options[0]}a", f"-DTYPE={module.matmul_type}"]
-    text = source(*module.files)
+    architecture = f"sm_{capability}a" if module.is_for_one_architecture else f"sm_{capability}"
+    options = [f"--gpu-architecture={architecture}", *(f"-D{define}" for define in module.defines)]
+    text = source(*module.files) + module.generated.encode()
     program, size = make(nvrtc.CreateProgram, text, b"kernels.cu", 0, None, None), c_size_t()
     try:
         nvrtc.CompileProgram(program, len(options), (c_char_p * len(options))(*map(str.encode, options)))
@@ -65,11 +69,21 @@ def kernel(name: str, shared_bytes: int = 0, module: Module = GENERAL) -> int:
     return function
 
 
-def launch(name: str, grid: tuple[int, int], threads: int, stream: int, *arguments: float, shared: int = 0) -> None:
-    """Every parameter of these kernels is a pointer, a 64-bit integer or a float."""
-    values = [ctypes.c_float(a) if isinstance(a, float) else c_int64(a) for a in arguments]
+def launch(
+    name: str,
+    grid: Sequence[int],
+    threads: int,
+    stream: int,
+    *arguments: float | ctypes.Structure,
+    shared: int = 0,
+    module: Module = GENERAL,
+) -> None:
+    """Every parameter of these kernels is a pointer, a 64-bit integer, a float or a job."""
+    values = [
+        a if isinstance(a, ctypes.Structure) else c_float(a) if isinstance(a, float) else c_int64(a) for a in arguments
+    ]
     pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-    driver.LaunchKernel(kernel(name, shared), *grid, 1, threads, 1, 1, shared, stream, pointers, None)
+    driver.LaunchKernel(kernel(name, shared, module), *(*grid, 1, 1)[:3], threads, 1, 1, shared, stream, pointers, None)
 
 
 class MatmulPart(NamedTuple):
@@ -81,9 +95,9 @@ class MatmulPart(NamedTuple):
 
 class _MatmulJob(ctypes.Structure):
     _fields_ = (
-        ("maps", ctypes.c_ubyte * _MAP_BYTES * (1 + MAX_PARTS)),
-        ("out", c_void_p * MAX_PARTS),
-        *((name, c_int * MAX_PARTS) for name in ("rows", "narrow")),
+        ("maps", ctypes.c_ubyte * _MAP_BYTES * (1 + MOST_PROJECTIONS)),
+        ("out", c_void_p * MOST_PROJECTIONS),
+        *((name, c_int * MOST_PROJECTIONS) for name in ("rows", "narrow")),
         *((name, c_int) for name in ("gate", "tokens", "depth", "tiles")),
     )
 
@@ -112,7 +126,7 @@ def quantized_matmul(
     job.gate, job.tokens, job.depth, job.tiles = gate, tokens, depth, row_tiles * -(-tokens // _TILE)
 
     blocks = min(job.tiles, multiprocessors())
-    module = Module(("common", "formats", "quantized_matmul"), type_name)
+    module = Module(("common", "formats", "quantized_matmul"), (f"TYPE={type_name}",), is_for_one_architecture=True)
     function = kernel("quantized_matmul", _MATMUL_SHARED_BYTES, module)
     launch_sizes = (blocks, 1, 1, _MATMUL_THREADS, 1, 1, _MATMUL_SHARED_BYTES)
     driver.LaunchKernel(function, *launch_sizes, stream, (c_void_p * 1)(start), None)

@@ -5,6 +5,7 @@ the driver ends every process of the group, and the communicator with them.
 """
 
 import ctypes
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -17,8 +18,7 @@ from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
 from meta_backend.sharding.program import Collective
 
-_FLOAT32, _SUM = 7, 0
-_ELEMENT_BYTES = 4
+_BYTE, _FLOAT32, _SUM = 1, 7, 0
 
 
 def configure(rank: int, shares_a_card: bool, address: str | None) -> None:
@@ -77,12 +77,14 @@ class NcclCommunicator:
             def hand_over() -> None:
                 self._host.meet(step.whole.nbytes)
                 move, address = (nccl.Recv, result) if self._rank else (nccl.Send, source)
-                move(address, math.prod(shape), _FLOAT32, 1 - self._rank, *tail)
+                move(address, step.whole.nbytes, _BYTE, 1 - self._rank, *tail)
 
             return hand_over
+        if step.counts:
+            return functools.partial(self._exchange, step, source, result)
         if split is None:
             return lambda: nccl.AllReduce(source, result, math.prod(shape), _FLOAT32, _SUM, *tail)
-        unit = math.prod(shape[split.dim + 1 :])
+        row_bytes = step.whole.dtype.nbytes(shape[split.dim + 1 :])
 
         def run() -> None:
             # A piece at a time, because NCCL's own gather and scatter need equal shares.
@@ -90,15 +92,27 @@ class NcclCommunicator:
             for member in range(self._ranks):
                 in_part = 0
                 for start, stop in split.ranges(member):
-                    count, in_whole = (stop - start) * unit, start * unit * _ELEMENT_BYTES
+                    nbytes, in_whole = (stop - start) * row_bytes, start * row_bytes
                     if step.kind == "all_gather":
-                        nccl.Broadcast(source + in_part, result + in_whole, count, _FLOAT32, member, *tail)
+                        nccl.Broadcast(source + in_part, result + in_whole, nbytes, _BYTE, member, *tail)
                     else:
-                        nccl.Reduce(source + in_whole, result + in_part, count, _FLOAT32, _SUM, member, *tail)
-                    in_part += count * _ELEMENT_BYTES * (member == self._rank)
+                        nccl.Reduce(source + in_whole, result + in_part, nbytes // 4, _FLOAT32, _SUM, member, *tail)
+                    in_part += nbytes if member == self._rank else 0
             nccl.GroupEnd()
 
         return run
+
+    def _exchange(self, step: Collective, source: int, result: int) -> None:
+        row_bytes = step.source.dtype.nbytes(step.source.shape[1:])
+        nccl.GroupStart()
+        for peer in range(self._ranks):
+            if sent := step.counts[self._rank][peer] * row_bytes:
+                nccl.Send(source, sent, _BYTE, peer, self._handle, self._stream)
+            if received := step.counts[peer][self._rank] * row_bytes:
+                nccl.Recv(result, received, _BYTE, peer, self._handle, self._stream)
+            source += sent
+            result += received
+        nccl.GroupEnd()
 
     def _prove(self) -> None:
         """Some boards pass garbage between cards without any error, so start with a sum that is known."""

@@ -1,5 +1,6 @@
 """Describes the kinds of GPU that ggml's registry offers."""
 
+import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
     from meta_backend.backends.backend import Backend
 
 _MIDDLING_GPU = Speed(flops=50e12, f32_flops=15e12, bytes_per_second=500e9, weight_bytes_per_second=500e9)
+# With these, ggml's Vulkan matmuls round through F16, which T5's activations overflow.
+_VULKAN_SHORTCUTS = ("F16", "COOPMAT", "COOPMAT2", "BFLOAT16", "INTEGER_DOT_PRODUCT")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +34,9 @@ class GgmlGpuKind(DeviceKind):
     def open(self, device: str, host: "Backend") -> "Backend":
         from meta_backend.backends.ggml.ggml_gpu_backend import GgmlGpuBackend
 
-        return GgmlGpuBackend(device, host)
+        for shortcut in _VULKAN_SHORTCUTS:
+            os.environ.setdefault(f"GGML_VK_DISABLE_{shortcut}", "1")
+        return GgmlGpuBackend(self.require_gpu(device).handle, device, host)
 
     def probe_scale(self, threads: int) -> int:
         return 8

@@ -11,10 +11,11 @@ import numpy as np
 
 from meta_backend.errors import InputError
 from meta_backend.frontends.ggml.ggml_graph import GgmlTensor
-from meta_backend.ir import layout_ops, ops
 from meta_backend.ir.dtypes import I32, WEIGHT_TYPES, DType
-from meta_backend.ir.graph import MAX_DIMS
-from meta_backend.ir.tracing import Tensor
+from meta_backend.ir.ops.types import as_tensor
+from meta_backend.ir.primitives.layout import pick
+from meta_backend.ir.runs import Run, runs_of
+from meta_backend.ir.tensor import Tensor, graph_of
 
 _TYPES = {dtype.ggml_type.value: dtype for dtype in (*WEIGHT_TYPES.values(), I32)}
 Window = tuple[int, tuple[tuple[int, int], ...]]
@@ -59,16 +60,16 @@ def _through(whole: Tensor, window: Window) -> Tensor:
     nested = [dims[dim] for dim in order]
     nested += [(1, 1)] * (not nested or nested[-1][1] != 1)
     spans = list(itertools.pairwise([whole.size, *(stride for _, stride in nested)]))
-    fits = len(nested) <= MAX_DIMS and all(
+    fits = all(
         stride and span % stride == 0 and offset % span // stride + size <= span // stride
         for (span, stride), (size, _) in zip(spans, nested, strict=True)
     )
     if not fits:
-        return layout_ops.pick([whole.reshape(-1)], 0, _addresses(window))
+        return pick([whole.reshape(-1)], 0, runs_of(_addresses(window)))
     x = whole.reshape([span // stride for span, stride in spans])
     for dim, ((span, stride), (size, _)) in enumerate(zip(spans, nested, strict=True)):
-        x = layout_ops.pick([x], dim, offset % span // stride + np.arange(size))
-    return layout_ops.transpose(x, [*map(order.index, range(len(dims))), *range(len(dims), x.ndim)])
+        x = pick([x], dim, (Run(offset % span // stride, size),))
+    return x.transpose([*map(order.index, range(len(dims))), *range(len(dims), x.ndim)])
 
 
 class Memory:
@@ -90,7 +91,7 @@ class Memory:
     def is_untouched(self, root: GgmlTensor) -> bool:
         return root in self.leaves and self._current[root] is self.leaves[root]
 
-    def read(self, tensor: GgmlTensor, rank: int = MAX_DIMS) -> Tensor:
+    def read(self, tensor: GgmlTensor, rank: int = 4) -> Tensor:
         """With the last `rank` of its four dimensions. The same Tensor each time, so that its users can be fused."""
         whole, shape, window = self.whole(tensor.root), tensor.shape[-rank:], _window(tensor)
         known = self._read.setdefault(tensor.root, {})
@@ -107,9 +108,10 @@ class Memory:
             before = self.whole(root) if root in self._current else self.constant(np.zeros(root.shape))
             indices = np.arange(before.size)
             indices[_addresses(_window(tensor))] = before.size + np.arange(value.size)
-            value = layout_ops.pick([before.reshape(-1), value.reshape(-1)], 0, indices)
+            before = before.astype("int32") if value.dtype == "int32" else before
+            value = pick([before.reshape(-1), value.reshape(-1)], 0, runs_of(indices))
         self._current[root] = value
         self._read.pop(root, None)
 
     def constant(self, data: np.ndarray) -> Tensor:
-        return ops.constant(data, self._beside)
+        return as_tensor(data, graph_of(self._beside))

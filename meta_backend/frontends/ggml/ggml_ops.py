@@ -9,9 +9,10 @@ from meta_backend import ops
 from meta_backend.errors import InputError
 from meta_backend.frontends.ggml.ggml_graph import GgmlTensor
 from meta_backend.frontends.ggml.ggml_memory import Memory, dtype_of, is_whole
-from meta_backend.ir import layout_ops
-from meta_backend.ir.dtypes import F32, I32
-from meta_backend.ir.tracing import Tensor, graph_of, record, value_of
+from meta_backend.ir.dtypes import F32, I32, TensorType
+from meta_backend.ir.ops.layout import tile_to
+from meta_backend.ir.primitives import GgmlOp
+from meta_backend.ir.tensor import Tensor, apply, graph_of
 
 _VIEWS = ("NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE")
 _DUP_CODE = 1
@@ -45,7 +46,7 @@ _GATES = {"REGLU": "RELU", "GEGLU": "GELU", "SWIGLU": "SILU", "GEGLU_ERF": "GELU
 
 def _broadcastable(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     """ggml also repeats a dimension that is longer than 1."""
-    return layout_ops.tile_to(x, [1 if size == 1 else wanted for size, wanted in zip(x.shape, shape, strict=True)])
+    return tile_to(x, [1 if size == 1 else wanted for size, wanted in zip(x.shape, shape, strict=True)])
 
 
 def _grouped(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -100,10 +101,18 @@ class Translator:
         if (at := _IN_PLACE_PARAMETER.get(node.op)) is not None:
             parameters[4 * at : 4 * at + 4] = bytes(4)
         types = tuple((F32 if dtype_of(s).block > 1 else dtype_of(s)).ggml_type.value for s in sources.values())
-        attrs = {"name": node.op, "code": code or node.code, "parameters": bytes(parameters), "type": node.type}
-        attrs |= {"slots": tuple(sources), "operand_types": types, "free": _FREE_DIMS.get(node.op, ()), "of": str(node)}
-        graph, dtype = graph_of(self._memory.constant(np.zeros(()))), I32 if dtype_of(node) == I32 else F32
-        return record(graph, "ggml", tuple(map(value_of, operands)), node.shape, dtype, **attrs)
+        op = GgmlOp(
+            name=node.op,
+            code=code or node.code,
+            parameters=bytes(parameters),
+            slots=tuple(sources),
+            operand_types=types,
+            result_type=node.type,
+            result=TensorType(node.shape, I32 if dtype_of(node) == I32 else F32),
+            free_dims=_FREE_DIMS.get(node.op, ()),
+            description=str(node),
+        )
+        return apply(op, *operands, graph=graph_of(self._memory.constant(np.zeros(()))))
 
     def _op_cpy(self, node: GgmlTensor) -> Tensor:
         if (dtype_of(node) == I32) != (dtype_of(node.sources[0]) == I32):
@@ -113,7 +122,7 @@ class Translator:
     _op_dup = _op_cont = _op_cpy
 
     def _op_repeat(self, node: GgmlTensor) -> Tensor:
-        return layout_ops.tile_to(self._source(node), node.shape)
+        return tile_to(self._source(node), node.shape)
 
     def _op_concat(self, node: GgmlTensor) -> Tensor:
         return ops.concatenate([self._source(node), self._source(node, 1)], 3 - node.unpack("i")[0])

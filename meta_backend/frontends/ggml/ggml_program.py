@@ -15,6 +15,7 @@ from meta_backend.io.hub.folder import Folder
 from meta_backend.io.tensors.lazy_tensor import FileTensor, LazyTensor
 from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.graph import Node
+from meta_backend.ir.primitives import GgmlOp
 from meta_backend.ir.tracing import Tensor, trace
 
 _TAKE_WEIGHTS_FIRST = ("MUL_MAT", "MUL_MAT_ID", "GET_ROWS", "IM2COL", "CONV_2D", "CONV_2D_DW", "CONV_TRANSPOSE_1D")
@@ -53,7 +54,7 @@ class GgmlProgram:
         self.changed: list[str] = []
         """The leaves that the graph reads and also writes to. Their new values follow the results."""
         self.graph, _ = trace(self._translate, self.weights, self.inputs)
-        self._try_ggmls_own([node for node in self.graph.nodes if node.op == "ggml"])
+        self._try_ggmls_own(self.graph.nodes)
 
     def _find_in(self, path: Path) -> dict[str, LazyTensor]:
         if not path.is_file():
@@ -83,16 +84,15 @@ class GgmlProgram:
 
     @staticmethod
     def _try_ggmls_own(nodes: list[Node]) -> None:
-        def trial(node: Node) -> Trial:
-            attrs = node.attrs
-            sources = zip(attrs["operand_types"], (value.shape[::-1] for value in node.inputs), strict=True)
-            described = tuple(zip(attrs["slots"], sources, strict=True))
-            return Trial(attrs["code"], attrs["parameters"], (attrs["type"], node.output.shape[::-1]), described)
+        def trial(node: Node, op: GgmlOp) -> Trial:
+            sources = zip(op.operand_types, (value.shape[::-1] for value in node.inputs), strict=True)
+            described = tuple(zip(op.slots, sources, strict=True))
+            return Trial(op.code, op.parameters, (op.result_type, node.output.shape[::-1]), described)
 
-        trials = {trial(node): node.attrs for node in nodes}
+        trials = {trial(node, node.op): node.op for node in nodes if isinstance(node.op, GgmlOp)}
         if failure := first_failure(list(trials)):
-            attrs = trials[failure[0]]
+            op = trials[failure[0]]
             raise InputError(
-                f"cannot run {attrs['name']}, which makes {attrs['of']}: ggml itself stops on it ({failure[1]}); "
+                f"cannot run {op.name}, which makes {op.description}: ggml itself stops on it ({failure[1]}); "
                 "check its operands' types"
             )

@@ -13,7 +13,7 @@ from meta_backend.compat import ggml
 from meta_backend.errors import ModelFileError
 from meta_backend.io.tensors.lazy_tensor import LazyTensor, Loadable
 from meta_backend.ir.dtypes import U8, DType, TensorType
-from meta_backend.ir.interpreter import Ranges
+from meta_backend.ir.ranges import Ranges
 
 FP8_TYPES = {name: dataclasses.replace(U8, name=name) for name in ("F8_E4M3", "F8_E5M2")}
 

@@ -9,7 +9,7 @@ import numpy as np
 from meta_backend.io.tensors.converted_tensor import Weight, read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, part_type
 from meta_backend.ir.dtypes import F32, Shape, TensorType
-from meta_backend.ir.interpreter import Ranges, take_ranges
+from meta_backend.ir.ranges import Ranges, take_ranges
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import numpy as np
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.ir.arrays import as_numpy, is_bfloat16, is_real
 from meta_backend.ir.dtypes import BF16, F16, F32, DType, Shape, TensorType
-from meta_backend.ir.interpreter import Ranges, take_ranges
+from meta_backend.ir.ranges import Ranges, take_ranges
 
 
 class Loadable(Protocol):

@@ -15,8 +15,8 @@ from meta_backend.io.tensors.converted_tensor import read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.arrays import as_numpy, is_real
 from meta_backend.ir.dtypes import WEIGHT_TYPES, DType, Shape
-from meta_backend.ir.graph import MAX_DIMS
 
+_MOST_DIMS = 4  # as in ggml
 _Q4_1_BLOCK = np.dtype([("d", "<f2"), ("m", "<f2"), ("qs", "u1", 16)])
 # Below this, no type's F16 scales can overflow.
 _SAFE_MAGNITUDE = 1000
@@ -34,8 +34,8 @@ def _checked(format: str, shape: Sequence[int]) -> DType:
     if not isinstance(format, str) or format.upper() not in WEIGHT_TYPES:
         raise InputError(f"the format {format!r} is unknown; choose from {', '.join(WEIGHT_TYPES).lower()}")
     dtype = WEIGHT_TYPES[format.upper()]
-    if not 1 <= len(shape) <= MAX_DIMS or not all(isinstance(size, numbers.Integral) and size >= 0 for size in shape):
-        raise InputError(f"the shape is {tuple(shape)}; it must have 1 to {MAX_DIMS} dimensions")
+    if not 1 <= len(shape) <= _MOST_DIMS or not all(isinstance(size, numbers.Integral) and size >= 0 for size in shape):
+        raise InputError(f"the shape is {tuple(shape)}; it must have 1 to {_MOST_DIMS} dimensions")
     if shape[-1] % dtype.block:
         raise InputError(
             f"{format} has blocks of {dtype.block}, but the last dimension of {tuple(shape)} is no multiple of that; "

@@ -4,16 +4,16 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from meta_backend import ops
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.settings import bad_setting
 from meta_backend.io.tensors.derived_tensor import DerivedTensor
-from meta_backend.ir import head_ops, ops, signal_ops
 from meta_backend.ir.tracing import Tensor
 from meta_backend.models import rotary
+from meta_backend.models.attention import attend, split_heads
 from meta_backend.models.audio.codec_settings import (
     CPP_ARCHITECTURE,
     SAMPLE_RATE,
@@ -66,7 +66,7 @@ def _transformer(
     check_sizes(settings, source, hidden_size=width, num_hidden_layers=depth, num_key_value_heads=heads)
     if (window := settings.sliding_window) is None:
         raise bad_setting(source, "sliding_window", "attention must have a limit")
-    speeds = rotary.Rotation(rope_theta=settings.rope_theta).frequencies(head_dim)
+    frequencies = rotary.Rotation(rope_theta=settings.rope_theta).frequencies(head_dim)
     blocks = []
     for block in (f"{name}.{index}" for index in range(depth)):
         projections = [layers.conv(f"{block}.self_attn.{part}_proj", width, inner, biased=False) for part in "qkv"]
@@ -77,16 +77,11 @@ def _transformer(
         blocks.append((norm(f"{block}.input_layernorm"), projections, after, rest))
 
     def run(w: Weights, x: Tensor) -> Tensor:
-        length = x.shape[0]
-        turns, mask = ops.constant(rotary.turns(np.arange(length), speeds), x), ops.constant(np.zeros(length), x)
-        bias = head_ops.causal_bias(x, [length], heads, window)
-        options: dict[str, Any] = {"lengths": [length], "scale": head_dim**-0.5, "causal": True, "window": window}
+        cos, sin = rotary.tables(np.arange(len(x)), frequencies, like=x)
         for before, projections, after, rest in blocks:
             h = before(w, x)
-            q, k, v = (projection(w, h) for projection in projections)
-            h = head_ops.attention(
-                head_ops.rope(q, turns, False), head_ops.rope(k, turns, False), v, bias, mask, **options
-            )
+            q, k, v = (split_heads(projection(w, h), head_dim) for projection in projections)
+            h = attend(ops.rope(q, cos, sin), ops.rope(k, cos, sin), v, causal=True, window=window)
             x = rest(w, x + after(w, h))
         return x
 
@@ -204,7 +199,7 @@ class CodecEncoder:
     def __init__(self, checkpoint: Checkpoint, settings: CodecEncoderSettings, books: int) -> None:
         self._layers = layers = Layers(checkpoint)
         source = f"the encoder of {checkpoint.source}"
-        name, elu = "encoder.encoder.layers", plain(signal_ops.elu)
+        name, elu = "encoder.encoder.layers", plain(ops.elu)
         channels = filters = layers.outputs_of(f"{name}.0.conv")
         count = layers.count(f"{name}.{{}}.block.1.conv.weight", 1, 3)
         strides, stages = [], [layers.conv(f"{name}.0.conv", 1, causal=True)]

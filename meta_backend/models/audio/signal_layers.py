@@ -5,12 +5,13 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from meta_backend import ops
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.io.tensors.derived_tensor import DerivedTensor
-from meta_backend.ir import ops, signal_ops
 from meta_backend.ir.tracing import Tensor
+from meta_backend.models.audio import convolutions
 
 Weights = Mapping[str, Tensor]
 Layer = Callable[[Weights, Tensor], Tensor]
@@ -29,7 +30,7 @@ def plain(function: Callable[..., Tensor], *arguments: float) -> Layer:
     return lambda w, x: function(x, *arguments)
 
 
-def _padding(halo: int, causal: bool) -> signal_ops.Padding:
+def _padding(halo: int, causal: bool) -> convolutions.Padding:
     return (halo, 0) if causal else (halo // 2, halo - halo // 2)
 
 
@@ -38,7 +39,7 @@ def _filters(weight: np.ndarray, outputs: slice, inputs: slice, gain: float) -> 
 
 
 def _transposed(weight: np.ndarray, stride: int, gain: float) -> np.ndarray:
-    return signal_ops.transposed_filters(weight, stride) * gain
+    return convolutions.transposed_filters(weight, stride) * gain
 
 
 def _some(vector: np.ndarray, outputs: slice) -> np.ndarray:
@@ -97,7 +98,7 @@ class Layers:
                 self.checkpoint.require(f"{name}.bias", (out,)),
             )
         padding = _padding(halo, causal)
-        return lambda w, x: signal_ops.conv1d(x, w[key], w[bias] if biased else None, padding, dilation)
+        return lambda w, x: convolutions.conv1d(x, w[key], w[bias] if biased else None, padding, dilation)
 
     def strided(
         self, name: str, channels: int, out: int, *, biased: bool = True, repeat_edges: bool = False
@@ -105,13 +106,13 @@ class Layers:
         """Causal, with a kernel of twice its stride, and padded to fill the last. Returns the stride too."""
         weight = self.checkpoint.require(f"{name}.weight", (out, channels, None))
         stride = self._stride(name, weight, weight.type.shape[2] // 2)
-        arrange = functools.partial(signal_ops.strided_filters, stride=stride)
+        arrange = functools.partial(convolutions.strided_filters, stride=stride)
         key = self.derived(f"{name}.weight", (out, 2, stride * channels), arrange, weight)
         bias = self.stored(f"{name}.bias", out) if biased else None
 
         def layer(w: Weights, x: Tensor) -> Tensor:
             padding = (stride, -x.shape[0] % stride)
-            return signal_ops.strided_conv1d(x, w[key], w[bias] if bias else None, padding, repeat_edges)
+            return convolutions.strided_conv1d(x, w[key], w[bias] if bias else None, padding, repeat_edges)
 
         return layer, stride
 
@@ -126,14 +127,16 @@ class Layers:
         repeat = functools.partial(np.tile, reps=stride)
         bias = self.derived(f"{name}.bias", (stride * out,), repeat, self.checkpoint.require(f"{name}.bias", (out,)))
         before = 0 if causal else (kernel - stride) // 2
-        return lambda w, x: signal_ops.transposed_conv1d(x, w[key], w[bias], stride, (before, kernel - stride - before))
+        return lambda w, x: convolutions.transposed_conv1d(
+            x, w[key], w[bias], stride, (before, kernel - stride - before)
+        )
 
     def depthwise(self, name: str, channels: int, *, dilation: int = 1, causal: bool = False) -> Layer:
         weight = self.checkpoint.require(f"{name}.weight", (channels, 1, None))
         key = self.derived(f"{name}.weight", (weight.type.shape[2], channels), np.transpose, weight)
         bias, halo = self.stored(f"{name}.bias", channels), (weight.type.shape[2] - 1) * dilation
         padding = _padding(halo, causal)
-        return lambda w, x: signal_ops.depthwise_conv1d(x, w[key], w[bias], padding, dilation)
+        return lambda w, x: convolutions.depthwise_conv1d(x, w[key], w[bias], padding, dilation)
 
     def layer_norm(
         self, name: str, channels: int, eps: float = 1e-5, parts: tuple[str, str] = ("weight", "bias")
@@ -155,7 +158,7 @@ class Layers:
             self.derived(f"{name}.{part}", (channels,), derive, self.checkpoint.require(f"{name}.{part}", (channels,)))
             for part, derive in (("alpha", np.exp), ("beta", _reciprocal_of_exp))
         )
-        return lambda w, x: signal_ops.snake(x, w[frequency], w[gain])
+        return lambda w, x: ops.snake(x, w[frequency], w[gain])
 
     def _weight(self, name: str, out: int | None, channels: int | None = None) -> Weight:
         found = self.checkpoint.tensors.get(f"{self.checkpoint.prefix}{name}.weight")

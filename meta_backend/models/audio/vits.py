@@ -7,11 +7,12 @@ from collections.abc import Callable
 
 import numpy as np
 
+from meta_backend import ops
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.piper_onnx import PHONEME_TABLE
 from meta_backend.io.checkpoints.piper_voice import VoiceFile
-from meta_backend.ir import head_ops, ops, signal_ops
 from meta_backend.ir.tracing import Tensor
+from meta_backend.models.attention import attend, split_heads
 from meta_backend.models.audio.signal_layers import Layer, Layers, Weights, in_turn, plain, residual
 
 SPEAKER_INPUTS = ("duration_voice", "flow_voice", "decoder_voice")
@@ -81,7 +82,7 @@ class Vits:
         self, w: Weights, ids: Tensor, key_mask: Tensor, mask: Tensor, duration_voice: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """For each phoneme: the means and log scales of its sound, and what its duration is drawn from."""
-        w = _with_mask(w, mask, self.width, self._hidden, self.duration_width, key_mask=key_mask)
+        w = _with_masks(w, mask=mask, key_mask=key_mask)
         x = self._encoder(w, ops.embedding(ids, w[self._table]) * self.width**0.5)
         h = self._duration_in(w, x)
         return self._statistics(w, x), self._duration_out(w, h if duration_voice is None else h + duration_voice)
@@ -90,15 +91,14 @@ class Vits:
         self, w: Weights, low: Tensor, high: Tensor, mask: Tensor, flow_voice: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """From the two halves of each frame's channels as they were drawn, to those that `sound` takes."""
-        w = _with_mask(w, mask, self._flow_width)
-        minus = ops.constant(np.full(low.shape[1], -1), low)
+        w = _with_masks(w, mask=mask)
         each = 0 if flow_voice is None else flow_voice.shape[0] // len(self._couplings)
         for index, coupling in enumerate(self._couplings):
-            voice = None if flow_voice is None else signal_ops.rows(flow_voice, index * each, (index + 1) * each)
+            voice = None if flow_voice is None else flow_voice[index * each : (index + 1) * each]
             if index % 2:
-                high += coupling(w, low, voice) * minus
+                high -= coupling(w, low, voice)
             else:
-                low += coupling(w, high, voice) * minus
+                low -= coupling(w, high, voice)
         return low, high
 
     def sound(self, w: Weights, low: Tensor, high: Tensor, decoder_voice: Tensor | None = None) -> Tensor:
@@ -120,19 +120,20 @@ class Vits:
         ]
         q, k, v, out = (layers.conv(f"{name}.conv_{part}", width, width) for part in "qkvo")
 
-        def attend(w: Weights, x: Tensor) -> Tensor:
-            return head_ops.relative_attention(q(w, x), k(w, x), v(w, x), w["key_mask"], w[tables[0]], w[tables[1]])
+        def attention(w: Weights, x: Tensor) -> Tensor:
+            query, key, value = (split_heads(project(w, x), head_dim) for project in (q, k, v))
+            return attend(query, key, value, w["key_mask"], relative_embeddings=(w[tables[0]], w[tables[1]]))
 
         ffn, norm = f"enc_p.encoder.ffn_layers.{index}.conv_", f"enc_p.encoder.norm_layers_{{}}.{index}"
-        self._hidden = hidden = layers.outputs_of(f"{ffn}1")
+        hidden = layers.outputs_of(f"{ffn}1")
         return in_turn(
-            residual(attend, out),
+            residual(attention, out),
             layers.layer_norm(norm.format(1), width, parts=_NORM_PARTS),
             residual(
                 _masked,
                 layers.conv(f"{ffn}1", width),
                 _masked,
-                plain(signal_ops.leaky_relu, 0),
+                plain(ops.leaky_relu, 0),
                 layers.conv(f"{ffn}2", hidden, width),
             ),
             layers.layer_norm(norm.format(2), width, parts=_NORM_PARTS),
@@ -161,9 +162,7 @@ class Vits:
         """A graph for the knots of one spline, from the channel that it leaves alone."""
         before = self._layers.conv(f"{name}.pre", 1, self.duration_width)
         after = in_turn(self._separable(f"{name}.convs"), self._layers.conv(f"{name}.proj", self.duration_width))
-        return lambda w, kept, condition, mask: after(
-            _with_mask(w, mask, self.duration_width), before(w, kept) + condition
-        )
+        return lambda w, kept, condition, mask: after(_with_masks(w, mask=mask), before(w, kept) + condition)
 
     def _coupling(self, name: str, flipped: bool) -> Voiced:
         """What to take from one half of the channels, given the other. Their reversal is folded into its filters."""
@@ -189,10 +188,8 @@ class Vits:
                 x = _masked(w, x)
                 sides = [conv(w, x) for conv in gate]
                 if voice is not None:
-                    sides = [
-                        side + signal_ops.rows(voice, 2 * index + i, 2 * index + i + 1) for i, side in enumerate(sides)
-                    ]
-                h = signal_ops.tanh(sides[0]) * signal_ops.sigmoid(sides[1])
+                    sides = [side + voice[2 * index + i : 2 * index + i + 1] for i, side in enumerate(sides)]
+                h = ops.tanh(sides[0]) * ops.sigmoid(sides[1])
                 skips.append(skip(w, h))
                 x = back[0](w, h) + x if back else x
             return after(w, functools.reduce(operator.add, skips))
@@ -214,17 +211,17 @@ class Vits:
             stride, channels, hop = self._step(f"dec.ups.{index}"), channels // 2, hop * self._step(f"dec.ups.{index}")
             blocks = [self._block(f"dec.resblocks.{index * each + block}", channels) for block in range(each)]
             stages += [
-                plain(signal_ops.leaky_relu, _SLOPE),
+                plain(ops.leaky_relu, _SLOPE),
                 layers.transposed(f"dec.ups.{index}", 2 * channels, channels, stride, gain=1 / each if index else 1),
             ]
             stages.append(functools.partial(_sum_of, blocks))
         last = layers.conv("dec.conv_post", channels, 1, biased=False, gain=1 / each)
-        return in_turn(*stages, plain(signal_ops.leaky_relu, _LAST_SLOPE), last), hop
+        return in_turn(*stages, plain(ops.leaky_relu, _LAST_SLOPE), last), hop
 
     def _block(self, name: str, channels: int) -> Layer:
         def activated(conv: str) -> Layer:
             return in_turn(
-                plain(signal_ops.leaky_relu, _SLOPE),
+                plain(ops.leaky_relu, _SLOPE),
                 self._layers.conv(conv, channels, channels, dilation=self._step(conv)),
             )
 
@@ -240,10 +237,10 @@ def _sum_of(blocks: list[Layer], w: Weights, x: Tensor) -> Tensor:
     return functools.reduce(operator.add, (block(w, x) for block in blocks))
 
 
-def _with_mask(w: Weights, mask: Tensor, *widths: int, **others: Tensor) -> Weights:
-    """Puts the mask where `_masked` finds it, at each width: ggml is slow to broadcast a column."""
-    return ChainMap({f"mask {width}": mask + np.zeros(width) for width in widths} | others, w)  # type: ignore[arg-type]
+def _with_masks(w: Weights, **masks: Tensor) -> Weights:
+    """Puts the masks where the layers find them."""
+    return ChainMap(masks, w)  # type: ignore[arg-type]
 
 
 def _masked(w: Weights, x: Tensor) -> Tensor:
-    return x * w[f"mask {x.shape[1]}"]
+    return x * w["mask"]

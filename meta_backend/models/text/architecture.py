@@ -3,22 +3,24 @@
 import numbers
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import numpy as np
 
+from meta_backend import ops
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.settings import bad_setting, key_of
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.io.tokenizers.tokenizer_source import Style
-from meta_backend.ir import ops
 from meta_backend.ir.tracing import Tensor
+from meta_backend.models.attention import attend
 from meta_backend.models.text.encoder_settings import E, EncoderSettings, read_encoder_settings, text_document
 
 Parts = Mapping[str, tuple[str, tuple[int | None, ...]]]
 """For our name of each tensor: the file's name, and its shape."""
 Weights = Mapping[str, Tensor]
+T = TypeVar("T")
 LAST = "last_hidden_state"
 
 
@@ -44,13 +46,17 @@ class Packed:
 
     lengths: Sequence[int]
     inputs: Mapping[str, Tensor]
-    _shared: dict[Hashable, Tensor] = field(default_factory=dict)
+    _cache: dict[Hashable, Any] = field(default_factory=dict)
 
-    def once(self, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        """A tensor that several layers share."""
-        if key not in self._shared:
-            self._shared[key] = make()
-        return self._shared[key]
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        """A table that several layers share, and that is worked out only for the first."""
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
+        """Attention within each sequence, on states of [positions, heads, width]."""
+        return attend(query, key, value, self.inputs["key_mask"], lengths=self.lengths, **options)
 
     def positions(self) -> np.ndarray:
         return np.concatenate([np.arange(length) for length in self.lengths])

@@ -5,9 +5,10 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from meta_backend import ops
 from meta_backend.io.checkpoints.settings import keys
-from meta_backend.ir import head_ops, ops
 from meta_backend.ir.tracing import Tensor
+from meta_backend.models.attention import split_heads
 from meta_backend.models.text import published
 from meta_backend.models.text.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
 from meta_backend.models.text.encoder_settings import EncoderSettings
@@ -124,13 +125,10 @@ class Clip(Architecture):
         return super().stem(w, packed) + ops.embedding(packed.positions(), w["positions"])
 
     def layer(self, index: int, w: Weights, x: Tensor, packed: Packed) -> Tensor:
-        s, lengths = self.settings, packed.lengths
-        bias = packed.once("bias", lambda: head_ops.causal_bias(x, lengths, s.heads))
+        s = self.settings
         h = self._norm(x, w, "attention_norm")
-        q, k, v = (linear(h, w, part) for part in "qkv")
-        scale = (s.width // s.heads) ** -0.5
-        h = head_ops.attention(q, k, v, bias, packed.inputs["key_mask"], lengths=lengths, scale=scale, causal=True)
-        x += linear(h, w, "out")
+        q, k, v = (split_heads(linear(h, w, part), s.width // s.heads) for part in "qkv")
+        x += linear(packed.attend(q, k, v, causal=True), w, "out")
         return x + linear(_ACTIVATIONS[s.activation](linear(self._norm(x, w, "ffn_norm"), w, "up")), w, "down")
 
     def head(self, w: Weights, x: Tensor, packed: Packed) -> dict[str, Tensor]:

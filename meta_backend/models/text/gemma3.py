@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import PositiveFloat, PositiveInt, field_validator
 
+from meta_backend import ops
 from meta_backend.io.checkpoints.settings import keys
-from meta_backend.ir import ops
 from meta_backend.ir.tracing import Tensor
 from meta_backend.models.text import published
 from meta_backend.models.text.architecture import Naming, Packed, Weights, linear

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+from meta_backend import ops
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.checkpoints.settings import read_settings
-from meta_backend.ir import head_ops, ops
 from meta_backend.ir.tracing import Tensor
 from meta_backend.models import rotary
+from meta_backend.models.attention import split_heads
 from meta_backend.models.text import published
 from meta_backend.models.text.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
 from meta_backend.models.text.encoder_settings import text_document, text_model_type
@@ -77,8 +78,10 @@ class Llama(Architecture):
         self._find_biases()
 
         # llama.cpp reorders the rows of Llama's Q and K, and stores Llama 3's slowing down as a tensor.
-        self._adjacent = self.naming.is_llama_cpp and not self._norms_heads and "qwen" not in str(found.declared)
-        self._slowed = found.floats("rope_freqs.weight", (self.head_dim // 2,)) if "rope_freqs.weight" in found else 1
+        self._interleaved = self.naming.is_llama_cpp and not self._norms_heads and "qwen" not in str(found.declared)
+        self._frequency_divisors = (
+            found.floats("rope_freqs.weight", (self.head_dim // 2,)) if "rope_freqs.weight" in found else 1
+        )
         self._rotations = {is_local: self._rotation(is_local) for is_local in (False, True)}
 
     def defaults(self, family: Family | None, sizes: published.Sizes) -> Mapping[str, Any]:
@@ -183,22 +186,18 @@ class Llama(Architecture):
         return ops.rms_norm(x, self.gain(w[part]), self.settings.eps)
 
     def attend(self, index: int, w: Weights, h: Tensor, packed: Packed, scale: float) -> Tensor:
-        window, lengths = self.window(index), packed.lengths
         is_local = self.is_local(index)
 
-        def make_turns() -> Tensor:
-            speeds = self._rotations[is_local].frequencies(self.head_dim) / self._slowed
-            return ops.constant(rotary.turns(packed.positions(), speeds), h)
+        def rotary_tables() -> tuple[Tensor, Tensor]:
+            frequencies = self._rotations[is_local].frequencies(self.head_dim) / self._frequency_divisors
+            return rotary.tables(packed.positions(), frequencies, like=h)
 
-        turns = packed.once(("turns", is_local), make_turns)
-        bias = packed.once(("bias", window), lambda: head_ops.causal_bias(h, lengths, self.heads, window, self.causal))
-        q, k, v = (linear(h, w, part) for part in "qkv")
+        cos, sin = packed.cached(("rope", is_local), rotary_tables)
+        q, k, v = (split_heads(linear(h, w, part), self.head_dim) for part in "qkv")
         if self._norms_heads:
-            q = head_ops.head_norm(q, self.gain(w["q_norm"]), self.settings.eps)
-            k = head_ops.head_norm(k, self.gain(w["k_norm"]), self.settings.eps)
-        q, k = head_ops.rope(q, turns, self._adjacent), head_ops.rope(k, turns, self._adjacent)
-        mask = packed.inputs["key_mask"]
-        h = head_ops.attention(q, k, v, bias, mask, lengths=lengths, scale=scale, causal=self.causal)
+            q, k = self.norm(q, w, "q_norm"), self.norm(k, w, "k_norm")
+        q, k = ops.rope(q, cos, sin, self._interleaved), ops.rope(k, cos, sin, self._interleaved)
+        h = packed.attend(q, k, v, scale=scale, causal=self.causal, window=self.window(index))
         return linear(h, w, "o")
 
     def layer(self, index: int, w: Weights, x: Tensor, packed: Packed) -> Tensor:

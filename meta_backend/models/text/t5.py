@@ -5,10 +5,11 @@ from typing import Literal
 import numpy as np
 from pydantic import NonNegativeInt, PositiveInt
 
+from meta_backend import ops
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.settings import bad_setting, keys
-from meta_backend.ir import head_ops, ops
 from meta_backend.ir.tracing import Tensor
+from meta_backend.models.attention import split_heads
 from meta_backend.models.text.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
 from meta_backend.models.text.encoder_settings import EncoderSettings
 
@@ -143,12 +144,10 @@ class T5(Architecture):
             buckets = np.searchsorted(self._bucket_starts, abs(offsets), "right") - 1
             return ops.embedding(buckets + (offsets > 0) * (self.settings.buckets // 2), w["bias_table"])
 
-        bias = by_offset() if self._bias_per_layer else packed.once("bias", by_offset)
+        bias = by_offset() if self._bias_per_layer else packed.cached("bias", by_offset)
         h = ops.rms_norm(x, w["attention_norm"], self.settings.eps)
-        q, k, v = (linear(h, w, part) for part in "qkv")
-        x += linear(
-            head_ops.attention(q, k, v, bias, packed.inputs["key_mask"], lengths=packed.lengths, scale=1.0), w, "o"
-        )
+        q, k, v = (split_heads(linear(h, w, part), self.settings.head_dim) for part in "qkv")
+        x += linear(packed.attend(q, k, v, scale=1.0, relative_bias=bias), w, "o")
 
         h = ops.rms_norm(x, w["ffn_norm"], self.settings.eps)
         h = ops.gelu_tanh(linear(h, w, "gate")) * linear(h, w, "up") if "gate" in w else ops.relu(linear(h, w, "wi"))

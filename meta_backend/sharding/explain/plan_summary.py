@@ -8,6 +8,7 @@ from typing import NamedTuple
 from rich import filesize
 
 from meta_backend.ir.dtypes import Shape
+from meta_backend.ir.primitives import GgmlOp
 from meta_backend.sharding.explain.names import folded, pattern
 from meta_backend.sharding.placement import Overlapping, Split
 from meta_backend.sharding.program import Collective, Compute, Plan
@@ -86,7 +87,7 @@ def _lies(plan: Plan, name: str) -> str:
 
 def _is_disagreement(step: Collective) -> bool:
     reason = step.reason
-    return step.kind == "all_gather" and not reason.edges_only and "" not in (reason.origin, reason.rival)
+    return step.kind == "all_gather" and "" not in (reason.origin, reason.rival)
 
 
 def _why(plan: Plan, steps: list[Collective]) -> str:
@@ -94,11 +95,13 @@ def _why(plan: Plan, steps: list[Collective]) -> str:
     origin, rival = (folded([getattr(each.reason, field) for each in steps]) for field in ("origin", "rival"))
     if step.kind == "send":
         return f"device {step.group[1]} has the layers that follow"
+    if step.kind == "halo_exchange":
+        return f"{reason.op} reads across the cuts of dim {reason.dim}; only those edges move"
+    if step.kind == "all_to_all":
+        return f"{reason.op} needs it split along dim {reason.dim}" + (f", as {rival} is" if rival else "")
     if step.kind != "all_gather":
         return f"each device has one term of a sum, and {reason.op} needs the total"
     assert isinstance(step.split, Split)
-    if reason.edges_only:
-        return f"{reason.op} reads across the cuts of dim {step.split.dim}; only those edges move"
     if _is_disagreement(step) and reason.origin != reason.rival:
         return f"{origin} is {_lies(plan, reason.origin)}, but {rival} is {_lies(plan, reason.rival)}"
     return f"{reason.op} needs all of dim {step.split.dim}" + (f", which {origin} splits" if origin else "")
@@ -109,9 +112,7 @@ def moves_of(plan: Plan) -> list[Move]:
     for step in plan.collectives:
         reason, axis = step.reason, _axis_of(plan, step)
         names = tuple(map(pattern, (step.label, reason.origin, reason.rival)))
-        alike[
-            step.kind + axis, names, reason.op, reason.edges_only, step.whole.nbytes, step.kind == "send" and step.group
-        ].append(step)
+        alike[step.kind + axis, names, reason.op, step.whole.nbytes, step.kind == "send" and step.group].append(step)
     return [
         Move(key[0], folded([step.label for step in same]), len(same), same[0].whole.nbytes, _why(plan, same))  # type: ignore[index]
         for key, same in alike.items()
@@ -128,7 +129,7 @@ def unruled_ops(plan: Plan) -> list[str]:
     counts = Counter[str]()
     for program in plan.programs:
         nodes = (node for step in program.steps if isinstance(step, Compute) for node in step.nodes)
-        counts |= Counter(node.attrs["name"] for node in nodes if node.op == "ggml" and not node.attrs["free"])
+        counts |= Counter(node.op.name for node in nodes if isinstance(node.op, GgmlOp) and not node.op.free_dims)
     return [name if count == 1 else f"{name} ({count} times)" for name, count in counts.items()]
 
 

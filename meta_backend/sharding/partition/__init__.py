@@ -1,1 +1,1 @@
-"""Turns a graph and its placements into one program for each device."""
+"""The partitioner, and the annotations that the presets give it."""

@@ -1,125 +1,178 @@
-"""The programs of one group while they are planned, and the moves that bring a tensor into the form an op wants."""
+"""The programs of one group while they are written, and the steps that bring a tensor into another placement."""
 
-import dataclasses
+import itertools
+import math
+from collections.abc import Collection, Sequence
 
-import numpy as np
-
-from meta_backend.ir.arguments import resized
-from meta_backend.ir.graph import Node, Value
-from meta_backend.sharding.placement import (
-    MIRRORED,
-    PARTIAL,
-    Group,
-    Overlapping,
-    Placement,
-    Split,
-    indices_in,
-    local_shapes,
-    positions,
-)  # fmt: skip
+from meta_backend.ir.dtypes import resized
+from meta_backend.ir.graph import Node, Op, Value, make_node
+from meta_backend.ir.primitives import Reshape, Slice, Transpose
+from meta_backend.ir.ranges import Ranges, length_of, located, within
+from meta_backend.ir.runs import Run, runs_over
+from meta_backend.sharding.partition.routes import find_route
+from meta_backend.sharding.placement import MIRRORED, PARTIAL, Cut, Group, Held, Placement, Split, local_shapes
 from meta_backend.sharding.program import Collective, CollectiveKind, Program, Reason
 
 
 class Resharder:
-    def __init__(self, group: Group) -> None:
-        self.group = group
+    """`needed_whole` has the values that some op needs mirrored. One gather then serves all of their other uses too."""
+
+    def __init__(self, group: Group, needed_whole: Collection[Value]) -> None:
+        self.group, self._needed_whole = group, needed_whole
+        self._members = range(len(group))
         self.programs = [Program() for _ in group]
-        self.forms: dict[Value, dict[Placement, list[Value]]] = {}
-        """Every form in which a value exists so far, with each device's part. The first is its own."""
+        self.parts: dict[Value, dict[Placement, list[Value]]] = {}
+        """For every placement in which a value exists so far, each member's part."""
         self.labels: dict[Value, str] = {}
         """The weight or input that each value last came from."""
 
-    def add_form(self, value: Value, placement: Placement) -> list[Value]:
+    def add_parts(self, value: Value, placement: Placement) -> list[Value]:
         shapes = local_shapes(value.shape, placement, len(self.group))
         parts = [Value(shape, value.dtype, value.name) for shape in shapes]
-        self.forms.setdefault(value, {})[placement] = parts
+        self.parts.setdefault(value, {})[placement] = parts
         return parts
 
-    def own(self, value: Value) -> Placement:
-        return next(iter(self.forms[value]))
+    def reshard(self, value: Value, wanted: Placement, reason: Reason) -> list[Value]:
+        """Each member's part of `value` in the `wanted` placement."""
+        existing = self.parts[value]
+        if wanted in existing:
+            return existing[wanted]
+        kind, source, _ = find_route(value, existing, wanted, len(self.group))
+        if kind == "local":
+            return self._slice_locally(value, source, wanted)
+        if value in self._needed_whole or kind in ("all_reduce", "all_gather"):
+            kind = "all_reduce" if source == PARTIAL else "all_gather"
+            self._move(kind, value, source, MIRRORED, source if isinstance(source, Split) else None, reason)
+            return self.reshard(value, wanted, reason)
+        assert isinstance(wanted, Cut)
+        if kind == "reduce_scatter" and isinstance(wanted, Split):
+            return self._move(kind, value, source, wanted, wanted, reason)
+        assert isinstance(source, Split)
+        exchange = self._all_to_all if kind == "all_to_all" else self._exchange_halos
+        existing[wanted] = exchange(value, source, wanted, Reason(reason.op, reason.origin, reason.rival, wanted.dim))
+        return existing[wanted]
 
-    def cost(self, value: Value, wanted: Placement) -> int:
-        """Bytes that cross between devices to make that form."""
-        forms = self.forms[value]
-        if wanted in forms or MIRRORED in forms:
-            return 0
-        if PARTIAL in forms:
-            return value.nbytes * (1 if isinstance(wanted, Split) else 2)
-        lent = self._lent(value, wanted)
-        return value.nbytes if lent is None else value.nbytes * len(lent) // max(value.shape[self._split(value).dim], 1)
+    def send(self, value: Value, sender: int, receiver: int, label: str, reason: Reason) -> None:
+        sent = self.parts[value][Held(frozenset({sender}))][sender]
+        received = self.add_parts(value, Held(frozenset({receiver})))[receiver]
+        group = self.group[sender], self.group[receiver]
+        for member, ends in (
+            (sender, (sent, Value((0,), value.dtype))),
+            (receiver, (Value((0,), value.dtype), received)),
+        ):
+            self.programs[member].steps.append(Collective("send", group, *ends, None, label, reason))
 
-    def parts(self, value: Value, wanted: Placement, reason: Reason) -> list[Value]:
-        forms = self.forms[value]
-        if wanted in forms:
-            return forms[wanted]
-        if PARTIAL in forms and not isinstance(wanted, Overlapping):
-            # Dropping the partial form keeps later ops from reducing the same sum again.
-            if isinstance(wanted, Split):
-                return self._exchange("reduce_scatter", value, forms.pop(PARTIAL), wanted, wanted, reason)
-            return self._exchange("all_reduce", value, forms.pop(PARTIAL), wanted, None, reason)
-        if not isinstance(wanted, Split | Overlapping):
-            return self._exchange("all_gather", value, forms[self._split(value)], wanted, self._split(value), reason)
-        if MIRRORED not in forms and PARTIAL not in forms and (lent := self._lent(value, wanted)) is not None:
-            return self._borrow(value, wanted, lent, reason)
-        wholes, parts = self.parts(value, MIRRORED, reason), self.add_form(value, wanted)
-        for member, (whole, part) in enumerate(zip(wholes, parts, strict=True)):
-            self.programs[member].add(
-                Node("slice", (whole,), part, {"dim": wanted.dim, "ranges": wanted.ranges(member)})
-            )
+    def _emit(self, member: int, op: Op, *operands: Value) -> Value:
+        node = make_node(op, *operands)
+        self.programs[member].add(node)
+        return node.output
+
+    def _rows(self, member: int, sources: Sequence[Value], dim: int, rows: Ranges) -> Value:
+        """Those rows of one tensor, or of two laid end to end."""
+        runs = runs_over(rows)
+        if runs == (Run(0, sources[0].shape[dim]),):
+            return sources[0]
+        return self._emit(member, Slice(dim, runs), *sources)
+
+    def _slice_locally(self, value: Value, source: Placement, wanted: Placement) -> list[Value]:
+        sources, parts = self.parts[value][source], self.add_parts(value, wanted)
+        for member, part in enumerate(parts):
+            if 0 in part.shape:
+                continue
+            if not isinstance(wanted, Cut):
+                parts[member] = sources[member]
+                continue
+            rows = wanted.ranges(member)
+            if isinstance(source, Cut) and source.dim == wanted.dim:
+                rows = located(source.ranges(member), rows)
+            runs = runs_over(rows)
+            if runs == (Run(0, sources[member].shape[wanted.dim]),):
+                parts[member] = sources[member]
+            else:
+                self.programs[member].add(Node(Slice(wanted.dim, runs), (sources[member],), (part,)))
         return parts
 
-    def _split(self, value: Value) -> Split:
-        own = self.own(value)
-        assert isinstance(own, Split)
-        return own
-
-    def _exchange(
-        self, kind: CollectiveKind, value: Value, sources: list[Value], wanted: Placement, split: Split | None,
+    def _move(
+        self,
+        kind: CollectiveKind,
+        value: Value,
+        source: Placement,
+        wanted: Placement,
+        split: Split | None,
         reason: Reason,
-    ) -> list[Value]:  # fmt: skip
-        results = self.add_form(value, wanted)
-        if value.nbytes:
-            for program, source, result in zip(self.programs, sources, results, strict=True):
-                program.steps.append(Collective(kind, self.group, source, result, split, self.labels[value], reason))
+    ) -> list[Value]:
+        # Dropping the partial parts keeps later ops from reducing the same sum again.
+        sources = self.parts[value].pop(PARTIAL) if source == PARTIAL else self.parts[value][source]
+        results = self.add_parts(value, wanted)
+        for program, part, result in zip(self.programs, sources, results, strict=True):
+            if value.nbytes:
+                program.steps.append(Collective(kind, self.group, part, result, split, self.labels[value], reason))
         return results
 
-    def _lent(self, value: Value, wanted: Placement) -> np.ndarray | None:
-        """The rows that a device wants from another, owner by owner. None if gathering all is about as cheap."""
-        held = self._split(value)
-        if not isinstance(wanted, Split | Overlapping) or wanted.dim != held.dim or not value.nbytes:
-            return None
-        owners, _ = positions(held)
-        is_lent = np.zeros(len(owners), bool)
-        for member in range(len(self.group)):
-            rows = indices_in(wanted.ranges(member))
-            is_lent[rows[owners[rows] != member]] = True
-        lent = np.flatnonzero(is_lent)
-        return lent[np.argsort(owners[lent], kind="stable")] if 2 * len(lent) <= len(owners) else None
+    def _exchange(
+        self,
+        kind: CollectiveKind,
+        value: Value,
+        sources: Sequence[Value],
+        counts: Sequence[Sequence[int]],
+        reason: Reason,
+    ) -> list[Value]:
+        results = []
+        for member, (program, source) in enumerate(zip(self.programs, sources, strict=True)):
+            results.append(Value(resized(source.shape, 0, sum(row[member] for row in counts)), value.dtype))
+            label = self.labels[value]
+            program.steps.append(
+                Collective(kind, self.group, source, results[-1], None, label, reason, tuple(map(tuple, counts)))
+            )
+        return results
 
-    def _borrow(self, value: Value, wanted: Split | Overlapping, lent: np.ndarray, reason: Reason) -> list[Value]:
-        """Gather only the `lent` rows, such as halos."""
-        held, dim, members = self._split(value), wanted.dim, range(len(self.group))
-        (owners, places), mine = positions(held), self.forms[value][held]
+    def _exchange_halos(self, value: Value, held: Split, wanted: Cut, reason: Reason) -> list[Value]:
+        """Each member gets the rows that it lacks from the neighbours that have them."""
+        dim, own = held.dim, self.parts[value][held]
+        lent = [
+            [() if owner == user else located(held.ranges(owner), wanted.ranges(user)) for user in self._members]
+            for owner in self._members
+        ]
 
-        def take(member: int, sources: tuple[Value, ...], indices: np.ndarray, result: Value) -> None:
-            attrs = {"dim": dim, "indices": indices.astype(np.int32), "fill": 0.0}
-            self.programs[member].add(Node("take", sources, result, attrs))
+        def swapped(member: int, x: Value) -> Value:
+            """Rows are exchanged along the first dimension."""
+            order = [{0: dim, dim: 0}.get(each, each) for each in range(len(x.shape))]
+            return self._emit(member, Transpose(tuple(order)), x) if dim else x
 
-        edges = Value(resized(value.shape, dim, len(lent)), value.dtype)
-        self.labels[edges] = self.labels[value]
-        offered = self.add_form(edges, Split(dim, (tuple(np.bincount(owners[lent], minlength=len(mine)).tolist()),)))
-        for member in members:
-            take(member, (mine[member],), places[lent[owners[lent] == member]], offered[member])
-        gathered = self.parts(edges, MIRRORED, dataclasses.replace(reason, edges_only=True))
-
-        in_edges = np.zeros(len(owners), int)
-        in_edges[lent] = np.arange(len(lent))
-        parts = self.add_form(value, wanted)
-        for member in members:
-            rows, size = indices_in(wanted.ranges(member)), mine[member].shape[dim]
-            indices = np.where(owners[rows] == member, places[rows], size + in_edges[rows])
-            if np.array_equal(indices, np.arange(size)):
-                parts[member] = mine[member]
-            else:
-                take(member, tuple(v for v in (mine[member], gathered[member]) if v.nbytes), indices, parts[member])
+        edges = [swapped(owner, self._rows(owner, [own[owner]], dim, sum(lent[owner], ()))) for owner in self._members]
+        counts = [list(map(length_of, row)) for row in lent]
+        parts = []
+        for user, arrived in enumerate(self._exchange("halo_exchange", value, edges, counts, reason)):
+            borrowed = (within(held.ranges(owner), lent[owner][user]) for owner in self._members)
+            rows = located(sum(borrowed, held.ranges(user)), wanted.ranges(user))
+            parts.append(self._rows(user, [own[user], swapped(user, arrived)], dim, rows))
         return parts
+
+    def _all_to_all(self, value: Value, held: Split, wanted: Cut, reason: Reason) -> list[Value]:
+        """Each member cuts its part along the wanted dimension, and each joins what it gets along the held one."""
+        own = self.parts[value][held]
+
+        def piece_shape(owner: int, user: int) -> tuple[int, ...]:
+            return resized(own[owner].shape, wanted.dim, wanted.sizes()[user])
+
+        counts = [[math.prod(piece_shape(owner, user)) for user in self._members] for owner in self._members]
+        packed = []
+        for owner in self._members:
+            pieces = [self._rows(owner, [own[owner]], wanted.dim, wanted.ranges(user)) for user in self._members]
+            flat = [self._emit(owner, Reshape((count,)), x) for x, count in zip(pieces, counts[owner], strict=True)]
+            packed.append(self._join(owner, flat, 0))
+        parts = []
+        in_order = located(sum(map(held.ranges, self._members), ()), ((0, value.shape[held.dim]),))
+        for user, arrived in enumerate(self._exchange("all_to_all", value, packed, counts, reason)):
+            ends = itertools.pairwise(itertools.accumulate((row[user] for row in counts), initial=0))
+            flat = [self._rows(user, [arrived], 0, ((start, stop),) if stop > start else ()) for start, stop in ends]
+            pieces = [self._emit(user, Reshape(piece_shape(owner, user)), x) for owner, x in enumerate(flat)]
+            parts.append(self._rows(user, [self._join(user, pieces, held.dim)], held.dim, in_order))
+        return parts
+
+    def _join(self, member: int, pieces: Sequence[Value], dim: int) -> Value:
+        pieces = [piece for piece in pieces if piece.shape[dim]] or pieces[:1]
+        if len(pieces) == 1:
+            return pieces[0]
+        halves = [self._join(member, half, dim) for half in (pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :])]
+        return self._rows(member, halves, dim, ((0, sum(half.shape[dim] for half in halves)),))

@@ -1,104 +1,133 @@
 """The strategies for running one op on a group of devices, read from its rule."""
 
-import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from meta_backend.ir.graph import Node
-from meta_backend.ir.layout_ops import FILL
-from meta_backend.sharding.placement import MIRRORED, PARTIAL, Overlapping, Placement, Split, positions, within
-from meta_backend.sharding.rules import Dims, Rule, Window
+from meta_backend.ir.graph import Node, Op, Value
+from meta_backend.ir.primitives import Slice
+from meta_backend.ir.ranges import Ranges
+from meta_backend.ir.rule import Dims, Factor, Rule, Window
+from meta_backend.ir.runs import FILL, indices_of, runs_of
+from meta_backend.sharding.placement import (
+    MIRRORED,
+    PARTIAL,
+    Cut,
+    Overlapping,
+    Placement,
+    Split,
+    cut_into,
+    holders,
+    positions,
+    whole_on,
+)
 
-# A `take` that shuffles a split tensor more than this is better off with all of it.
+# A slice that shuffles a split tensor more than this is better off with all of it.
 _MOST_NEW_SEGMENTS = 8
 
 
 class OpStrategy(NamedTuple):
+    """One way to run an op on a group: a placement for each operand, and one for the result."""
+
     operands: Sequence[Placement]
     result: Placement
     follows: int | None = None
     """The operand that is used as it lies."""
-    attrs: Callable[[int], dict[str, Any]] | None = None
-    """Tells a member which part it has, where that cannot be seen from its operands' shapes."""
+    ops: Sequence[Op] | None = None
+    """The op of each member, where they differ from the node's."""
 
 
-def repeated(node: Node) -> OpStrategy:
-    """Every device does all of it."""
-    return OpStrategy([MIRRORED] * len(node.inputs), MIRRORED)
+def whole(node: Node, placement: Placement = MIRRORED) -> OpStrategy:
+    """Every member, or those of a Held, does all of it."""
+    return OpStrategy([placement] * len(node.inputs), placement)
 
 
 def following(node: Node, rule: Rule, operand: int, split: Split) -> OpStrategy | None:
     """The strategy that uses an operand as it lies, if the rule allows it."""
-    factor = rule.operands[operand][split.dim]
-    if factor is None:
-        if node.op == "take" and len(node.inputs) == 1:
-            return taken_in_place(node, [split])
-        window = next((window for window in rule.windows if window.dim == split.dim), None)
-        return _with_halo(node, window, split) if window and operand == 0 else None
-    if factor.unit > 1 and any(position % factor.unit for position in split.cuts()):
+    factor, members = rule.operands[operand][split.dim], len(split.segments[0])
+    if not factor and isinstance(node.op, Slice):
+        return sliced_in_place(node.op, [split]) if len(node.inputs) == 1 else None
+    for window in rule.windows:
+        slides = rule.result[window.dim] == factor if factor else (operand, split.dim) == (0, window.dim)
+        if slides:
+            result = split.moved(window.dim) if factor else _shares_of_windows(node, window, split)
+            return _by_windows(node, result, MIRRORED)._replace(result=result, follows=operand)
+    if not factor or not _is_aligned(split, factor):
         return None
     steps = split.moved(0, divide=factor.unit)
-    if factor.name in rule.cuts and not set(steps.cuts()) <= set(rule.cuts[factor.name]):
-        return None
-
-    def placed(dims: Dims, otherwise: Placement) -> Placement:
-        for dim, each in enumerate(dims):
-            if each and each.name == factor.name:
-                return steps.moved(dim, multiply=each.unit)
-        return otherwise
-
-    tell = _LOCAL_ATTRS.get(factor.name)
-    operands = [placed(dims, MIRRORED) for dims in rule.operands]
-    return OpStrategy(
-        operands, placed(rule.result, PARTIAL), operand, functools.partial(tell, node, steps) if tell else None
-    )
+    ops = None
+    if node.op.on_shard(factor.name, ()) is not node.op:
+        ops = [node.op.on_shard(factor.name, steps.ranges(member)) for member in range(members)]
+    operands = [_placed(dims, factor, steps, MIRRORED) for dims in rule.operands]
+    return OpStrategy(operands, _placed(rule.result, factor, steps, PARTIAL), operand, ops)
 
 
-def _table_rows(node: Node, steps: Split, member: int) -> dict[str, Any]:
-    held = steps.ranges(member)
-    return {"rows": within(node.attrs["rows"], held) if "rows" in node.attrs else held}
+def giving(node: Node, wanted: Placement, members: int) -> OpStrategy:
+    """The strategy that computes as little as it can beyond the `wanted` part of the result."""
+    if not isinstance(wanted, Cut):
+        return whole(node, wanted)
+    rule, needed = node.op.rule(node), whole_on(holders(wanted, members), members)
+    if rule.windows and wanted.dim in [window.dim for window in rule.windows]:
+        return _by_windows(node, wanted, needed)
+    factor = rule.result[wanted.dim]
+    if not factor:
+        return whole(node, needed)
+    if isinstance(wanted, Split) and not _is_aligned(wanted, factor):
+        wanted = Overlapping(wanted.pieces, wanted.dim)
+    steps = wanted.moved(wanted.dim, divide=factor.unit)
+    operands = [_placed(dims, factor, steps, needed) for dims in rule.operands]
+    for value, placement in zip(node.inputs, operands, strict=True):
+        if placement is not needed and value.is_packed:
+            return whole(node, needed)
+    return OpStrategy(operands, _placed(rule.result, factor, steps, needed))
 
 
-def _sequences(node: Node, steps: Split, member: int) -> dict[str, Any]:
-    lengths, held = node.attrs["lengths"], steps.ranges(member)
-    starts = itertools.accumulate(lengths, initial=0)
-    return {"lengths": tuple(n for n, at in zip(lengths, starts, strict=False) if any(a <= at < b for a, b in held))}
+def _is_aligned(split: Split, factor: Factor) -> bool:
+    return factor.unit == 1 or not any(position % factor.unit for position in split.cuts())
 
 
-_LOCAL_ATTRS = {"table_rows": _table_rows, "sequences": _sequences}
+def _placed(dims: Dims, factor: Factor, steps: Cut, otherwise: Placement) -> Placement:
+    for dim, each in enumerate(dims):
+        if each and each.name == factor.name:
+            return steps.moved(dim, multiply=each.unit)
+    return otherwise
 
 
-def _with_halo(node: Node, window: Window, split: Split) -> OpStrategy:
-    """A result goes to the device that has the row where its window would start without padding."""
-    dim, length, count = window.dim, node.inputs[0].shape[window.dim], node.output.shape[window.dim]
+def _shares_of_windows(node: Node, window: Window, split: Split) -> Split:
+    """A result goes to the member that has the row where its window would start without padding."""
+    length, count = node.inputs[0].shape[window.dim], node.output.shape[window.dim]
     ends = itertools.accumulate(split.sizes(), initial=0)
     cuts = [count if end == length else min(-(-end // window.stride), count) for end in ends]
-    spans, pads = [], []
-    for start, stop in itertools.pairwise(cuts):
-        first = start * window.stride - window.before
-        last = (stop - 1) * window.stride - window.before + window.extent
-        spans.append((max(first, 0), min(last, length)) if stop > start else (0, 0))
-        pads.append((max(-first, 0), max(last - length, 0)))
-
-    def attrs(member: int) -> dict[str, Any]:
-        if node.op == "pool":
-            return {"padding": pads[member]}
-        return {"padding": tuple(pads[member] if d == dim else p for d, p in enumerate(node.attrs["padding"], 2))}
-
-    result = Split(dim, (tuple(stop - start for start, stop in itertools.pairwise(cuts)),))
-    return OpStrategy([Overlapping(tuple(spans), dim), *[MIRRORED] * len(node.inputs[1:])], result, 0, attrs)
+    return Split(window.dim, (tuple(stop - start for start, stop in itertools.pairwise(cuts)),))
 
 
-def taken_in_place(node: Node, splits: Sequence[Split]) -> OpStrategy | None:
-    """For a `take` whose sources are all split along its dimension, such as a slice or a join.
+def _by_windows(node: Node, wanted: Cut, uncut: Placement) -> OpStrategy:
+    """Each member reads its rows with their halo. Where those come from is for resharding to find out."""
+    all_rows = list(wanted.pieces)
+    parts = [node.op.part(node, wanted.dim, rows) if rows else None for rows in all_rows]
+
+    def placed(value: Value, dim: int, pieces: list[Ranges]) -> Cut:
+        is_like_the_result = pieces == all_rows and value.shape[dim] == node.output.shape[wanted.dim]
+        return wanted.moved(dim) if is_like_the_result else cut_into(pieces, dim, value.shape[dim])
+
+    operands: list[Placement] = []
+    for index, value in enumerate(node.inputs):
+        reads = [part and part.operands[index] for part in parts]
+        dim = next((read[0] for read in reads if read), None)
+        operands.append(uncut if dim is None else placed(value, dim, [read[1] if read else () for read in reads]))
+    result = placed(node.output, wanted.dim, [part.rows if part else () for part in parts])
+    return OpStrategy(operands, result, ops=[part.op if part else node.op for part in parts])
+
+
+def sliced_in_place(op: Slice, splits: Sequence[Split]) -> OpStrategy | None:
+    """For a slice or a join whose sources are all split along its dimension.
 
     Each result stays on the device that has its source, and padding goes with what is next to it.
     """
-    split = Split(splits[0].dim, tuple(segment for each in splits for segment in each.segments))
-    indices, members = node.attrs["indices"], len(split.segments[0])
+    split = Split(op.dim, tuple(segment for each in splits for segment in each.segments))
+    indices, members = indices_of(op.runs), len(split.segments[0])
     owners, places = positions(split)
     real = np.flatnonzero(indices != FILL)
     if not real.size:
@@ -108,6 +137,6 @@ def taken_in_place(node: Node, splits: Sequence[Split]) -> OpStrategy | None:
     if segment[-1] >= len(split.segments) + _MOST_NEW_SEGMENTS:
         return None
     sizes = np.bincount(segment * members + owner, minlength=(segment[-1] + 1) * members).reshape(-1, members)
-    local = np.where(indices == FILL, FILL, places[indices]).astype(np.int32)
-    result = Split(split.dim, tuple(map(tuple, sizes.tolist())))
-    return OpStrategy(splits, result, 0, lambda member: {"indices": local[owner == member]})
+    local = np.where(indices == FILL, FILL, places[indices])
+    ops = [Slice(op.dim, runs_of(local[owner == member]), op.fill) for member in range(members)]
+    return OpStrategy(splits, Split(op.dim, tuple(map(tuple, sizes.tolist()))), 0, ops)

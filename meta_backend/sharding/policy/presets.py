@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from meta_backend.ir.graph import Graph, Role
+from meta_backend.ir.primitives import Attention, Conv, Matmul, Slice, Softmax
 from meta_backend.sharding.alignment import Dimension, Family
 from meta_backend.sharding.policy.split_state import SplitRequest
 
@@ -13,13 +14,17 @@ PRESETS = (*GOALS, "tensor", "heads", "batch", "time", "rows", "layers", "mirror
 _TENSOR_MIN_BYTES = 1 << 20
 
 
+class BatchSplit(SplitRequest):
+    """A split that keeps each packed sequence on one device, even if that leaves others idle."""
+
+
 def choose_preset(graph: Graph, devices: int, can_use_time: bool = True) -> tuple[str, str]:
     """The usual choice for such a graph, and why. `auto` takes it for work too small to be worth measuring."""
     if can_use_time and any(role is Role.FILTER for _, role in graph.weights):
         return "time", "convolutions need only a halo, so the devices exchange nothing"
     if devices == 1:
         return "mirrored", "there is one device"
-    if any(node.op == "conv2d" for node in graph.nodes):
+    if any(isinstance(node.op, Conv) and not node.op.channels_last for node in graph.nodes):
         return "rows", "convolutions need only a halo, so the devices exchange little"
     if sum(weight.nbytes for weight, _ in _first_cuts(graph)) < _TENSOR_MIN_BYTES:
         return "batch", "the weights are under 1 MiB, too small to be worth exchanging tensors for"
@@ -30,7 +35,9 @@ def input_splits(
     preset: str | None, graph: Graph, families: Callable[[], Mapping[Dimension, Family]]
 ) -> dict[str, SplitRequest]:
     if preset == "rows":
-        return {name: SplitRequest(2) for name, value in graph.inputs.items() if len(value.shape) == 4}
+        convolutions = [node.op for node in graph.nodes if isinstance(node.op, Conv) and not node.op.channels_last]
+        ranks = {2 + len(op.stride) for op in convolutions} or {4}
+        return {name: SplitRequest(2) for name, value in graph.inputs.items() if len(value.shape) in ranks}
     if preset == "heads":
         heads = _head_families(graph, families())
         return {
@@ -39,7 +46,7 @@ def input_splits(
             for dim in range(len(value.shape))
             if families()[value, dim] in heads
         }
-    return {name: SplitRequest(0) for name, value in graph.inputs.items() if value.shape and preset == "batch"}
+    return {name: BatchSplit(0) for name, value in graph.inputs.items() if value.shape and preset == "batch"}
 
 
 def head_dimensions(graph: Graph) -> list[Dimension]:
@@ -47,9 +54,9 @@ def head_dimensions(graph: Graph) -> list[Dimension]:
 
     It is either the fused op, or a softmax over [..., heads, queries, keys] that a matmul then uses.
     """
-    fused = [(node.inputs[0], 1) for node in graph.nodes if node.op == "attention"]
-    multiplied = {value for node in graph.nodes if node.op == "matmul" for value in node.inputs}
-    weights = [node.output for node in graph.nodes if node.op == "softmax" and node.output in multiplied]
+    fused = [(node.inputs[0], 2) for node in graph.nodes if isinstance(node.op, Attention)]
+    multiplied = {value for node in graph.nodes if isinstance(node.op, Matmul) for value in node.inputs}
+    weights = [node.output for node in graph.nodes if isinstance(node.op, Softmax) and node.output in multiplied]
     return fused + [(value, len(value.shape) - 3) for value in weights if len(value.shape) >= 3]
 
 
@@ -57,8 +64,8 @@ def _head_families(graph: Graph, families: Mapping[Dimension, Family]) -> set[Fa
     """Those of the heads, and of what they are taken from, such as one projection for queries, keys and values."""
     heads = {families[dimension] for dimension in head_dimensions(graph)}
     for node in reversed(graph.nodes):
-        if node.op == "take" and len(node.inputs) == 1 and families[node.output, node.attrs["dim"]] in heads:
-            heads.add(families[node.inputs[0], node.attrs["dim"]])
+        if isinstance(node.op, Slice) and len(node.inputs) == 1 and families[node.output, node.op.dim] in heads:
+            heads.add(families[node.inputs[0], node.op.dim])
     return heads
 
 
@@ -66,9 +73,9 @@ def _first_cuts(graph: Graph) -> list[Dimension]:
     """The weights that are multiplied by, with the dimension of their outputs, and then the tables."""
     weights = set(graph.weights.values())
     products = [
-        (weight, len(weight.shape) - 1 - node.attrs["flipped"] if node.op == "matmul" else 0)
+        (weight, len(weight.shape) - (2 if node.op.transposed else 1) if isinstance(node.op, Matmul) else 0)
         for node in graph.nodes
-        if node.op in ("linear", "matmul", "conv1d", "conv2d") and (weight := node.inputs[1]) in weights
+        if isinstance(node.op, Matmul | Conv) and (weight := node.inputs[1]) in weights
     ]
     tables = [(weight, 0) for (_, role), weight in graph.weights.items() if role is Role.TABLE]
     return list(dict.fromkeys(products + tables))

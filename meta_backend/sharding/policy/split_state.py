@@ -10,10 +10,10 @@ from gguf.constants import GGMLQuantizationType
 
 from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import TensorType
-from meta_backend.ir.graph import MAX_DIMS
 from meta_backend.sharding.placement import MIRRORED, Mirrored, Split
 
 MIRRORED_AXIS = 10
+_GGML_DIMS = 4
 _INPUT_FLAG = 1
 
 
@@ -39,7 +39,7 @@ class TensorInfo:
 
 
 def tensor_info(name: str, found: TensorType, is_input: bool) -> TensorInfo:
-    ne = found.shape[::-1] + (1,) * (MAX_DIMS - len(found.shape))
+    ne = found.shape[::-1] + (1,) * (_GGML_DIMS - len(found.shape))
     return TensorInfo(name, found.dtype.ggml_type, ne, flags=_INPUT_FLAG if is_input else 0)
 
 
@@ -68,7 +68,7 @@ class SplitState(pydantic.BaseModel):
     @pydantic.field_validator("axis")
     @classmethod
     def _known_axis(cls, axis: int) -> int:
-        if axis not in (*range(MAX_DIMS), MIRRORED_AXIS):
+        if axis not in (*range(_GGML_DIMS), MIRRORED_AXIS):
             raise ValueError(f"must be 0 to 3, or {MIRRORED_AXIS} for MIRRORED")
         return axis
 

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from meta_backend.errors import DeviceError, PolicyError
-from meta_backend.ir.flops import flops_of
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction, predict
 from meta_backend.sharding.hardware import Hardware
@@ -46,7 +45,7 @@ class _Option(NamedTuple):
 
 
 def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
-    return any(hosts) or (len(hosts) > 1 and sum(map(flops_of, graph.nodes)) >= _LEAST_FLOPS)
+    return any(hosts) or (len(hosts) > 1 and sum(node.flops for node in graph.nodes) >= _LEAST_FLOPS)
 
 
 def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]]:

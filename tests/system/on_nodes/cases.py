@@ -105,9 +105,11 @@ def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, 
 
 def test_devices_on_a_host_reduce_among_themselves_first(network, one_device):
     from random_programs import RandomProgram
+    from value_checks import check_exchanges
 
     with mesh_of("4xcpu", grid=(2, 2)) as mesh:
         assert hosts_of(mesh) == [0, 0, 1, 1]
+        check_exchanges(mesh)
         assert relative_error(answers(mesh, "heads"), one_device[0]) < 1e-5
         for seed in range(40):
             program = RandomProgram(seed, (4, (2, 2))[seed % 2])
@@ -189,9 +191,12 @@ def test_a_link_that_breaks_between_two_workers_is_noticed(network, monkeypatch)
 
 
 def test_three_nodes_equal_one_device_and_go_on_when_one_is_lost(network, one_device):
+    from value_checks import check_exchanges
+
     third = network.nodes[2]
     with mesh_of("cpu@each", wait=0) as mesh:
         assert hosts_of(mesh) == [0, 1, 2]
+        check_exchanges(mesh)
         before, encoder = sent_to(third), mb.load(SMALL, mesh, {"*.wo.weight": mb.split(1, [24, 500, 500])})
         assert sent_to(third) - before < 2e6, "this node reads the file itself"
         for policy in ("tensor", "heads", "layers"):

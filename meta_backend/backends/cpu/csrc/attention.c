@@ -1,116 +1,179 @@
-/* F32 attention over packed sequences, with a bias that depends on key position minus query position.
+/* Flash attention in F32.
  *
- * One head's keys and values become panels once. Each tile of queries then goes from scores to result
- * inside the cache, so neither the scores nor the bias ever exist as a square. A query that sees no
- * key gives zeros. */
+ * A thread takes a block of one head's queries. It lays a chunk of the keys and values out as panels, which stay in the
+ * cache while every tile of the block meets them. A running maximum and sum for each query join the chunks, so neither
+ * the scores nor a bias ever exist as a square. */
+#include <float.h>
 #include <math.h>
 
 #include "simd.h"
 
-typedef struct { float *keys, *values, *bias, *mask, *queries, *scores; size_t floats; } buffers;
+/* The keys and values of a chunk hold about this many floats together. */
+#define CHUNK_FLOATS 65536
 
-static buffers lay_out(float *base, int64_t length, int64_t head_dim) {
-    const int64_t keys = round_up(length, PANEL), width = round_up(head_dim, PANEL);
-    /* Score rows are a panel longer than needed, so that they do not share cache sets. */
-    const int64_t sizes[] = {keys * width, keys * width, 2 * keys, keys, F32_TOKENS * width, F32_TOKENS * (keys + PANEL)};
-    buffers b = {0};
-    float **starts[] = {&b.keys, &b.values, &b.bias, &b.mask, &b.queries, &b.scores};
-    for (int i = 0; i < 6; b.floats += sizes[i++])
+typedef struct {
+    float *keys, *values, *bias, *mask, *queries, *sums, *scores, *tops, *totals;
+    int64_t chunk, width, value_width, pitch, floats;
+} buffers;
+
+static buffers lay_out(const attention_job *job, float *base) {
+    buffers b = {.width = round_up(job->width, PANEL), .value_width = round_up(job->value_width, PANEL)};
+    b.chunk = round_up(min64(max64(CHUNK_FLOATS / (b.width + b.value_width), 128), job->keys), PANEL);
+    b.pitch = b.chunk + PANEL; /* so that the rows of scores do not share cache sets */
+    const int64_t rows = round_up(job->most_queries, F32_TOKENS * PANEL);
+    const int64_t sizes[] = {b.chunk * b.width, b.chunk * b.value_width, b.chunk + rows, b.chunk,
+                             rows * b.width, rows * b.value_width, F32_TOKENS * b.pitch, rows, rows};
+    float **starts[] = {&b.keys, &b.values, &b.bias, &b.mask, &b.queries, &b.sums, &b.scores, &b.tops, &b.totals};
+    for (int i = 0; i < 9; b.floats += sizes[i++])
         if (base) *starts[i] = base + b.floats;
     return b;
 }
 
-MB_API int64_t mb_attention_scratch(int64_t length, int64_t head_dim) {
-    return lay_out(NULL, length, head_dim).floats * sizeof(float);
+MB_API int64_t mb_attention_scratch(const attention_job *job) { return lay_out(job, NULL).floats * sizeof(float); }
+
+/* One head's block of queries, and the chunk of keys that it has come to. Keys count from the block's first. */
+typedef struct {
+    attention_block block;
+    int64_t batch, head, start, keys;
+    const float *mask; /* at the block's first query and first key */
+} task;
+
+static void gather_queries(const attention_job *job, const buffers *b, const task *t) {
+    const int64_t stride = job->heads * job->width, rows = round_up(t->block.queries, F32_TOKENS);
+    const float *first = job->query + (t->batch * job->queries + t->block.first_query) * stride + t->head * job->width;
+    const float scale = job->scale;
+    for (int64_t row = 0; row < rows; row++) {
+        const float *query = first + min64(row, t->block.queries - 1) * stride;
+        for (int64_t i = 0; i < b->width; i += LANES) {
+            /* Rows are too far apart for the hardware to see them coming. */
+            __builtin_prefetch(query + 4 * stride + i);
+            *(vf *)(b->queries + row * b->width + i) = load_some(query + i, job->width - i) * scale;
+        }
+        b->tops[row] = -FLT_MAX;
+        b->totals[row] = 0;
+    }
+    memset(b->sums, 0, rows * b->value_width * sizeof(float));
 }
 
-static void gather_keys(const attention_job *job, const buffers *b, int64_t start, int64_t keys, int64_t head) {
-    const int64_t d = job->head_dim, stride = job->heads / job->group * d, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
+/* `row` is that of the chunk's first key among the heads of all the keys. */
+static void gather_keys(const attention_job *job, const buffers *b, int64_t row, int64_t keys) {
+    const int64_t d = job->width, heads = job->heads / job->group, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
     const int64_t zeroed_from = d == depth ? padded - PANEL : 0;
     memset(b->keys + zeroed_from * depth, 0, (padded - zeroed_from) * depth * sizeof(float));
     for (int64_t j = 0; j < padded; j++) {
-        const int64_t at = (start + min64(j, keys - 1)) * stride + head * d, ahead = min64(4, keys - 1 - j) * stride;
-        float *column = b->keys + j / PANEL * PANEL * depth + j % PANEL;
-        for (int64_t i = 0; i < round_up(d, PANEL); i += LANES) {
-            /* Rows are too far apart for the hardware to see them coming. */
-            __builtin_prefetch(job->key + at + ahead + i);
-            __builtin_prefetch(job->value + at + ahead + i);
-            *(vf *)(b->values + (i / PANEL * padded + j) * PANEL + i % PANEL) = load_some(job->value + at + i, j < keys ? d - i : 0);
+        const int64_t at = row + min64(j, keys - 1) * heads;
+        const float *key = job->key + at * d, *value = job->value + at * job->value_width;
+        for (int64_t i = 0; i < b->value_width; i += LANES) {
+            __builtin_prefetch(key + 4 * heads * d + i);
+            __builtin_prefetch(value + 4 * heads * job->value_width + i);
+            *(vf *)(b->values + (i / PANEL * b->chunk + j) * PANEL + i % PANEL) = load_some(value + i, j < keys ? job->value_width - i : 0);
         }
-        for (int64_t i = 0; i < d && j < keys; i++) column[i * PANEL] = job->key[at + i];
+        float *column = b->keys + j / PANEL * PANEL * depth + j % PANEL;
+        for (int64_t i = 0; i < d && j < keys; i++) column[i * PANEL] = key[i];
     }
-    for (int64_t j = 0; j < padded; j++) b->mask[j] = j < keys ? job->key_mask[start + j] : -INFINITY;
 }
 
-static void gather_bias(const attention_job *job, const buffers *b, int64_t length, int64_t keys, int64_t head) {
-    for (int64_t i = 0; i < length - 1 + round_up(keys, PANEL); i++)
-        b->bias[i] = i < length - 1 + keys ? job->bias[(job->reach - (length - 1) + i) * job->heads + head] : 0;
+/* What depends only on the key goes into `mask`, and what depends only on its distance from the query into `bias`. */
+static void gather_biases(const attention_job *job, const buffers *b, const task *t) {
+    const int64_t padded = round_up(t->keys, PANEL), last = t->block.queries - 1, reach = job->bias_reach;
+    const bool is_by_key = t->mask && !job->mask_strides[2];
+    for (int64_t j = 0; j < padded; j++) b->mask[j] = j >= t->keys ? -INFINITY : is_by_key ? t->mask[t->start + j] : 0;
+    for (int64_t i = 0; i < last + padded; i++) {
+        const int64_t offset = t->start + i - t->block.position - last;
+        if (offset < -job->before || offset > job->after) b->bias[i] = -INFINITY;
+        else if (!job->relative_bias || i >= last + t->keys) b->bias[i] = 0;
+        else b->bias[i] = job->relative_bias[(reach + max64(-reach, min64(offset, reach))) * job->heads + t->head];
+    }
 }
 
-/* Turns a row of scores into unnormalised weights, and returns one over their sum. */
-INLINE float soften(vf *scores, const vf *bias, const vf *mask, int64_t vectors) {
-    vf top = splat(-1e30f), sum = {0};
+/* Turns the scores of query `row` from key `from` on into weights, and brings its earlier sums to their scale. */
+INLINE void soften(const buffers *b, float *row_scores, const float *row_bias, int64_t row, int64_t from, int64_t vectors) {
+    vf *scores = (vf *)(row_scores + from), top = splat(b->tops[row]), total = {0};
+    const vf *bias = (const vf *)(row_bias + from), *mask = (const vf *)(b->mask + from);
     for (int64_t i = 0; i < vectors; i++) top = larger(top, scores[i] += bias[i] + mask[i]);
     const float shift = lane_max(top);
-    for (int64_t i = 0; i < vectors; i++) sum += scores[i] = exp_negative(scores[i] - shift);
-    const float total = lane_sum(sum);
-    return total == 0 ? 0 : 1.0f / total;
+    for (int64_t i = 0; i < vectors; i++) total += scores[i] = exp_negative(scores[i] - shift);
+    if (b->totals[row] != 0 && shift != b->tops[row]) {
+        const vf shrink = exp_negative(splat(b->tops[row] - shift));
+        for (int64_t i = 0; i < b->value_width; i += LANES) *(vf *)(b->sums + row * b->value_width + i) *= shrink;
+        b->totals[row] *= shrink[0];
+    }
+    b->tops[row] = shift;
+    b->totals[row] += lane_sum(total);
 }
 
-static void attend(const attention_job *job, const buffers *b, int64_t start, int64_t length, int64_t keys, int64_t head,
-                   int64_t first) {
-    const int64_t d = job->head_dim, stride = job->heads * d, padded = round_up(keys, PANEL), pitch = padded + PANEL;
-    const int64_t count = min64(F32_TOKENS, length - first), at = (start + first) * stride + head * d;
-    const int64_t depth = round_up(d, STEP), width = round_up(d, PANEL);
-    const int64_t seen = job->causal ? min64(keys, first + count) : keys;
-    const float scale = job->scale;
-    float normalise[F32_TOKENS], result[F32_TOKENS * PANEL];
+#define EACH_NEARBY_KEY for (int64_t j = max64(own - job->embedding_reach, from); j < min64(own + job->embedding_reach + 1, to); j++)
 
-    for (int64_t t = 0; t < F32_TOKENS; t++)
-        for (int64_t i = 0; i < width; i += LANES) {
-            const float *query = job->query + at + min64(t, count - 1) * stride + i;
-            __builtin_prefetch(query + F32_TOKENS * stride);
-            *(vf *)(b->queries + t * width + i) = load_some(query, d - i) * scale;
+/* `own` is the query's position, counted from the chunk's first key. */
+static void add_relative_keys(const attention_job *job, const float *query, float *scores, int64_t own, int64_t from, int64_t to) {
+    EACH_NEARBY_KEY {
+        const float *key = job->relative_keys + (job->embedding_reach + j - own) * job->width;
+        vf sum = {0};
+        for (int64_t i = 0; i < job->width; i += LANES) sum += *(const vf *)(query + i) * load_some(key + i, job->width - i);
+        scores[j] += lane_sum(sum);
+    }
+}
+
+static void add_relative_values(const attention_job *job, float *sums, const float *weights, int64_t own, int64_t from, int64_t to) {
+    EACH_NEARBY_KEY {
+        const float *value = job->relative_values + (job->embedding_reach + j - own) * job->value_width;
+        for (int64_t i = 0; i < job->value_width; i += LANES) *(vf *)(sums + i) += weights[j] * load_some(value + i, job->value_width - i);
+    }
+}
+
+/* The tile of queries from `first` on meets the keys of the chunk that it can see. */
+static void attend(const attention_job *job, const buffers *b, const task *t, int64_t first) {
+    const int64_t count = min64(F32_TOKENS, t->block.queries - first), position = t->block.position + first - t->start;
+    const int64_t from = max64(position - job->before, 0) / PANEL * PANEL, to = min64(position + count + job->after, t->keys);
+    const int64_t depth = round_up(job->width, STEP);
+    if (from >= to) return;
+
+    for (int64_t j = from; j < to; j += PANEL)
+        f32_tile(b->keys + j * depth, b->queries + first * b->width, b->width, STEP, depth, b->scores + j, b->pitch, true);
+    for (int64_t i = 0, row = first; i < count; i++, row++) {
+        float *scores = b->scores + i * b->pitch;
+        if (job->relative_keys) add_relative_keys(job, b->queries + row * b->width, scores, position + i, from, to);
+        if (job->mask_strides[2]) {
+            const float *mask = t->mask + row * job->mask_strides[2] + t->start;
+            for (int64_t j = from; j < to; j += LANES) *(vf *)(scores + j) += load_some(mask + j, to - j);
         }
-    for (int64_t j = 0; j < seen; j += PANEL)
-        f32_tile(b->keys + j * depth, b->queries, width, STEP, depth, b->scores + j, pitch, true);
-#define EACH_NEARBY(t) for (int64_t j = max64(first + t - job->near, 0); j < min64(first + t + job->near + 1, seen); j++)
-#define NEARBY(table, t) ((table) + (job->near + j - first - t) * d)
-    for (int64_t t = 0; t < count && job->near_keys; t++)
-        EACH_NEARBY(t) {
-            vf sum = {0};
-            for (int64_t i = 0; i < d; i += LANES) sum += *(vf *)(b->queries + t * width + i) * load_some(NEARBY(job->near_keys, t) + i, d - i);
-            b->scores[t * pitch + j] += lane_sum(sum);
-        }
-    for (int64_t t = 0; t < count; t++)
-        normalise[t] = soften((vf *)(b->scores + t * pitch), (const vf *)(b->bias + length - 1 - (first + t)),
-                              (const vf *)b->mask, ceil_div(seen, PANEL) * 2);
-    for (int64_t i = 0; i < d; i += PANEL) {
-        f32_tile(b->values + i * padded, b->scores, pitch, STEP, round_up(seen, STEP), result, PANEL, true);
-        for (int64_t t = 0; t < count && job->near_values; t++)
-            EACH_NEARBY(t) UNROLL for (int side = 0; side < 2; side++) ((vf *)result)[2 * t + side] +=
-                b->scores[t * pitch + j] * load_some(NEARBY(job->near_values, t) + i + side * LANES, d - i - side * LANES);
-        for (int64_t t = 0; t < count; t++)
-            UNROLL for (int side = 0; side < 2; side++)
-                store_some(job->out + at + t * stride + i + side * LANES, ((vf *)result)[2 * t + side] * normalise[t],
-                           d - i - side * LANES);
+        soften(b, scores, b->bias + t->block.queries - 1 - row, row, from, ceil_div(to - from, PANEL) * 2);
+        if (job->relative_values) add_relative_values(job, b->sums + row * b->value_width, scores, position + i, from, to);
+    }
+    for (int64_t i = 0; i < b->value_width; i += PANEL)
+        f32_tile(b->values + i * b->chunk + from * PANEL, b->scores + from, b->pitch, STEP, round_up(to - from, STEP),
+                 b->sums + first * b->value_width + i, b->value_width, false);
+}
+
+static void write_results(const attention_job *job, const buffers *b, const task *t) {
+    const int64_t d = job->value_width, stride = job->heads * d;
+    float *out = job->out + (t->batch * job->queries + t->block.first_query) * stride + t->head * d;
+    for (int64_t row = 0; row < t->block.queries; row++, out += stride) {
+        const float factor = b->totals[row] == 0 ? job->blind : 1.0f / b->totals[row];
+        for (int64_t i = 0; i < d; i += LANES) store_some(out + i, *(vf *)(b->sums + row * b->value_width + i) * factor, d - i);
     }
 }
 
 MB_OP(mb_attention, attention_job) {
-    const int64_t heads = job->sequences * job->heads, shares = nth > 1 ? ceil_div(2 * nth, heads) : 1;
-    const buffers b = lay_out((float *)(job->scratch->base + ith * job->scratch->stride), job->reach + 1, job->head_dim);
-    int64_t sequence = 0, start = 0, gathered = -1;
-    for (int64_t item; (item = next_item(&job->next, heads * shares, nth)) >= 0;) {
-        const int64_t head = item / shares % job->heads, share = item % shares;
-        while (sequence < item / shares / job->heads) start += job->lengths[sequence++];
-        const int64_t length = job->lengths[sequence], tiles = ceil_div(length, F32_TOKENS);
-        int64_t keys = length;
-        while (keys > 1 && job->key_mask[start + keys - 1] == -INFINITY) keys--;
-        if (gathered != item / shares / job->group) gather_keys(job, &b, start, keys, head / job->group);
-        gathered = item / shares / job->group;
-        gather_bias(job, &b, length, keys, head);
-        for (int64_t tile = share; tile < tiles; tile += shares)
-            attend(job, &b, start, length, keys, head, tile * F32_TOKENS);
+    const buffers b = lay_out(job, (float *)(job->scratch->base + ith * job->scratch->stride));
+    const int64_t key_heads = job->heads / job->group, *strides = job->mask_strides;
+    int64_t gathered_row = -1, gathered_keys = 0;
+    for (int64_t item; (item = next_item(&job->next, job->batch * job->n_blocks * job->heads, nth)) >= 0;) {
+        task t = {job->blocks[item / job->heads % job->n_blocks], item / job->heads / job->n_blocks, item % job->heads, 0, 0, NULL};
+        int64_t keys = t.block.keys;
+        if (job->mask) t.mask = job->mask + t.batch * strides[0] + t.head * strides[1] + t.block.first_query * strides[2] + t.block.first_key;
+        while (t.mask && !strides[2] && keys > 1 && t.mask[keys - 1] == -INFINITY) keys--; /* such as a prompt's padding */
+
+        gather_queries(job, &b, &t);
+        for (; t.start < keys; t.start += b.chunk) {
+            const int64_t row = (t.batch * job->keys + t.block.first_key + t.start) * key_heads + t.head / job->group;
+            t.keys = min64(b.chunk, keys - t.start);
+            if (row != gathered_row || t.keys != gathered_keys) gather_keys(job, &b, row, t.keys);
+            gathered_row = row;
+            gathered_keys = t.keys;
+            gather_biases(job, &b, &t);
+            for (int64_t first = 0; first < t.block.queries; first += F32_TOKENS) attend(job, &b, &t, first);
+        }
+        write_results(job, &b, &t);
     }
 }

@@ -25,8 +25,8 @@ MB_OP(mb_batched_matmul, batched_job) {
         const int64_t outer = at / rows / job->batches[1], inner = at / rows % job->batches[1];
         const float *a = job->a + outer * job->strides[0] + inner * job->strides[1] + at % rows * job->depth;
         count = min64(rows - at % rows, stop - at);
-        job->sgemm(ROW_MAJOR, AS_IS, job->flipped ? TRANSPOSED : AS_IS, count, job->columns, job->depth, 1.0f, a, job->depth,
-                   job->b + outer * job->strides[2] + inner * job->strides[3], job->flipped ? job->depth : job->columns, 0.0f,
+        job->sgemm(ROW_MAJOR, AS_IS, job->transposed ? TRANSPOSED : AS_IS, count, job->columns, job->depth, 1.0f, a, job->depth,
+                   job->b + outer * job->strides[2] + inner * job->strides[3], job->transposed ? job->depth : job->columns, 0.0f,
                    job->out + at * job->columns, job->columns);
     }
 }

@@ -14,9 +14,9 @@
 
 /* ggml's type numbers. */
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
-       Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
+       Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, I32 = 26, BF16 = 30 };
 
-enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE, RELU };
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE };
 
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
@@ -71,12 +71,12 @@ typedef struct {
     const workspace *scratch;
 } blas_job;
 
-/* a @ b, or a @ b.T if `flipped`. `strides` has a's for the two batch dimensions, then b's. */
+/* a @ b, or a @ b.T if `transposed`. `strides` has a's for the two batch dimensions, then b's. */
 typedef struct {
     sgemm_function sgemm;
     const float *a, *b;
     float *out;
-    int64_t rows, columns, depth, flipped, batches[2], strides[4];
+    int64_t rows, columns, depth, transposed, batches[2], strides[4];
 } batched_job;
 
 /* `channels` and `filters` are those of one group. Pairs are for the height and the width. */
@@ -89,36 +89,52 @@ typedef struct {
     _Atomic int64_t next;
 } conv2d_job;
 
-enum { MAP_ADD, MAP_SUBTRACT, MAP_MULTIPLY, MAP_DIVIDE, MAP_POWER, MAP_MAXIMUM, MAP_MINIMUM, MAP_GREATER, MAP_GREATER_EQUAL,
-       MAP_ERF, MAP_WHERE };
+#define CHAIN_OPERANDS 8
+#define CHAIN_STEPS 16
 
-/* Four strides for each operand. The last of each is 0 or 1. */
-typedef struct { const float *first, *second, *third; float *out; int64_t sizes[4], strides[12], kind; } map_job;
+/* `code` is from mb_chain_code. The operands count the chain's own first, and then the results of its steps. */
+typedef struct { int64_t code, operands[3]; double parameter; } chain_step;
 
-/* Of [outer][size][inner] operands laid end to end along the middle. A negative index gives `fill`. */
+/* Each operand has a type and four strides, of which the last is 0 or 1. The last step gives `out`. */
 typedef struct {
-    const float *first, *second;
-    float *out;
-    const int32_t *indices;
-    int64_t outer, count, inner, first_size, second_size;
-    double fill;
-} take_job;
+    const void *operands[CHAIN_OPERANDS];
+    void *out;
+    int64_t sizes[4], strides[CHAIN_OPERANDS][4], types[CHAIN_OPERANDS], n_operands, out_type, n_steps;
+    chain_step steps[CHAIN_STEPS];
+} chain_job;
 
-/* The strides `from` x and `to` out. The last of those to out is 1. */
-typedef struct { const uint32_t *x; uint32_t *out; int64_t sizes[4], from[4], to[4]; } transpose_job;
+/* The rows of a slice's result from `offset` on are those from `start`, `step` apart. A negative start is padding. */
+typedef struct { int64_t offset, start, step; } slice_run;
+
+/* Of [outer][size][inner] operands laid end to end along the middle. One more run than `n_runs` marks the end. */
+typedef struct {
+    const char *first, *second;
+    char *out;
+    const slice_run *runs;
+    int64_t n_runs, outer, inner, first_size, second_size, element_bytes, fill_bits;
+} slice_job;
+
+/* The strides at which x is read and out is written, in elements of 2 or 4 bytes. The last of the writes is 1. */
+typedef struct { const char *x; char *out; int64_t sizes[4], reads[4], writes[4], element_bytes; } transpose_job;
+
+/* The running sum or largest along the middle of [outer][length][inner], of floats or of integers. */
+typedef struct { const void *x; void *out; int64_t outer, length, inner, largest, integers; } scan_job;
 
 /* The largest or the sum of `count` windows along the middle of [outer][length][inner]. None is all padding. */
 typedef struct { const float *x; float *out; int64_t outer, length, inner, count, size, stride, before, largest; } pool_job;
 
+/* Queries from `first_query` on that see the same keys, with the first one at `position` among those. */
+typedef struct { int64_t first_query, queries, first_key, keys, position; } attention_block;
+
+/* See the Attention primitive. The operands that it lacks are NULL. */
 typedef struct {
-    const float *query, *key, *value, *bias, *key_mask;
-    const float *near_keys, *near_values; /* or NULL: added to those up to `near` rows from the query */
+    const float *query, *key, *value, *mask, *relative_bias, *relative_keys, *relative_values;
     float *out;
-    const int64_t *lengths;
-    int64_t sequences, heads, head_dim, reach, near;
-    int64_t group;  /* heads that share their keys and values */
-    int64_t causal; /* the bias hides every later key */
-    double scale;
+    const attention_block *blocks;
+    int64_t n_blocks, most_queries, batch, queries, keys, heads, group, width, value_width;
+    int64_t mask_strides[3], bias_reach, embedding_reach;
+    int64_t before, after; /* how many keys a query sees on each side of its position */
+    double scale, blind;   /* `blind` is the result of a query that sees no key */
     const workspace *scratch;
     _Atomic int64_t next;
 } attention_job;
@@ -146,13 +162,15 @@ typedef struct {
 /* Layer norm if there is a bias, and otherwise RMS norm. */
 typedef struct { const float *x, *gain, *bias; float *out; int64_t rows, width; double eps; } norm_job;
 
-typedef struct { const float *x; float *out; int64_t count, kind; double slope; } activation_job;
-
 /* `out` is a matmul's result, of `rows` for each of the tokens of `x`. */
 typedef struct { const float *x; float *out; int64_t tokens, depth, rows; } keep_nan_job;
 
-/* `turns` has each row's cosines and then its sines. A pair is `adjacent`, or half a head apart. */
-typedef struct { const float *x, *turns; float *out; int64_t rows, width, head_dim, adjacent; } rope_job;
+/* The rows of x are sizes[0..2], and `strides` leads to each one's `entries` in the tables. */
+typedef struct {
+    const float *x, *cos, *sin;
+    float *out;
+    int64_t sizes[3], strides[3], width, entries, interleaved;
+} rope_job;
 
 /* out = the F32 sum of the sources, in order; with one source, a copy of any type. Sizes in bytes. */
 typedef struct {

@@ -40,28 +40,6 @@ MB_OP(mb_norm, norm_job) {
     }
 }
 
-#define EACH_VECTOR(expression)                                   \
-    for (int64_t i = start; i < stop; i += LANES) {               \
-        const vf x = load_some(from + i, stop - i);               \
-        store_some(to + i, (expression), stop - i);               \
-    }
-
-MB_OP(mb_activation, activation_job) {
-    const int64_t start = job->count * ith / nth, stop = job->count * (ith + 1) / nth;
-    const int kind = job->kind;
-    const float *from = job->x;
-    float *to = job->out;
-    /* ggml's own ReLUs turn NaN into 0. */
-    if (kind == RELU) {
-        EACH_VECTOR(larger((vf){0}, x))
-    } else if (kind == LEAKY_RELU) {
-        const float slope = job->slope;
-        EACH_VECTOR(choose(x < 0.0f, x * slope, x))
-    } else {
-        EACH_VECTOR(activate(kind, x))
-    }
-}
-
 /* ggml rounds activations to integers, which loses NaN. This puts it back in the results of those tokens. */
 MB_OP(mb_keep_nan, keep_nan_job) {
     const int64_t depth = job->depth;
@@ -76,42 +54,52 @@ MB_OP(mb_keep_nan, keep_nan_job) {
     }
 }
 
-INLINE void turn(const float *restrict x, const float *restrict turns, float *restrict out, int64_t half, bool adjacent) {
+/* With `per_element`, the tables have an entry for each element and not for each pair. */
+INLINE void rotate(const float *restrict x, const float *restrict cos, const float *restrict sin, float *restrict out,
+                   int64_t half, bool interleaved, bool per_element) {
     for (int64_t j = 0; j < half; j++) {
-        const int64_t first = adjacent ? 2 * j : j, second = adjacent ? 2 * j + 1 : half + j;
-        out[first] = x[first] * turns[j] - x[second] * turns[half + j];
-        out[second] = x[second] * turns[j] + x[first] * turns[half + j];
+        const int64_t a = interleaved ? 2 * j : j, b = interleaved ? 2 * j + 1 : half + j;
+        out[a] = x[a] * cos[per_element ? a : j] - x[b] * sin[per_element ? a : j];
+        out[b] = x[b] * cos[per_element ? b : j] + x[a] * sin[per_element ? b : j];
     }
 }
 
 MB_OP(mb_rope, rope_job) {
-    const int64_t d = job->head_dim;
-    for (int64_t row = job->rows * ith / nth; row < job->rows * (ith + 1) / nth; row++)
-        for (int64_t at = row * job->width; at < (row + 1) * job->width; at += d)
-            if (job->adjacent) turn(job->x + at, job->turns + row * d, job->out + at, d / 2, true);
-            else turn(job->x + at, job->turns + row * d, job->out + at, d / 2, false);
+    const int64_t *size = job->sizes, *stride = job->strides, rows = size[0] * size[1] * size[2], half = job->width / 2;
+    for (int64_t row = rows * ith / nth; row < rows * (ith + 1) / nth; row++) {
+        const int64_t at = row / size[2] / size[1] * stride[0] + row / size[2] % size[1] * stride[1] + row % size[2] * stride[2];
+        const float *x = job->x + row * job->width, *cos = job->cos + at, *sin = job->sin + at;
+        float *out = job->out + row * job->width;
+        /* With constant flags, the loop becomes vector code. */
+        if (job->interleaved && job->entries == half) rotate(x, cos, sin, out, half, true, false);
+        else if (job->interleaved) rotate(x, cos, sin, out, half, true, true);
+        else if (job->entries == half) rotate(x, cos, sin, out, half, false, false);
+        else rotate(x, cos, sin, out, half, false, true);
+    }
 }
 
-static void combine_span(const combine_piece *piece, int64_t row, int64_t start, int64_t stop) {
-    float *out = (float *)(piece->out + row * piece->out_stride);
+/* From `start` to `stop` in units of `unit` bytes, which for a sum are floats. */
+static void combine_span(const combine_piece *piece, int64_t unit, int64_t row, int64_t start, int64_t stop) {
+    char *out = piece->out + row * piece->out_stride;
     const int64_t offset = row * piece->source_stride;
     if (piece->n_sources == 1) {
-        memcpy(out + start, (const float *)(piece->sources[0] + offset) + start, (stop - start) * sizeof(float));
+        memcpy(out + start * unit, piece->sources[0] + offset + start * unit, (stop - start) * unit);
         return;
     }
     for (int64_t i = start; i < stop; i += LANES) {
         vf sum = load_some((const float *)(piece->sources[0] + offset) + i, stop - i);
         for (int64_t s = 1; s < piece->n_sources; s++) sum += load_some((const float *)(piece->sources[s] + offset) + i, stop - i);
-        store_some(out + i, sum, stop - i);
+        store_some((float *)out + i, sum, stop - i);
     }
 }
 
 MB_OP(mb_combine, combine_job) {
     for (const combine_piece *piece = job->pieces; piece < job->pieces + job->n_pieces; piece++) {
-        const int64_t width = piece->width / sizeof(float), words = piece->rows * width, stop = words * (ith + 1) / nth;
-        for (int64_t at = words * ith / nth, count; at < stop; at += count) {
+        const int64_t unit = piece->n_sources == 1 ? 1 : sizeof(float), width = piece->width / unit;
+        const int64_t units = piece->rows * width, stop = units * (ith + 1) / nth;
+        for (int64_t at = units * ith / nth, count; at < stop; at += count) {
             count = min64(width - at % width, stop - at);
-            combine_span(piece, at / width, at % width, at % width + count);
+            combine_span(piece, unit, at / width, at % width, at % width + count);
         }
     }
 }

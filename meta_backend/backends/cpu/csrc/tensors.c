@@ -3,81 +3,82 @@
 
 #include "simd.h"
 
-#define MAP(expression)                                             \
-    for (int64_t i = 0; i < count; i++) {                           \
-        const float a = x[i * a_step], b = y[i * b_step];           \
-        out[i] = (expression);                                      \
-    }                                                               \
-    break
+INLINE void fill_elements(char *out, int64_t count, int64_t element_bytes, uint32_t bits) {
+    if (!bits) memset(out, 0, count * element_bytes);
+    else for (int64_t i = 0; i < count; i++) ((uint32_t *)out)[i] = bits;
+}
 
-INLINE void map_run(int kind, const float *x, const float *y, int64_t a_step, int64_t b_step, float *restrict out, int64_t count) {
-    switch (kind) {
-    case MAP_ADD: MAP(a + b);
-    case MAP_SUBTRACT: MAP(a - b);
-    case MAP_MULTIPLY: MAP(a * b);
-    case MAP_DIVIDE: MAP(a / b);
-    case MAP_POWER: MAP(powf(a, b));
-    case MAP_MAXIMUM: MAP((a > b) | (a != a) ? a : b);
-    case MAP_MINIMUM: MAP((a < b) | (a != a) ? a : b);
-    case MAP_GREATER: MAP(a > b);
-    case MAP_GREATER_EQUAL: MAP(a >= b);
-    case MAP_ERF: MAP(((void)b, erff(a)));
+/* Copies `count` rows of one `outer` slab, from row `index` of the joined operands on. */
+static void copy_rows(const slice_job *job, int64_t outer, int64_t index, int64_t step, int64_t count, char *out) {
+    const int64_t row_bytes = job->inner * job->element_bytes;
+    for (int64_t rows; count; count -= rows, index += rows * step, out += rows * row_bytes) {
+        const int64_t beyond = index - job->first_size;
+        const char *from = beyond < 0 ? job->first + (outer * job->first_size + index) * row_bytes
+                                      : job->second + (outer * job->second_size + beyond) * row_bytes;
+        rows = step != 1 ? 1 : beyond < 0 ? min64(count, -beyond) : count;
+        if (rows * row_bytes == 4) memcpy(out, from, 4);
+        else memcpy(out, from, rows * row_bytes);
     }
 }
 
-MB_OP(mb_map, map_job) {
-    const int64_t *size = job->sizes, width = size[3], total = size[0] * size[1] * size[2] * width, stop = total * (ith + 1) / nth;
-    for (int64_t at = total * ith / nth, count; at < stop; at += count) {
-        const int64_t row = at / width, place[4] = {row / size[2] / size[1], row / size[2] % size[1], row % size[2], at % width};
-        const float *x[3] = {job->first, job->second, job->third};
-        int64_t step[3];
-        for (int k = 0; k < 3; k++) {
-            step[k] = job->strides[4 * k + 3];
-            for (int dim = 0; dim < 4; dim++) x[k] += place[dim] * job->strides[4 * k + dim];
-        }
-        float *out = job->out + at;
-        count = min64(width - place[3], stop - at);
-        /* With constant steps, the loops become vector code. */
-        if (job->kind == MAP_WHERE)
-            for (int64_t i = 0; i < count; i++) out[i] = x[0][i * step[0]] != 0 ? x[1][i * step[1]] : x[2][i * step[2]];
-        else if (step[0] && step[1]) map_run(job->kind, x[0], x[1], 1, 1, out, count);
-        else if (step[0]) map_run(job->kind, x[0], x[1], 1, 0, out, count);
-        else map_run(job->kind, x[0], x[1], 0, 1, out, count);
-    }
-}
-
-MB_OP(mb_take, take_job) {
-    const int64_t inner = job->inner, rows = job->outer * job->count, first = rows * ith / nth;
-    const float fill = job->fill;
-    int64_t outer = first / job->count, i = first % job->count;
-    for (float *out = job->out + first * inner; out < job->out + rows * (ith + 1) / nth * inner; out += inner) {
-        const int64_t index = job->indices[i], beyond = index - job->first_size;
-        if (index < 0) for (int64_t k = 0; k < inner; k++) out[k] = fill;
-        else {
-            const float *from = beyond < 0 ? job->first + (outer * job->first_size + index) * inner
-                                           : job->second + (outer * job->second_size + beyond) * inner;
-            if (inner == 1) memcpy(out, from, sizeof(float));
-            else memcpy(out, from, inner * sizeof(float));
-        }
-        if (++i == job->count) i = 0, outer++;
+MB_OP(mb_slice, slice_job) {
+    const int64_t length = job->runs[job->n_runs].offset, rows = job->outer * length, stop = rows * (ith + 1) / nth;
+    int64_t at = rows * ith / nth, outer = at / length, row = at % length;
+    const slice_run *run = job->runs;
+    while (run[1].offset <= row) run++;
+    while (at < stop) {
+        const int64_t count = min64(run[1].offset - row, stop - at);
+        char *out = job->out + at * job->inner * job->element_bytes;
+        if (run->start < 0) fill_elements(out, count * job->inner, job->element_bytes, job->fill_bits);
+        else copy_rows(job, outer, run->start + (row - run->offset) * run->step, run->step, count, out);
+        at += count;
+        row += count;
+        run++;
+        if (row == length) row = 0, run = job->runs, outer++;
     }
 }
 
 #define TRANSPOSE_TILE 16
 
 /* In tiles, so that both sides are met a cache line at a time. */
-MB_OP(mb_transpose, transpose_job) {
-    const int64_t *size = job->sizes, *from = job->from, *to = job->to;
+INLINE void transpose_as(int64_t bytes, const transpose_job *job, int ith, int nth) {
+    const int64_t *size = job->sizes, *from = job->reads, *to = job->writes;
     const int64_t bands = ceil_div(size[2], TRANSPOSE_TILE), items = size[0] * size[1] * bands;
     for (int64_t item = items * ith / nth; item < items * (ith + 1) / nth; item++) {
         const int64_t a = item / bands / size[1], b = item / bands % size[1], band = item % bands * TRANSPOSE_TILE;
-        const uint32_t *x = job->x + a * from[0] + b * from[1];
-        uint32_t *out = job->out + a * to[0] + b * to[1];
+        const char *x = job->x + (a * from[0] + b * from[1]) * bytes;
+        char *restrict out = job->out + (a * to[0] + b * to[1]) * bytes;
         const int64_t run = from[3] == 1 ? size[3] : TRANSPOSE_TILE;
         for (int64_t column = 0; column < size[3]; column += run)
             for (int64_t i = band; i < min64(band + TRANSPOSE_TILE, size[2]); i++)
-                if (from[3] == 1) memcpy(out + i * to[2], x + i * from[2], run * sizeof *x);
-                else for (int64_t j = column; j < min64(column + run, size[3]); j++) out[i * to[2] + j] = x[i * from[2] + j * from[3]];
+                if (from[3] == 1) memcpy(out + i * to[2] * bytes, x + i * from[2] * bytes, run * bytes);
+                else for (int64_t j = column; j < min64(column + run, size[3]); j++)
+                    memcpy(out + (i * to[2] + j) * bytes, x + (i * from[2] + j * from[3]) * bytes, bytes);
+    }
+}
+
+MB_OP(mb_transpose, transpose_job) {
+    if (job->element_bytes == 4) transpose_as(4, job, ith, nth);
+    else transpose_as(2, job, ith, nth);
+}
+
+/* Floats are summed in double precision, as in PyTorch. Integers wrap around. */
+MB_OP(mb_scan, scan_job) {
+    const int64_t inner = job->inner, lines = job->outer * inner;
+    for (int64_t line = lines * ith / nth; line < lines * (ith + 1) / nth; line++) {
+        const int64_t first = line / inner * job->length * inner + line % inner, stop = first + job->length * inner;
+        int64_t whole = job->largest ? INT32_MIN : 0;
+        double real = job->largest ? -INFINITY : 0;
+        for (int64_t at = first; at < stop && job->integers; at += inner) {
+            const int32_t x = ((const int32_t *)job->x)[at];
+            whole = job->largest ? max64(whole, x) : whole + x;
+            ((int32_t *)job->out)[at] = (int32_t)whole;
+        }
+        for (int64_t at = first; at < stop && !job->integers; at += inner) {
+            const float x = ((const float *)job->x)[at];
+            real = !job->largest ? real + x : (x > real) | (x != x) ? x : real;
+            ((float *)job->out)[at] = real;
+        }
     }
 }
 

@@ -9,6 +9,7 @@ typedef unsigned int u32;
 #define KERNEL extern "C" __global__ void
 #define INLINE static __device__ __forceinline__
 #define NEGATIVE_INFINITY __int_as_float(0xff800000)
+#define LEAST_FLOAT __int_as_float(0xff7fffff)
 
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
@@ -27,7 +28,7 @@ INLINE u32 bf16_pair(float low, float high) {
 #else
     // Rounding up would carry the GPU's NaN, whose payload is all ones, over to zero.
     const u32 a = low != low ? 0x7fc00000 : __float_as_uint(low), b = high != high ? 0x7fc00000 : __float_as_uint(high);
-    return (a + 0x8000) >> 16 | (b + 0x8000) & 0xffff0000;
+    return (a + 0x7fff + (a >> 16 & 1)) >> 16 | (b + 0x7fff + (b >> 16 & 1)) & 0xffff0000;
 #endif
 }
 
@@ -75,6 +76,9 @@ INLINE float warp_sum(float x) {
     for (int lanes = 16; lanes; lanes /= 2) x += __shfl_xor_sync(~0u, x, lanes);
     return x;
 }
+
+// NaN wins.
+INLINE float largest_of(float a, float b) { return a > b || a != a ? a : b; }
 
 enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU };
 

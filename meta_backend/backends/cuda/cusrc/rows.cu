@@ -21,7 +21,7 @@ CONVERT(F32) CONVERT(F16) CONVERT(BF16) CONVERT(Q8_0) CONVERT(Q4_0) CONVERT(Q4_1
 CONVERT(Q2_K) CONVERT(Q3_K) CONVERT(Q4_K) CONVERT(Q5_K) CONVERT(Q6_K)
 
 // A block for each id. Ids from `start` to `stop` are in the table from row `held` on; others give zeros if `fill`.
-KERNEL lookup(const int *ids, const u8 *table, i64 type, float *out, i64 width, i64 start, i64 stop, i64 held, i64 fill) {
+KERNEL lookup(const int *ids, const u8 *table, float *out, i64 type, i64 width, i64 start, i64 stop, i64 held, i64 fill) {
     const i64 id = ids[blockIdx.x];
     const bool mine = start <= id && id < stop;
     for (i64 i = 8 * threadIdx.x; i < width && (mine || fill); i += 8 * blockDim.x) {
@@ -31,17 +31,15 @@ KERNEL lookup(const int *ids, const u8 *table, i64 type, float *out, i64 width, 
     }
 }
 
-enum { RELU = 10 };
-
-// out = activation(gate), times `up` if there is one.
-KERNEL activation(i64 kind, const void *gate, const void *up, i64 narrow_in, void *out, i64 narrow, i64 count) {
+// out = activation(first) * second. The factors have the result's type.
+KERNEL gate(const void *first, const void *second, void *out, i64 kind, i64 narrow, i64 count) {
     const i64 i = thread_start();
     if (i >= count) return;
     float x[8], y[8];
-    load8(gate, narrow_in ? BF16 : F32, i, count - i, x);
-    if (up) load8(up, narrow_in ? BF16 : F32, i, count - i, y);
+    load8(first, narrow ? BF16 : F32, i, count - i, x);
+    load8(second, narrow ? BF16 : F32, i, count - i, y);
 #pragma unroll
-    for (int j = 0; j < 8; j++) x[j] = (kind != RELU ? activate(kind, x[j]) : x[j] < 0 ? 0.0f : x[j]) * (up ? y[j] : 1);
+    for (int j = 0; j < 8; j++) x[j] = activate(kind, x[j]) * y[j];
     store8(out, narrow, i, count - i, x);
 }
 
@@ -97,23 +95,17 @@ KERNEL normalise(const float *x, const float *residual, float *sum, const float 
     }
 }
 
-// A block for each row. `turns` has a row's cosines and then its sines.
-KERNEL rope(const float *x, const float *turns, void *out, i64 narrow, i64 width, i64 head_dim, i64 adjacent) {
-    const int half = head_dim / 2;
-    for (int pair = threadIdx.x; pair < width / 2; pair += blockDim.x) {
-        const int j = pair % half;
-        const i64 first = blockIdx.x * width + (adjacent ? 2 * pair : 2 * pair - j), second = first + (adjacent ? 1 : half);
-        const float c = turns[blockIdx.x * head_dim + j], s = turns[blockIdx.x * head_dim + half + j], a = x[first], b = x[second];
-        const float y = a * c - b * s, z = b * c + a * s;
-        if (narrow) ((u16 *)out)[first] = bf16_pair(y, 0), ((u16 *)out)[second] = bf16_pair(z, 0);
-        else ((float *)out)[first] = y, ((float *)out)[second] = z;
+// A block for each run of `n2` rows, of which there are n0 x n1. The strides lead to each row's `entries` in the tables.
+KERNEL rope(const float *x, const float *cos, const float *sin, void *out, i64 narrow, i64 n1, i64 n2, i64 s0, i64 s1, i64 s2,
+            i64 width, i64 entries, i64 interleaved) {
+    const u32 half = width / 2;
+    const i64 tables = blockIdx.x / (u32)n1 * s0 + blockIdx.x % (u32)n1 * s1;
+    for (u32 pair = blockIdx.y * blockDim.x + threadIdx.x; pair < n2 * half; pair += gridDim.y * blockDim.x) {
+        const u32 row = pair / half, j = pair % half, a = interleaved ? 2 * j : j, b = a + (interleaved ? 1 : half);
+        const i64 at = (blockIdx.x * n2 + row) * width, table = tables + row * s2;
+        const i64 for_a = table + (entries == half ? j : a), for_b = table + (entries == half ? j : b);
+        const float y = x[at + a] * cos[for_a] - x[at + b] * sin[for_a], z = x[at + b] * cos[for_b] + x[at + a] * sin[for_b];
+        if (narrow) ((u16 *)out)[at + a] = bf16_pair(y, 0), ((u16 *)out)[at + b] = bf16_pair(z, 0);
+        else ((float *)out)[at + a] = y, ((float *)out)[at + b] = z;
     }
-}
-
-// x + gain * sin(frequency * x)^2 for each channel; without those, leaky ReLU.
-KERNEL signal_activation(const float *x, const float *frequency, const float *gain, float *out, i64 channels, i64 count, float slope) {
-    const i64 i = (i64)blockIdx.x * blockDim.x + threadIdx.x;
-    if (i >= count) return;
-    const float sine = frequency ? sinf(frequency[i % channels] * x[i]) : 0;
-    out[i] = frequency ? x[i] + gain[i % channels] * sine * sine : x[i] < 0 ? x[i] * slope : x[i];
 }

@@ -1,44 +1,51 @@
-// The general ops, a thread for each result. The kinds mirror ../lower_cuda_tensors.py.
-
-enum { MAP_ADD, MAP_SUBTRACT, MAP_MULTIPLY, MAP_DIVIDE, MAP_POWER, MAP_MAXIMUM, MAP_MINIMUM, MAP_GREATER, MAP_GREATER_EQUAL,
-       MAP_ERF, MAP_WHERE, MAP_EXP, MAP_LOG, MAP_SIN, MAP_COS, MAP_SQRT, MAP_COPY };
+// The general ops, a thread for each result. Those that only move data take it in words of 2, 4 or 16 bytes.
 
 INLINE i64 own_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
-INLINE float largest_of(float a, float b) { return a > b || a != a ? a : b; }
 
-KERNEL map(const float *first, const float *second, const float *third, float *out, i64 kind, i64 n0, i64 n1, i64 n2, i64 n3,
-           i64 a0, i64 a1, i64 a2, i64 a3, i64 b0, i64 b1, i64 b2, i64 b3, i64 c0, i64 c1, i64 c2, i64 c3) {
-    const i64 at = own_index(), l = at % n3, k = at / n3 % n2, j = at / n3 / n2 % n1, i = at / n3 / n2 / n1;
-    if (i >= n0) return;
-    const float a = first[i * a0 + j * a1 + k * a2 + l * a3], b = second[i * b0 + j * b1 + k * b2 + l * b3];
-    float y = a;
-    switch (kind) {
-    case MAP_ADD: y = a + b; break;
-    case MAP_SUBTRACT: y = a - b; break;
-    case MAP_MULTIPLY: y = a * b; break;
-    case MAP_DIVIDE: y = a / b; break;
-    case MAP_POWER: y = powf(a, b); break;
-    case MAP_MAXIMUM: y = largest_of(a, b); break;
-    case MAP_MINIMUM: y = -largest_of(-a, -b); break;
-    case MAP_GREATER: y = a > b; break;
-    case MAP_GREATER_EQUAL: y = a >= b; break;
-    case MAP_ERF: y = erff(a); break;
-    case MAP_WHERE: y = a != 0 ? b : third[i * c0 + j * c1 + k * c2 + l * c3]; break;
-    case MAP_EXP: y = expf(a); break;
-    case MAP_LOG: y = logf(a); break;
-    case MAP_SIN: y = sinf(a); break;
-    case MAP_COS: y = cosf(a); break;
-    case MAP_SQRT: y = sqrtf(a); break;
+// The rows of a slice's result from `offset` on are those from `start`, `step` apart. A negative start is padding.
+struct run { int offset, start, step; };
+
+// Of [outer][size][inner] operands laid end to end along the middle.
+template <typename word>
+INLINE void slice(const word *first, const word *second, const run *runs, word *out, int n_runs, i64 outer, i64 length, i64 inner,
+                  i64 first_size, i64 second_size, word fill) {
+    const i64 at = own_index(), line = at / inner, k = at - line * inner, i = line / length, row = line - i * length;
+    if (i >= outer) return;
+    while (n_runs > 1) {
+        const int half = n_runs / 2;
+        if (runs[half].offset <= row) runs += half, n_runs -= half;
+        else n_runs = half;
     }
-    out[at] = y;
+    const i64 index = runs->start + (row - runs->offset) * runs->step, beyond = index - first_size;
+    out[at] = index < 0 ? fill : beyond < 0 ? first[(i * first_size + index) * inner + k] : second[(i * second_size + beyond) * inner + k];
 }
 
-KERNEL take(const float *first, const float *second, const int *indices, float *out, i64 outer, i64 count, i64 inner,
-            i64 first_size, i64 second_size, float fill) {
-    const i64 at = own_index(), k = at % inner, i = at / inner / count;
-    if (i >= outer) return;
-    const i64 index = indices[at / inner % count], beyond = index - first_size;
-    out[at] = index < 0 ? fill : beyond < 0 ? first[(i * first_size + index) * inner + k] : second[(i * second_size + beyond) * inner + k];
+#define MOVES(bytes, word, fill)                                                                                          \
+    KERNEL slice_##bytes(const word *first, const word *second, const run *runs, word *out, i64 n_runs, i64 outer,        \
+                         i64 length, i64 inner, i64 first_size, i64 second_size, i64 bits) {                              \
+        slice<word>(first, second, runs, out, n_runs, outer, length, inner, first_size, second_size, fill);               \
+    }                                                                                                                     \
+    KERNEL transpose_##bytes(const word *x, word *out, i64 n0, i64 n1, i64 n2, i64 n3, i64 s0, i64 s1, i64 s2, i64 s3) {  \
+        const i64 at = own_index(), l = at % n3, k = at / n3 % n2, j = at / n3 / n2 % n1, i = at / n3 / n2 / n1;          \
+        if (i < n0) out[at] = x[i * s0 + j * s1 + k * s2 + l * s3];                                                       \
+    }
+MOVES(2, u16, bits) MOVES(4, u32, bits) MOVES(16, uint4, make_uint4(bits, bits, bits, bits))
+
+// A thread for each line along the middle of [outer][length][inner]. Floats are summed in double precision.
+KERNEL scan(const void *x, void *out, i64 outer, i64 length, i64 inner, i64 largest, i64 integers) {
+    const i64 line = own_index(), first = line / inner * length * inner + line % inner;
+    if (line >= outer * inner) return;
+    i64 whole = largest ? -(1ll << 31) : 0;
+    double real = largest ? NEGATIVE_INFINITY : 0;
+    for (i64 at = first; at < first + length * inner; at += inner) {
+        if (integers) {
+            const i64 a = ((const int *)x)[at];
+            ((int *)out)[at] = whole = largest ? max(whole, a) : whole + a;
+        } else {
+            const float a = ((const float *)x)[at];
+            ((float *)out)[at] = real = largest ? largest_of(a, real) : real + a;
+        }
+    }
 }
 
 KERNEL pool(const float *x, float *out, i64 outer, i64 length, i64 inner, i64 count, i64 size, i64 stride, i64 before, i64 largest) {

@@ -1,0 +1,25 @@
+"""Functions from a graph to one that computes the same. Those of `PASSES` run on every traced graph, in order."""
+
+from meta_backend.ir.graph import Graph
+from meta_backend.ir.passes.cleanup import fold_constants, merge_duplicates, remove_dead_code
+from meta_backend.ir.passes.layouts import simplify_layouts
+from meta_backend.ir.passes.recognition import recognise_attention, recognise_norms, recognise_rope
+from meta_backend.ir.passes.rewriter import Pass
+from meta_backend.ir.passes.weights import assign_roles
+
+PASSES: tuple[Pass, ...] = (
+    fold_constants,
+    merge_duplicates,
+    recognise_norms,
+    recognise_rope,
+    recognise_attention,
+    simplify_layouts,
+    remove_dead_code,
+    assign_roles,
+)
+
+
+def optimize(graph: Graph) -> Graph:
+    for each in PASSES:
+        graph = each(graph)
+    return graph

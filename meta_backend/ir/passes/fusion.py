@@ -1,0 +1,171 @@
+"""Passes that turn several nodes of one device into one. Each backend runs those that it has kernels for."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping
+
+from meta_backend.ir.graph import Graph, Node, Role, Value
+from meta_backend.ir.passes.legalization import KERNEL_RANK
+from meta_backend.ir.primitives import Cast, Conv, Elementwise, Matmul, Norm
+from meta_backend.ir.primitives.fused import AddNorm, Chain, FusedConv, Projections, Step
+
+MOST_PROJECTIONS = 4
+MOST_CHAIN_OPERANDS, MOST_CHAIN_STEPS = 8, 16
+GATES = ("gelu_tanh", "silu")
+"""The activations that a matmul's kernel can apply itself."""
+CONV_ACTIVATIONS = ("elu", "leaky_relu", "snake")
+"""Those that a convolution's kernel can apply to its input."""
+_TERMS = ("first_term", "second_term")
+
+
+class _Fuser:
+    """Who makes and who reads each value of a graph, and the nodes that have been replaced so far."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._replaced: dict[Node, Node | None] = {}
+
+    @functools.cached_property
+    def makers(self) -> dict[Value, Node]:
+        return {value: node for node in self._graph.nodes for value in node.outputs}
+
+    @functools.cached_property
+    def users(self) -> Mapping[Value, list[Node | None]]:
+        """One entry for each use. None stands for an output of the graph."""
+        users: dict[Value, list[Node | None]] = defaultdict(list, {value: [None] for value in self._graph.outputs})
+        for node in self._graph.nodes:
+            for value in node.inputs:
+                users[value].append(node)
+        return users
+
+    def only_user(self, value: Value, functions: Collection[str]) -> Node | None:
+        """The one node that reads `value`, if it is one of those element-wise functions and not yet replaced."""
+        node, *others = self.users[value] or [None]
+        fits = node and isinstance(node.op, Elementwise) and node.op.function in functions
+        return node if fits and not others and node not in self._replaced else None
+
+    def is_replaced(self, node: Node) -> bool:
+        return node in self._replaced
+
+    def replace(self, nodes: Collection[Node], fused: Node, at: Node) -> None:
+        self._replaced.update(dict.fromkeys(nodes))
+        self._replaced[at] = fused
+
+    def result(self) -> Graph:
+        kept = (self._replaced.get(node, node) for node in self._graph.nodes)
+        return dataclasses.replace(self._graph, nodes=[node for node in kept if node])
+
+
+def fuse_projections(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Graph:
+    """Group the linear layers of one input whose weights have the same kernel. Those with none are left alone."""
+    siblings: dict[Hashable, list[Node]] = defaultdict(list)
+    fuser = _Fuser(graph)
+    for node in graph.nodes:
+        if isinstance(node.op, Matmul) and node.op.is_linear(node) and (kernel := kernel_of(node.inputs[1])):
+            # A computed matrix may not exist yet where the first of a group runs.
+            siblings[(node.inputs[0], kernel) if node.inputs[1].role else node].append(node)
+    for linears in siblings.values():
+        for start in range(0, len(linears), MOST_PROJECTIONS):
+            group = linears[start : start + MOST_PROJECTIONS]
+            if not _fuse_gate(fuser, group):
+                inputs = (group[0].inputs[0], *(node.inputs[1] for node in group))
+                fuser.replace(group, Node(Projections(), inputs, tuple(node.output for node in group)), at=group[0])
+    return fuser.result()
+
+
+def _fuse_gate(fuser: _Fuser, linears: list[Node]) -> bool:
+    """Fuse two linear layers into `activation(one) * other`, if that is all that is done with them."""
+    if len(linears) != 2 or linears[0].output.shape != linears[1].output.shape:
+        return False
+    for gate, up in (linears, linears[::-1]):
+        activation, product = fuser.only_user(gate.output, GATES), fuser.only_user(up.output, ["multiply"])
+        if activation and product and fuser.only_user(activation.output, ["multiply"]) is product:
+            fused = Node(Projections(activation.label), (*gate.inputs, up.inputs[1]), product.outputs)
+            fuser.replace([gate, up, activation, product], fused, at=linears[0])
+            return True
+    return False
+
+
+def fuse_convolutions(graph: Graph) -> Graph:
+    """Give each convolution by stored filters the activation before it and the sums after it."""
+    fuser = _Fuser(graph)
+    # The last first: of two convolutions that are added, the later one does the adding.
+    for node in reversed(graph.nodes):
+        if not isinstance(node.op, Conv) or node.inputs[1].role is not Role.FILTER:
+            continue
+        (x, filters), members = node.inputs, [node]
+        extras: dict[str, Value] = {}
+        activation, before = None, fuser.makers.get(x)
+        if before and isinstance(before.op, Elementwise) and _can_activate(before, fuser):
+            activation, (x, *factors) = before.op, before.inputs
+            extras.update(zip(("frequency", "gain"), factors, strict=False))
+            members.insert(0, before)
+        while addition := fuser.only_user(members[-1].output, ["add"]):
+            (other,) = (value for value in addition.inputs if value is not members[-1].output)
+            places = {node.output.shape: _TERMS, node.output.shape[1:]: ("bias",)}.get(other.shape, ())
+            if not (place := next((name for name in places if name not in extras), None)):
+                break
+            extras[place] = other
+            members.append(addition)
+        fused = Node(FusedConv(node.op, activation, tuple(extras)), (x, filters, *extras.values()), members[-1].outputs)
+        fuser.replace(members, fused, at=members[-1])  # by then, everything that it adds exists
+    return fuser.result()
+
+
+def _can_activate(node: Node, fuser: _Fuser) -> bool:
+    x, *factors = node.inputs
+    is_by_channel = x.shape == node.output.shape and all(factor.shape == x.shape[-1:] for factor in factors)
+    return node.label in CONV_ACTIVATIONS and is_by_channel and len(fuser.users[node.output]) == 1
+
+
+def fuse_residual_norms(graph: Graph) -> Graph:
+    """Let a norm do the addition that comes right before it."""
+    fuser = _Fuser(graph)
+    for addition, norm in zip(graph.nodes, graph.nodes[1:], strict=False):
+        if isinstance(norm.op, Norm) and addition.op == Elementwise("add"):
+            (a, b), (x, *factors) = addition.inputs, norm.inputs
+            if x is addition.output and a.shape == b.shape and x not in factors and x.dtype is norm.output.dtype:
+                fuser.replace([addition, norm], Node(AddNorm(norm.op), (a, b, *factors), (x, norm.output)), at=norm)
+    return fuser.result()
+
+
+def fuse_chains(graph: Graph) -> Graph:
+    """Turn every element-wise op and cast into a Chain, with as many of the ops before it as only it reads."""
+    fuser, positions = _Fuser(graph), {node: at for at, node in enumerate(graph.nodes)}
+    for last in reversed(graph.nodes):
+        if not isinstance(last.op, Elementwise | Cast) or fuser.is_replaced(last):
+            continue
+        members = [last]
+        candidates = _feeders(last, fuser)
+        while candidates and len(members) < MOST_CHAIN_STEPS:
+            node = max(candidates, key=positions.__getitem__)  # the latest, whose users have all been considered
+            candidates.remove(node)
+            is_private = all(user in members for user in fuser.users[node.output])
+            if is_private and len(_operands([node, *members])) <= MOST_CHAIN_OPERANDS:
+                members.insert(0, node)
+                candidates |= _feeders(node, fuser)
+        fuser.replace(members, _chain(members), at=last)
+    return fuser.result()
+
+
+def _feeders(node: Node, fuser: _Fuser) -> set[Node]:
+    """The element-wise nodes that give `node` its operands. One that is broadcast would be computed many times."""
+    shape = node.output.shape
+    makers = [fuser.makers.get(value) for value in node.inputs if value.shape == shape and len(shape) <= KERNEL_RANK]
+    return {maker for maker in makers if maker and isinstance(maker.op, Elementwise | Cast)}
+
+
+def _operands(members: list[Node]) -> list[Value]:
+    made = {node.output for node in members}
+    return list(dict.fromkeys(value for node in members for value in node.inputs if value not in made))
+
+
+def _chain(members: list[Node]) -> Node:
+    operands = _operands(members)
+    places = {value: at for at, value in enumerate([*operands, *(node.output for node in members)])}
+    steps = []
+    for node in members:
+        assert isinstance(node.op, Elementwise | Cast)
+        steps.append(Step(node.op, tuple(places[value] for value in node.inputs), node.output.dtype))
+    return Node(Chain(tuple(steps)), tuple(operands), members[-1].outputs)

@@ -1,0 +1,157 @@
+"""Ops that stand for several others. A backend's passes make them after partitioning, so they have no rules."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from meta_backend.ir.dtypes import BF16, F32, I32, DType, TensorType
+from meta_backend.ir.graph import Cost, Node, Op, Value
+from meta_backend.ir.primitives import Cast, Conv, Elementwise, Matmul, Norm
+from meta_backend.ir.primitives.checks import require
+from meta_backend.ir.primitives.elementwise import FUNCTIONS, broadcast_shape
+
+T = TypeVar("T")
+_LINEAR = Matmul(transposed=True)
+
+
+class Step(NamedTuple):
+    op: Elementwise | Cast
+    operands: tuple[int, ...]
+    """Positions in the list of the chain's operands, followed by the results of its steps."""
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Chain(Op):
+    """Element-wise ops that make one pass over memory. The result is that of the last step."""
+
+    NAME = "chain"
+    steps: tuple[Step, ...]
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        values = list(operands)
+        for op, places, dtype in self.steps:
+            (found,) = op.infer([values[place] for place in places])
+            require(found.dtype is dtype, "steps of the types that it names")
+            values.append(Value(found.shape, dtype))
+        return [TensorType(broadcast_shape(operands), self.steps[-1].dtype)]
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        values = list(arrays)
+        for op, places, _ in self.steps:
+            values += op.evaluate([values[place] for place in places])
+        return values[-1:]
+
+    def step_names(self, operands: Sequence[Value]) -> list[str]:
+        """What the kernels call each step, such as "add", "integer_add" or "to_F16"."""
+        dtypes, names = [value.dtype for value in operands], []
+        for op, places, dtype in self.steps:
+            name = op.function if isinstance(op, Elementwise) else f"to_{dtype.ggml_type.name}"
+            names.append(f"integer_{name}" if dtypes[places[0]] is I32 else name)
+            dtypes.append(dtype)
+        return names
+
+    def label(self, node: Node) -> str:
+        return " + ".join(step.op.label(node) for step in self.steps)
+
+
+@dataclass(frozen=True)
+class Projections(Op):
+    """Linear layers of one input, such as Q, K and V, from the operands (x, *weights).
+
+    With a `gate` there are two weights, and the only result is `gate(first) * second`.
+    """
+
+    NAME = "linear"
+    gate: str | None = None
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        x, *weights = operands
+        results = [_LINEAR.infer([x, weight])[0] for weight in weights]
+        require(not self.gate or results == [results[0]] * 2, "two weights of one shape")
+        return results[:1] if self.gate else results
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, *weights = arrays
+        results = [x @ weight.T for weight in weights]
+        return [FUNCTIONS[self.gate].numpy(results[0]) * results[1]] if self.gate else results
+
+    def cost(self, node: Node) -> Cost:
+        x, *weights = node.inputs
+        flops = 2 * math.prod(x.shape) * sum(weight.shape[0] for weight in weights)
+        return Cost(flops, weight_bytes=sum(weight.nbytes for weight in weights))
+
+
+@dataclass(frozen=True)
+class FusedConv(Op):
+    """A convolution with an activation of its input, and with sums added to its result."""
+
+    NAME = "conv1d"
+    conv: Conv
+    activation: Elementwise | None
+    extras: tuple[str, ...]
+    """The operands after (x, filters): a snake's "frequency" and "gain", "bias", "first_term" and "second_term"."""
+
+    def named(self, operands: Sequence[T]) -> dict[str, T]:
+        return dict(zip(("x", "filters", *self.extras), operands, strict=True))
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        return self.conv.infer(operands[:2])
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        given = self.named(arrays)
+        x, filters = given.pop("x"), given.pop("filters")
+        if self.activation:
+            (x,) = self.activation.evaluate([x, *(given.pop(name) for name in ("frequency", "gain") if name in given)])
+        (y,) = self.conv.evaluate([x, filters])
+        return [sum(given.values(), y[0])]
+
+    def cost(self, node: Node) -> Cost:
+        return self.conv.cost(node)
+
+
+@dataclass(frozen=True)
+class AddNorm(Op):
+    """From (x, residual, *the norm's factors), their sum and the norm of that."""
+
+    NAME = "add_norm"
+    norm: Norm
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        require(operands[0].shape == operands[1].shape, "terms of one shape")
+        return [*self.norm.infer(operands[1:])] * 2
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        total = arrays[0] + arrays[1]
+        return [total, *self.norm.evaluate([total, *arrays[2:]])]
+
+    def label(self, node: Node) -> str:
+        return self.norm.label(node)
+
+
+@dataclass(frozen=True)
+class MixedPrecision(Op):
+    """An op of float32 whose kernel reads some operands, or writes some results, in bfloat16."""
+
+    NAME = "mixed_precision"
+    op: Op
+    result_types: tuple[DType, ...]
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        widened = [Value(x.shape, F32) if x.dtype is BF16 and not x.role else x for x in operands]
+        results = zip(self.op.infer(widened), self.result_types, strict=True)
+        return [dataclasses.replace(found, dtype=dtype) for found, dtype in results]
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        results = zip(self.op.evaluate(arrays), self.result_types, strict=True)
+        return [Cast(dtype).evaluate([result])[0] for result, dtype in results]
+
+    def cost(self, node: Node) -> Cost:
+        return self.op.cost(node)
+
+    def label(self, node: Node) -> str:
+        return self.op.label(node)

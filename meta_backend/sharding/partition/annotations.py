@@ -1,0 +1,54 @@
+"""All that a policy or a preset tells the partitioner about one axis of the device grid."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from meta_backend.ir.graph import Graph, Node
+from meta_backend.sharding.alignment import share_out
+from meta_backend.sharding.placement import MIRRORED, Held, Placement, Split
+
+# From these sizes on, it pays to take two steps (reduce-scatter, then all-gather) instead of one:
+# each device then sums, adds residuals to and normalises only its own rows.
+SCATTER_MIN_DEVICES = 3
+SCATTER_MIN_BYTES = 256 * 1024
+
+
+class Scatter(NamedTuple):
+    """A sum of at least `least_bytes` is reduced by rows, in these shares."""
+
+    shares: tuple[float, ...] = ()
+    least_bytes: float = math.inf
+
+    @classmethod
+    def where_it_pays(cls, members: int, is_one_host: bool) -> "Scatter":
+        return cls((1,) * members, SCATTER_MIN_BYTES if is_one_host and members >= SCATTER_MIN_DEVICES else math.inf)
+
+
+@dataclass(frozen=True)
+class Annotations:
+    placements: Mapping[str, Placement]
+    """Of weights and inputs, by name. One that is left out goes only to the members that need it."""
+    results: Mapping[int, Placement] = field(default_factory=dict)
+    """Of outputs, by position. One that is left out stays where it is computed."""
+    stages: Mapping[Node, int] = field(default_factory=dict)
+    """The one member that runs a node, in a pipeline."""
+    scatter: Scatter = field(default_factory=Scatter)
+
+
+def split_time(graph: Graph, ratios: Sequence[float], repeatable: bool = False) -> Annotations:
+    """The `time` preset: every member holds all the weights, and gives its share of the rows of each result.
+
+    From there the partitioner finds the rows that each layer needs, so halos are recomputed and nothing is exchanged.
+    If `repeatable`, the first member does all the work, so that their number changes no bit.
+    """
+    members, results = list(range(len(ratios))), dict[int, Placement]()
+    for index, value in enumerate(graph.outputs):
+        if repeatable:
+            results[index] = Held(frozenset({0}))
+        elif value.shape:
+            results[index] = Split(0, (tuple(share_out(value.shape[0], ratios, members)),))
+        else:
+            results[index] = Held(frozenset({max(members, key=ratios.__getitem__)}))
+    return Annotations({name: MIRRORED for name, _ in graph.weights}, results)

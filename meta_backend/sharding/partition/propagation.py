@@ -1,0 +1,208 @@
+"""Chooses a strategy for every node: forwards from the weights and inputs, and then backwards from the uses."""
+
+import functools
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from meta_backend.errors import PolicyError
+from meta_backend.ir.dtypes import resized
+from meta_backend.ir.graph import Node, Value
+from meta_backend.ir.primitives import Reduce, Slice
+from meta_backend.ir.rule import Rule
+from meta_backend.sharding.alignment import share_out
+from meta_backend.sharding.partition.annotations import Annotations
+from meta_backend.sharding.partition.routes import find_route
+from meta_backend.sharding.partition.strategies import OpStrategy, following, giving, sliced_in_place, whole
+from meta_backend.sharding.placement import MIRRORED, NOWHERE, PARTIAL, Cut, Group, Held, Placement, Split, covering
+from meta_backend.sharding.program import Collective, Compute, Program
+
+
+class Decision(NamedTuple):
+    """How this axis divides a node, or a collective of an earlier axis."""
+
+    step: Node | Collective
+    strategy: OpStrategy
+
+    @property
+    def operands(self) -> Sequence[Value]:
+        return self.step.inputs if isinstance(self.step, Node) else (self.step.source,)
+
+
+class ForwardPropagation:
+    """Gives each node the strategy that moves the fewest bytes, given how its operands lie by then."""
+
+    def __init__(self, source: Program, annotations: Annotations, members: int) -> None:
+        self._source, self._annotations, self._members = source, annotations, members
+        self.decisions: list[Decision] = []
+        self._placements: dict[Value, list[Placement]] = {}
+        """Every placement that a value has had so far. The first is the one in which it was made."""
+        self._cut_or_partial: set[Value] = set()
+        for leaf in (*source.inputs.values(), *source.weights.values()):
+            self._define(leaf, annotations.placements.get(leaf.name, MIRRORED))
+
+    def run(self) -> Generator[tuple[Group, Placement | None], Placement, None]:
+        """At a collective of an earlier axis, its members must agree on how this axis divides its tensor."""
+        for step in self._source.steps:
+            if isinstance(step, Compute):
+                for node in step.nodes:
+                    self._place(node)
+                continue
+            agreed = yield step.group, self._offer(step)
+            is_send = step.kind == "send"
+            source = MIRRORED if is_send and not step.source.nbytes else agreed
+            result = MIRRORED if is_send and not step.result.nbytes else agreed
+            self._placements.setdefault(step.source, [source])
+            self._use(step.source, source)
+            self._define(step.result, result)
+            self.decisions.append(Decision(step, OpStrategy([source], result)))
+
+    def results(self) -> dict[int, Placement]:
+        """Where each output is to end up."""
+        made = {index: self._placement(value) for index, value in self._source.outputs.items()}
+        return {index: MIRRORED if each == PARTIAL else each for index, each in made.items()} | dict(
+            self._annotations.results
+        )
+
+    def _define(self, value: Value, placement: Placement) -> None:
+        self._placements[value] = [placement]
+        if placement is not MIRRORED:
+            self._cut_or_partial.add(value)
+
+    def _placement(self, value: Value) -> Placement:
+        return self._placements[value][0]
+
+    def _offer(self, step: Collective) -> Placement | None:
+        if not step.source.nbytes:
+            return None
+        placement, crossed_dim = (
+            self._placement(step.source),
+            step.split.dim if step.split else 0 if step.counts else None,
+        )
+        return placement if isinstance(placement, Split) and placement.dim != crossed_dim else MIRRORED
+
+    def _place(self, node: Node) -> None:
+        if node in self._annotations.stages:
+            strategy = whole(node, Held(frozenset({self._annotations.stages[node]})))
+        elif self._cut_or_partial.isdisjoint(node.inputs):
+            strategy = whole(node)
+        else:
+            node = self._reduced_locally(node)
+            strategies = list(self._strategies(node, node.op.rule(node)))
+            strategy = min(strategies, key=functools.partial(self._cost, node)) if strategies[1:] else strategies[0]
+            for value, placement in zip(node.inputs, strategy.operands, strict=True):
+                self._use(value, placement)
+        self._decide(node, strategy)
+
+    def _decide(self, node: Node, strategy: OpStrategy) -> None:
+        self._define(node.output, strategy.result)
+        self.decisions.append(Decision(node, strategy))
+
+    def _use(self, value: Value, wanted: Placement) -> None:
+        """Note the placements that resharding will leave behind."""
+        placements = self._placements[value]
+        if wanted in placements or not value.nbytes:
+            return
+        kind = find_route(value, placements, wanted, self._members).kind
+        if PARTIAL in placements:
+            placements.clear()
+        if kind in ("all_reduce", "all_gather"):
+            placements.append(MIRRORED)
+        if isinstance(wanted, Cut):
+            placements.append(wanted)
+
+    def _reduced_locally(self, node: Node) -> Node:
+        """For the largest along a split dimension, only each member's own largest has to be gathered."""
+        op = node.op
+        if not isinstance(op, Reduce) or op.function != "max":
+            return node
+        (x,) = node.inputs
+        split = self._placement(x)
+        if not isinstance(split, Split) or split.dim != op.dim or MIRRORED in self._placements[x]:
+            return node
+        counts = tuple(min(size, 1) for size in split.sizes())
+        candidates = Value(resized(x.shape, op.dim, sum(counts)), x.dtype)
+        self._decide(Node(op, (x,), (candidates,)), OpStrategy([split], Split(op.dim, (counts,)), 0))
+        return Node(op, (candidates,), node.outputs)
+
+    def _strategies(self, node: Node, rule: Rule) -> Iterator[OpStrategy]:
+        """The strategies worth comparing, best first among equals."""
+        made = [self._placement(value) for value in node.inputs]
+        if rule.additive and all(placement == PARTIAL for placement in made):
+            yield OpStrategy(made, PARTIAL, 0)
+            return
+        # A packed weight cannot be read back, so it is used where it lies.
+        packed = [index for index, value in enumerate(node.inputs) if value.is_packed]
+        for index in packed:
+            if isinstance(split := made[index], Split):
+                yield following(node, rule, index, split) or _refuse_split_taps(node.inputs[index], split)
+                return
+        if isinstance(node.op, Slice) and len(made) == 2:
+            splits = [each for each in made if isinstance(each, Split) and each.dim == node.op.dim]
+            if len(splits) == 2 and (joined := sliced_in_place(node.op, splits)):
+                yield joined
+        for operand, value in enumerate(node.inputs):
+            for placement in self._placements[value]:
+                cut = self._scatter(value) if placement == PARTIAL else placement
+                strategy = following(node, rule, operand, cut) if isinstance(cut, Split) else None
+                if strategy and all(strategy.operands[index] == MIRRORED for index in packed):
+                    yield strategy
+        yield whole(node)
+
+    def _scatter(self, value: Value) -> Split | None:
+        shares, least_bytes = self._annotations.scatter
+        dim = 0
+        if not least_bytes:  # every sum is to be scattered, so a batch of one is divided by its tokens
+            dim = next((d for d, size in enumerate(value.shape[:-1]) if size > 1), 0)
+        if value.nbytes < least_bytes or value.shape[dim : dim + 1] < (len(shares),):
+            return None
+        return _by_rows(dim, value.shape[dim], shares)
+
+    def _cost(self, node: Node, strategy: OpStrategy) -> float:
+        """Bytes that cross between devices, counting a partial sum as if it were reduced at once."""
+        reduction = 2 * node.output.nbytes if strategy.result == PARTIAL else 0
+        pairs = dict.fromkeys(zip(node.inputs, strategy.operands, strict=True))
+        return reduction + sum(find_route(x, self._placements[x], wanted, self._members).nbytes for x, wanted in pairs)
+
+
+def _refuse_split_taps(filters: Value, split: Split) -> OpStrategy:
+    raise PolicyError(
+        f"{filters.name!r} cannot be split along its taps (dim {split.dim}); "
+        "split its output channels (dim 0) or its input channels (dim 2)"
+    )
+
+
+@functools.lru_cache(64)
+def _by_rows(dim: int, rows: int, shares: tuple[float, ...]) -> Split:
+    return Split(dim, (tuple(share_out(rows, shares, [0] * len(shares))),))
+
+
+def _has_empty_tensor(node: Node) -> bool:
+    """Such an op has no rows to cut."""
+    return 0 in sum([value.shape for value in node.inputs], node.output.shape)
+
+
+def propagate_backwards(
+    decisions: Sequence[Decision], outputs: Sequence[tuple[Value, Placement]], members: int
+) -> tuple[list[Decision], Mapping[Value, Placement]]:
+    """Where every member would repeat a node, let each compute only what its own later steps read.
+
+    Returns the new decisions, and for each value a placement that covers all of its uses.
+    """
+    needs: dict[Value, Placement] = {}
+
+    def need(value: Value, placement: Placement) -> None:
+        needs[value] = covering(needs[value], placement, value.shape, members) if value in needs else placement
+
+    for value, placement in outputs:
+        need(value, placement)
+    narrowed = []
+    for decision in reversed(decisions):
+        step, strategy = decision
+        if isinstance(step, Node) and strategy.result is MIRRORED:
+            wanted = needs.get(step.output, NOWHERE)
+            if wanted is not MIRRORED and not _has_empty_tensor(step):
+                decision = Decision(step, giving(step, wanted, members))
+        for value, placement in zip(decision.operands, decision.strategy.operands, strict=True):
+            need(value, placement)
+        narrowed.append(decision)
+    return narrowed[::-1], needs

@@ -1,0 +1,178 @@
+"""Each pass leaves a valid graph that gives the same results in NumPy, and does what it is for."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+import reference_ops
+from op_cases import CASES, Case
+from random_programs import RandomProgram
+from random_signals import RandomSignalNetwork
+from support import relative_error
+from traced import graph_of, types_of
+
+import meta_backend as mb
+from meta_backend.backends.cpu.lowering import CPU_LOWERING
+from meta_backend.backends.cuda.lowering import CUDA_LOWERING
+from meta_backend.backends.ggml.lowering import GGML_LOWERING
+from meta_backend.backends.matmul_kernels import KERNELS
+from meta_backend.ir.dtypes import BF16
+from meta_backend.ir.graph import Role
+from meta_backend.ir.interpreter import run_graph
+from meta_backend.ir.passes import PASSES
+from meta_backend.ir.passes.legalization import legalize
+from meta_backend.ir.tracing import record
+from meta_backend.ir.verifier import verify
+from testbed import flux_block
+
+BACKENDS = [(CPU_LOWERING, "tile-f32"), (CUDA_LOWERING, "cublas-f32"), (GGML_LOWERING, "ggml")]
+ops = mb.ops
+
+
+def kernels_for(graph, name):
+    return {value: KERNELS[name] for (_, role), value in graph.weights.items() if role is Role.MATMUL}
+
+
+def check_every_pass(function, weights, inputs, expected):
+    def check(graph, after):
+        verify(graph)
+        for found, wanted in zip(run_graph(graph, weights | inputs), expected, strict=True):
+            np.testing.assert_allclose(found, wanted, 1e-4, 1e-4, err_msg=f"after {after}")
+
+    graph, _ = record(function, types_of(weights), types_of(inputs))
+    check(graph, "tracing")
+    for each in PASSES:
+        check(graph := each(graph), each)
+    for lowering, kernel in BACKENDS:
+        check(lowered := legalize(graph, lowering.supports), "legalize")
+        for each in lowering.passes(kernels_for(graph, kernel)):
+            check(lowered := each(lowered), each)
+    return graph
+
+
+def labels(graph):
+    return Counter(node.label for node in graph.nodes if node.label not in ("reshape", "constant"))
+
+
+def test_every_case():
+    for case in map(Case, CASES):
+        function, weights, _ = case.program([mb.MIRRORED] * len(case.shapes))
+        check_every_pass(function, weights, {}, [case.expected])
+
+
+def test_random_programs():
+    for seed in range(150):
+        program = RandomProgram(seed, 1)
+        check_every_pass(program, program.weights, {"x": program.x}, program.expected)
+
+
+def test_random_signal_networks():
+    for net in map(RandomSignalNetwork, range(25)):
+        check_every_pass(net, net.weights, {"x": net.x}, [net.expected])
+
+
+def rotate_half(o, x):
+    return o.concatenate([-x[..., 4:], x[..., :4]], -1)
+
+
+def rotate_pairs(o, x):
+    pairs = x.reshape(*x.shape[:-1], -1, 2)
+    return o.stack([-pairs[..., 1], pairs[..., 0]], -1).reshape(x.shape)
+
+
+def turned(a, b, angles, o):
+    return [a * o.cos(angles) - b * o.sin(angles), a * o.sin(angles) + b * o.cos(angles)]
+
+
+def scores(x):
+    return x @ x.swapaxes(-1, -2)
+
+
+def mean(x):
+    return x.mean(-1, keepdims=True)
+
+
+# For x of [2, 5, 8], g of [8] and t of [5, 8]: a function, and the ops that the passes leave of it.
+WRITTEN_OUT = {
+    "rms": (lambda o, x, g, t: g * (x * o.rsqrt(mean(x**2) + 1e-6)), "rms_norm"),
+    "rms by division": (lambda o, x, g, t: x / o.sqrt(1e-6 + (x * x).sum(-1, keepdims=True) / 8), "rms_norm"),
+    "layer": (lambda o, x, g, t: (x - mean(x)) * (o.var(x, -1, keepdims=True) + 1e-5) ** -0.5 * g + g, "layer_norm"),
+    "a gain and a bias": (lambda o, x, g, t: o.layer_norm(x) * g + g, "layer_norm"),
+    "a second gain": (lambda o, x, g, t: o.rms_norm(x, g) * g + g, "rms_norm multiply add"),
+    "another axis": (
+        lambda o, x, g, t: x / o.sqrt((x * x).mean(1, keepdims=True) + 1),
+        "multiply sum multiply add sqrt divide",
+    ),
+    "rope by halves": (lambda o, x, g, t: x * o.cos(t) + rotate_half(o, x) * o.sin(t), "cos sin rope"),
+    "rope by pairs": (lambda o, x, g, t: rotate_pairs(o, x) * o.sin(t) + x * o.cos(t), "cos sin rope"),
+    "joined halves": (
+        lambda o, x, g, t: o.concatenate(turned(x[..., :4], x[..., 4:], t[:, :4], o), -1),
+        "slice cos sin rope",
+    ),
+    "stacked pairs": (
+        lambda o, x, g, t: o.stack(turned(x[..., ::2], x[..., 1::2], t[:, :4], o), -1).reshape(x.shape),
+        "slice cos sin rope",
+    ),
+    "no rotation": (lambda o, x, g, t: x * t + rotate_half(o, x * 2) * t, "multiply " * 4 + "slice " * 3 + "add"),
+    "attention": (lambda o, x, g, t: o.softmax(scores(x) / 3 + t[:, :5]) @ x, "slice attention" + " transpose" * 4),
+    "scores that are read": (lambda o, x, g, t: (p := o.softmax(scores(x))) @ (p @ x), "matmul softmax matmul matmul"),
+    "constants": (lambda o, x, g, t: x * o.exp(o.asarray(np.ones((8, 8)), x).sum(0).T / 9), "multiply"),
+    "duplicates": (lambda o, x, g, t: o.tanh(x * 2) + o.tanh(x * 2), "multiply tanh add"),
+    "transposes": (lambda o, x, g, t: o.rope(o.rms_norm(x.swapaxes(0, 1)), g, g).swapaxes(0, 1), "rms_norm rope"),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_what_the_passes_leave(name):
+    (function, left), rng = WRITTEN_OUT[name], np.random.default_rng(0)
+    inputs = {
+        key: rng.standard_normal(shape, np.float32) for key, shape in {"x": (2, 5, 8), "g": 8, "t": (5, 8)}.items()
+    }
+    expected = function(reference_ops, *map(np.float64, inputs.values()))
+    graph = check_every_pass(lambda w, **given: function(ops, *given.values()), {}, inputs, [expected])
+    assert labels(graph) == Counter(left.split())
+
+
+def test_a_softmax_over_hidden_keys_stays_nan_when_it_becomes_attention():
+    inputs = {"x": np.ones((3, 4), np.float32), "mask": np.float32([[0], [-np.inf], [0]])}
+    expected = [[1] * 4, [np.nan] * 4, [1] * 4]
+    graph = check_every_pass(lambda w, x, mask: ops.softmax(scores(x) + mask) @ x, {}, inputs, [expected])
+    assert "attention" in labels(graph)
+
+
+def test_only_a_use_that_has_a_kernel_for_it_keeps_a_weight_as_it_is_stored():
+    def uses(w, x):
+        return x @ w["a"].T, ops.einsum("ti,oi->to", x, w["b"]), x @ w["c"], w["a"][np.array([0])], w["d"] * 2
+
+    graph = graph_of(uses, dict.fromkeys("abcde", (4, 4)), {"x": (3, 4)})
+    assert [f"{name} {role.value}" for name, role in graph.weights] == [
+        "a matmul",
+        "b matmul",
+        "c dense",
+        "a dense",
+        "d dense",
+    ]
+
+
+def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_them():
+    weights, inputs = flux_block.seeded_weights(2), flux_block.seeded_inputs(2, 10)
+    expected = flux_block.pytorch_block(weights, inputs)
+    graph = check_every_pass(flux_block.single_stream_block, weights, inputs, [expected])
+    assert labels(CPU_LOWERING.prepare(graph, kernels_for(graph, "tile-f32"))) == {
+        "add": 4, "layer_norm": 1, "linear": 2, "rms_norm": 2, "rope": 2, "attention": 1, "add + gelu_tanh": 1,
+        "slice": 1, "add + multiply + add": 1,
+    }  # fmt: skip
+
+    narrowed = CUDA_LOWERING.prepare(graph, kernels_for(graph, "cublas-bf16"))
+    verify(narrowed)
+    written = [node.label for node in narrowed.nodes if node.outputs[0].dtype is BF16 and node.label != "reshape"]
+    assert sorted(written) == [
+        "add + cast",
+        "add + gelu_tanh + cast",
+        "attention",
+        "layer_norm",
+        "rope",
+        "rope",
+        "slice",
+    ]
+    assert 1e-5 < relative_error(run_graph(narrowed, weights | inputs)[0], expected) < 2e-3
