@@ -2,8 +2,6 @@
 
 import os
 
-from meta_backend.sharding.planning import partition
-
 os.environ["OPENBLAS_NUM_THREADS"] = "2"
 
 import argparse
@@ -18,6 +16,7 @@ import meta_backend as mb
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
 from benchmarks.machine import cpu_name
 from meta_backend.runtime.ray.session import ray_session
+from meta_backend.sharding.planning import partition
 from meta_backend.tasks.encoder_spec import EncoderSpec
 
 SIZE, ROUNDS = 2048, 21
