@@ -53,11 +53,11 @@ def single_stream_block(w, x, scale, shift, gate, cos, sin):
 def pytorch_block(weights, inputs):
     """In float32, from arrays to an array."""
     w = {name: torch.as_tensor(array).float() for name, array in weights.items()}
-    return block_in_pytorch(w, *map(torch.as_tensor, inputs.values())).numpy()
+    return _block_in_pytorch(w, *map(torch.as_tensor, inputs.values())).numpy()
 
 
 @torch.inference_mode()
-def block_in_pytorch(w, x, cos, sin, scale, shift, gate):
+def _block_in_pytorch(w, x, cos, sin, scale, shift, gate):
     """On the device and in the type of its tensors. As in diffusers, the rotation is in float32."""
     h = F.layer_norm(x, x.shape[1:], eps=1e-6) * (1 + scale) + shift
     q, k, v, up = (F.linear(h, w[name], w[f"{name}.bias"]) for name in ("q", "k", "v", "up"))
