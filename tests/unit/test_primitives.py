@@ -48,7 +48,7 @@ def programs_of_the_cases():
     return programs
 
 
-@pytest.mark.parametrize("op", PRIMITIVES, ids=lambda op: op.NAME)
+@pytest.mark.parametrize("op", sorted(PRIMITIVES, key=lambda op: op.NAME), ids=lambda op: op.NAME)
 def test_it_is_one_whole_definition(op):
     assert getattr(primitives, op.__name__) is op
     assert {"infer", "evaluate", "rule", "NAME"} <= vars(op).keys()
