@@ -67,7 +67,6 @@ def _codec_module(site):
 def _run_variants(site, folder):
     import torch
 
-    torch.set_num_threads(1)  # these models are tiny, and threads would only wait for each other
     module, inputs, results = _codec_module(site), np.load(Path(folder, "inputs.npz")), {}
     codes, audio = torch.tensor(inputs["codes"][None]), torch.tensor(inputs["audio"][None])
     for variant in filter(Path.is_dir, Path(folder).iterdir()):
@@ -107,6 +106,8 @@ def _main(site, folder, size, frames=None, samples=None, timed_calls="0", device
     import torch
 
     torch.set_grad_enabled(False)
+    if not int(timed_calls):
+        torch.set_num_threads(1)  # beside other tests, threads would mostly wait for each other
     if size == "variants":
         _run_variants(site, folder)
         return

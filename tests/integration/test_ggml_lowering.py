@@ -11,6 +11,7 @@ from seeded_models import reference, sample_batch, seeded
 from support import relative_error
 
 import meta_backend as mb
+from meta_backend.backends.autotune.probe import Probe
 from meta_backend.backends.cpu.kind import CpuKind
 from meta_backend.backends.ggml.ggml_gpu_backend import GgmlGpuBackend
 from meta_backend.compat.ggml import gg
@@ -24,11 +25,11 @@ def mesh():
         return backend
 
     with pytest.MonkeyPatch.context() as patch:
+        # The probe runs in a process of its own, where it would rank the CPU's kernels and not this backend's.
+        patch.setattr(Probe, "outcomes", lambda self, cases: {key: {"ggml": 2.0, "ggml-f32": 1.0} for key in cases})
         patch.setattr(CpuKind, "open", open_as_a_gpu)
-        started = mb.Mesh("2xcpu", threads=1, executor="inline")
-        started.compile(lambda w, x: x + 1, {})(1.0)
-    with started:
-        yield started
+        with mb.Mesh("2xcpu", threads=1, executor="inline") as started:
+            yield started
 
 
 def test_it_is_that_lowering_which_runs(mesh):
