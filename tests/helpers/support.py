@@ -13,7 +13,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from huggingface_hub import snapshot_download
 from safetensors import safe_open
 from sentencepiece import sentencepiece_model_pb2
 
@@ -21,6 +20,7 @@ from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.tracing import trace
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import partition
+from testbed.hub_models import download_model
 
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
@@ -47,7 +47,7 @@ def relative_error(found, expected):
 
 @functools.cache
 def download(name):
-    return Path(snapshot_download(name, allow_patterns=["*.json", "model.safetensors", "spiece.model"]))
+    return download_model(name)
 
 
 def quantize(array, type_name):

@@ -1,0 +1,14 @@
+"""Folders of real models, from the hub."""
+
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+_FILES = ("config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+
+
+def download_model(name, local_files_only=False):
+    """It asks for each file by name, since a mirror of the hub may serve a repository's files but not their list."""
+    files = (*_FILES, "spiece.model") if "t5" in name else _FILES
+    paths = [Path(hf_hub_download(name, file, local_files_only=local_files_only)) for file in files]
+    return paths[0].parent
