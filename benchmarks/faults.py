@@ -7,11 +7,11 @@ import statistics
 from collections import Counter
 
 import numpy as np
-from huggingface_hub import snapshot_download
 
 import meta_backend as mb
 from testbed import nodes
 from testbed.faults import fault_run
+from testbed.hub_models import download_model
 
 
 def memory_run(network, model, policy, requests):
@@ -33,11 +33,7 @@ def main():
     parser.add_argument("--policies", nargs="*", default=["tensor", "layers"], help="for the requests")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
-    model = snapshot_download(
-        "google/flan-t5-small",
-        allow_patterns=["*.json", "model.safetensors", "spiece.model"],
-        local_files_only=os.getpid() == 1,
-    )
+    model = str(download_model("google/flan-t5-small", local_files_only=os.getpid() == 1))
     nodes.isolate()
     with nodes.Network() as network:
         network.add()

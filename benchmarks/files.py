@@ -9,9 +9,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks import seeded
+from testbed.hub_models import download_model
 
 DEFAULT_FOLDER = Path(platformdirs.user_cache_dir("meta-backend"), "benchmarks")
 FLOAT_TYPES = ("F32", "F16", "BF16")
@@ -35,8 +36,7 @@ class ModelFiles:
         if self.family in seeded.WRITERS:
             self.folder = self._made(name, self._write_seeded)
         else:
-            patterns = ["*.json", "model.safetensors", "spiece.model"]
-            self.folder = Path(snapshot_download(f"google/{name}", allow_patterns=patterns))
+            self.folder = download_model(f"google/{name}")
         self.config = json.loads((self.folder / "config.json").read_text())
 
     def flops(self, batch, tokens):
