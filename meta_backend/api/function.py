@@ -2,24 +2,23 @@
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from meta_backend.api.handle import ModelHandle
+from meta_backend.api.weights import FunctionWeights, Shard, quantized_for
 from meta_backend.errors import InputError
-from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
-from meta_backend.io.tensors.quant_tensor import QuantTensor
-from meta_backend.ir.arrays import as_ids, as_numpy, is_bfloat16, is_real
+from meta_backend.ir.arrays import as_ids, as_numpy, is_real
 from meta_backend.ir.dtypes import BOOL, F32, I32, TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.trace_cache import TraceCache
 from meta_backend.ir.tracing import trace
-from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.runtime.model import Compiled
 from meta_backend.sharding.explain.explanation import Explanation
-
-_NO_DATA = np.empty(0, np.uint8)
+from meta_backend.sharding.layout import Policy
 
 
 def input_signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -45,35 +44,6 @@ def as_input(name: str, value: object) -> np.ndarray:
     return array.astype(np.float32, copy=False)
 
 
-class WeightCopies:
-    """Private copies of the weights that were given to `Mesh.compile`."""
-
-    def __init__(self, weights: Mapping[str, object]) -> None:
-        if not isinstance(weights, Mapping) or not all(isinstance(name, str) for name in weights):
-            raise InputError("weights must be a dict from names to arrays")
-        self.stored: dict[str, Loadable] = {}
-        """What the devices can load."""
-        self.types: dict[str, TensorType] = {}
-        """What the function is told, which differs for booleans."""
-        self.integers: dict[str, np.ndarray] = {}
-        """These reach the devices as constants of a graph, if at all."""
-        for name, weight in weights.items():
-            self._add(name, weight._stored if isinstance(weight, QuantTensor) else weight)
-
-    def _add(self, name: str, weight: object) -> None:
-        is_boolean = False
-        if isinstance(weight, ArrayTensor) or is_bfloat16(weight):
-            stored = ArrayTensor.copy_of(name, weight)
-        elif (array := as_numpy(weight, f"weight {name!r}")).dtype.kind in "iu":
-            self.integers[name] = array.copy()
-            stored = ArrayTensor(TensorType(array.shape, I32), _NO_DATA)
-        else:
-            is_boolean = array.dtype == bool
-            stored = ArrayTensor.copy_of(name, array)
-        self.stored[name] = stored
-        self.types[name] = TensorType(stored.type.shape, BOOL) if is_boolean else stored.type
-
-
 class CompiledFunction(ModelHandle):
     """A function that `Mesh.compile` has spread over the devices. Any thread may call it.
 
@@ -86,10 +56,15 @@ class CompiledFunction(ModelHandle):
         (3, 8)
     """
 
-    def __init__(self, function: Callable[..., Any], weights: WeightCopies, model: ShardedModel) -> None:
-        self._function, self._model = function, model
+    def __init__(
+        self, function: Callable[..., Any], weights: FunctionWeights, policy: Policy, quantize: str | None, shard: Shard
+    ) -> None:
+        self._function, self._signature = function, input_signature(function)
         self._types, self._integers = weights.types, weights.integers
-        self._signature = input_signature(function)
+        self._model = shard(weights.stored, self._signature.parameters, policy)
+        self._unquantized = (weights.stored, quantize, policy, shard) if quantize else None
+        """Which weights `quantize` is for is known only from the first graph."""
+        self._quantizing = threading.Lock()
         self._graphs = TraceCache()
         self._structures: dict[Hashable, Any] = {}
         """For each graph: the dict, tuple or list that the function returned, without its tensors."""
@@ -137,6 +112,11 @@ class CompiledFunction(ModelHandle):
             self._planned(args, kwargs)
         return super().explain()
 
+    def unload(self) -> None:
+        """Free the weights on every device, after which calls raise InputError. Dropping the function does the same."""
+        self._unquantized = None
+        super().unload()
+
     def __repr__(self) -> str:
         name = getattr(self._function, "__name__", type(self._function).__name__)
         inputs = ", ".join(self._signature.parameters)
@@ -150,7 +130,19 @@ class CompiledFunction(ModelHandle):
         arrays = {name: as_numpy(value, f"input {name!r}") for name, value in given.items()}
         inputs = {name: as_input(name, array) for name, array in arrays.items()}
         key = tuple(input_types(arrays).items())
+        if self._unquantized:
+            self._quantize(dict(key))
         return self._model.compiled(key, functools.partial(self._traced, key)), inputs
+
+    def _quantize(self, inputs: Mapping[str, TensorType]) -> None:
+        self._model.refuse_forked_child()
+        with self._quantizing:
+            if self._unquantized:
+                stored, quantize, policy, shard = self._unquantized
+                graph, _ = trace(self._by_name, self._types, inputs, self._integers)
+                weights = quantized_for([graph], stored, quantize)
+                self._types |= {name: each.type for name, each in weights.items() if each is not stored[name]}
+                self._model, self._unquantized = shard(weights, self._signature.parameters, policy), None
 
     def _traced(self, key: tuple[tuple[str, TensorType], ...]) -> tuple[Graph, Any]:
         """The model calls this under its lock, whenever it has no plan for these types."""

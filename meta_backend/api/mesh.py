@@ -4,21 +4,25 @@ import functools
 import math
 import numbers
 import os
+import sys
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from numpy.typing import ArrayLike
 
-from meta_backend.api.function import CompiledFunction, WeightCopies, input_signature
+from meta_backend.api.function import CompiledFunction
 from meta_backend.api.ggml_function import GgmlFunction
 from meta_backend.api.placed_tensor import PlacedTensor
+from meta_backend.api.weights import FunctionWeights
 from meta_backend.backends.autotune.probe import Case
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.frontends.ggml.ggml_program import GgmlProgram
+from meta_backend.io.checkpoints.model_source import Source
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quant_tensor import QuantTensor
+from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.runtime.calls import Usage
 from meta_backend.runtime.devices import EACH, check_threads, inline_refusal, is_auto, parse_device_specs
 from meta_backend.runtime.dispatcher import Dispatcher
@@ -32,6 +36,11 @@ from meta_backend.sharding.layout import Policy
 from meta_backend.sharding.placement import MIRRORED
 from meta_backend.sharding.policy.policy_forms import Answer
 from meta_backend.sharding.search.capacity import Limit
+
+if TYPE_CHECKING:
+    import torch
+
+    from meta_backend.api.torch_module import CompiledModule
 
 
 class Mesh:
@@ -118,9 +127,10 @@ class Mesh:
     def compile(
         self,
         function: Callable[..., Any],
-        weights: Mapping[str, ArrayLike | QuantTensor],
+        weights: Mapping[str, ArrayLike | QuantTensor] | Source,
         policy: Policy = "auto",
         *,
+        quantize: str | None = None,
         precision: str = "default",
         kernel: str | None = None,
     ) -> CompiledFunction:
@@ -130,10 +140,12 @@ class Mesh:
             function: It takes the weights and then named inputs, computes with `mb.ops`, and returns a tensor,
                 or a tuple, list or dict of them.
             weights: NumPy arrays, torch tensors or QuantTensors by name, such as a `state_dict()`. They are copied
-                now, and those that the function uses reach the devices on its first call.
+                now, and those that the function uses reach the devices on its first call. Or a safetensors or GGUF
+                file, a folder or a hub name, of which each device reads only its part.
             policy: How to split the weights and inputs: a preset such as "auto", "tensor" or "batch", a dict from
                 globs to `mb.split(dim)` or `mb.MIRRORED`, a split function, or the path of a policy file. On a
                 grid, it may be a tuple with one for each axis.
+            quantize: A type such as "q8_0", to shrink the weights of linear layers as they load.
             precision: "exact" keeps the activations of every matmul in float32. "default" allows faster kernels.
             kernel: The matmul kernel to use wherever it applies, instead of the fastest.
 
@@ -142,6 +154,7 @@ class Mesh:
 
         Raises:
             InputError: The function's signature, a weight or an option cannot be used.
+            ModelFileError: The file of weights is missing or damaged.
             PolicyError: The policy is malformed or does not fit the weights.
 
         Example:
@@ -149,13 +162,57 @@ class Mesh:
             >>> run(np.ones((3, 4))).shape
             (3, 8)
         """
-        copies = WeightCopies(weights)
-        placed = {name: weight for name, weight in weights.items() if isinstance(weight, PlacedTensor)}
+        check_quantize(quantize)
+        given = FunctionWeights(weights)
+        arrays = weights if isinstance(weights, Mapping) else {}
+        placed = {name: weight for name, weight in arrays.items() if isinstance(weight, PlacedTensor)}
         if strays := [name for name, weight in placed.items() if weight._model.mesh is not self]:
             raise InputError(f"weight {strays[0]!r} is on another mesh; bring it to this one with its `to`")
-        names, loans = input_signature(function).parameters, {name: weight._loan for name, weight in placed.items()}
-        model = self._shard(copies.stored, names, policy, KernelOptions(precision, kernel), loans)
-        return CompiledFunction(function, copies, model)
+        if placed and quantize:
+            raise InputError(f"weight {next(iter(placed))!r} is on the devices already, so leave quantize out")
+        loans = {name: weight._loan for name, weight in placed.items()}
+        shard = functools.partial(self._shard, options=KernelOptions(precision, kernel), loans=loans)
+        return CompiledFunction(function, given, policy, quantize, shard)
+
+    def compile_torch(
+        self,
+        module: "torch.nn.Module",
+        policy: Policy = "auto",
+        quantize: str | None = None,
+        weights: Source | None = None,
+        precision: str = "default",
+    ) -> "CompiledModule":
+        """Spread a PyTorch module over the devices, for inference. Only this process needs torch.
+
+        Args:
+            module: Any `nn.Module`. Its first call with each kind of arguments is captured by `torch.export`.
+            policy: As for `compile`. Globs match the names of its parameters, its buffers and its forward's arguments.
+            quantize: A type such as "q8_0", to shrink the weights of linear layers as they load.
+            weights: A safetensors or GGUF file, a folder or a hub name, in place of the module's own weights. Each
+                device reads only its part, so the module may be on the meta device.
+            precision: As for `compile`.
+
+        Returns:
+            A module that is called as the original was, and has `explain`, `sleep` and `unload`.
+
+        Raises:
+            InputError: An argument cannot be used, or a tensor is on the meta device and not in `weights`.
+            ModelFileError: `weights` is missing or damaged, or does not fit the module.
+            PolicyError: The policy is malformed or does not fit the weights.
+
+        Example:
+            >>> fast = mesh.compile_torch(transformers.AutoModel.from_pretrained("google-bert/bert-base-uncased"))
+            >>> fast(input_ids=torch.tensor([[101, 2417, 4419, 102]])).last_hidden_state.shape
+            torch.Size([1, 4, 768])
+        """
+        kind = getattr(getattr(sys.modules.get("torch"), "nn", None), "Module", ())
+        if not isinstance(module, kind):
+            raise InputError(f"compile_torch takes a torch.nn.Module, not {type(module).__name__}; wrap it in one")
+        from meta_backend.api.torch_module import CompiledModule
+
+        check_quantize(quantize)
+        shard = functools.partial(self._shard, options=KernelOptions(precision, None))
+        return CompiledModule(module, policy, weights, quantize, shard)
 
     def compile_ggml(
         self,

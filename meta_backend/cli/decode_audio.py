@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from meta_backend.api.progress import show_progress
 from meta_backend.cli.audio import check_audio_output, open_codec, report_audio, write_audio
 from meta_backend.cli.mesh import start_mesh
-from meta_backend.cli.progress import show_progress
 from meta_backend.errors import InputError
 from meta_backend.runtime.weight_store import Progress
 from meta_backend.tasks.codec import Codec

@@ -13,13 +13,13 @@ from typing import IO
 import numpy as np
 
 from meta_backend.api.mesh import Mesh
+from meta_backend.api.progress import show_progress
 from meta_backend.backends.executable import Timing
 from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.cli.display import print_table, size
 from meta_backend.cli.mesh import executor_for, start_mesh
 from meta_backend.cli.profile import perfetto_trace, print_profile
-from meta_backend.cli.progress import show_progress
 from meta_backend.errors import DeviceError, InputError
 from meta_backend.io.outputs.array_file import ArrayFile
 from meta_backend.io.outputs.output_file import check_writable, write_atomically

@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Iterator
 
+from meta_backend.api.progress import show_progress
 from meta_backend.cli.audio import check_audio_output, report_audio, write_audio
 from meta_backend.cli.mesh import start_mesh
-from meta_backend.cli.progress import show_progress
 from meta_backend.errors import InputError
 from meta_backend.io.checkpoints.piper_voice import read_voice
 from meta_backend.io.prompts import read_text

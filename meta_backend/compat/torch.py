@@ -1,5 +1,7 @@
 """Every trick with torch's and transformers' modules that relies on their insides. Importing this imports torch."""
 
+import copy
+from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -29,3 +31,65 @@ def module_that_saves_nothing(kind: Any) -> Any:
     torch.nn.Module.__init__(module)
     module.save_pretrained = lambda folder: None
     return module
+
+
+def is_saved(module: torch.nn.Module, name: str) -> bool:
+    """Whether `state_dict()` has the parameter or buffer of that name."""
+    path, _, own_name = name.rpartition(".")
+    return own_name not in module.get_submodule(path)._non_persistent_buffers_set
+
+
+def walk(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor], list[int]]]:
+    """Each submodule, with its own tensors and the ids of its hooks. It is quick enough for every call."""
+    for part in module.modules():
+        tensors = [each for each in (*part._parameters.values(), *part._buffers.values()) if each is not None]
+        yield part, tensors, [*part._forward_pre_hooks, *part._forward_hooks]
+
+
+def initial_buffers(module: torch.nn.Module, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    """The values of those buffers on the meta device that their modules know how to make again."""
+    found = {}
+    for name in names:
+        path, _, own_name = name.rpartition(".")
+        owner, steps = module.get_submodule(path), path.split(".")
+        ancestors = [module.get_submodule(".".join(steps[:count])) for count in range(len(steps), -1, -1)]
+        # transformers fills such buffers in its models' `_init_weights`, and FSDP asks for `reset_parameters`.
+        initialize = next((each._init_weights for each in ancestors if hasattr(each, "_init_weights")), None)
+        results = []
+        for start in (0, 1):  # what is still as it started has not been written
+            twin = copy.copy(owner)
+            twin._modules = copy.deepcopy({key: each for key, each in owner._modules.items() if _is_all_meta(each)})
+            twin._parameters = {key: _on_meta(each) for key, each in owner._parameters.items()}
+            twin._buffers = {key: _filled(each, start) for key, each in owner._buffers.items()}
+            with torch.no_grad():
+                if initialize:
+                    initialize(twin)
+                elif hasattr(twin, "reset_parameters"):
+                    twin.reset_parameters()
+            results.append(twin._buffers[own_name])
+        if not results[0].is_meta and torch.equal(*results):
+            found[name] = results[0]
+    return found
+
+
+def _is_all_meta(module: torch.nn.Module | None) -> bool:
+    return module is None or all(each.is_meta for each in module.parameters())
+
+
+def _on_meta(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else torch.nn.Parameter(tensor.detach().to("meta"), requires_grad=False)
+
+
+def _filled(tensor: torch.Tensor | None, value: int) -> torch.Tensor | None:
+    return None if tensor is None else torch.full(tensor.shape, value, dtype=tensor.dtype, device="cpu")
+
+
+def current_names(module: torch.nn.Module, stored: Sequence[str]) -> dict[str, str]:
+    """For each name in a checkpoint, what the module's library calls that tensor today."""
+    if not any(hasattr(each, "_init_weights") and hasattr(each, "base_model_prefix") for each in module.modules()):
+        return {name: name for name in stored}
+    from transformers import conversion_mapping, core_model_loading
+
+    changes = conversion_mapping.get_model_conversion_mapping(module)
+    renamings = [each for each in changes if isinstance(each, core_model_loading.WeightRenaming)]
+    return {name: core_model_loading.rename_source_key(name, renamings, [])[0] for name in stored}

@@ -18,7 +18,9 @@ from meta_backend.ir.tensor import Tensor as Tensor
 from meta_backend.ir.tensor import apply, value_of
 
 
-class _Weights(Mapping[str, Tensor]):
+class TracedWeights(Mapping[str, Tensor]):
+    """A weight joins the graph when it is first asked for."""
+
     def __init__(self, graph: Graph, types: Mapping[str, TensorType], integers: Mapping[str, np.ndarray]) -> None:
         self._graph = graph
         self._types = types
@@ -79,7 +81,7 @@ def record(
     graph = Graph({name: Value(found.shape, found.dtype, name) for name, found in inputs.items()})
     try:
         tensors = {name: Tensor(graph, value) for name, value in graph.inputs.items()}
-        result = function(_Weights(graph, weights, integers or {}), **tensors)
+        result = function(TracedWeights(graph, weights, integers or {}), **tensors)
     except InputError as error:
         error.args = (f"{error}{_users_line(error)}",)
         raise

@@ -7,7 +7,7 @@ import threading
 import warnings
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
@@ -109,14 +109,19 @@ class ShardedModel:
         policy = f"policy {self.layout.preset!r}" if self.layout.preset else "its own policy"
         return f"{weights}, {policy}, on {','.join(self._config.names)}"
 
-    def explanation(self) -> Explanation:
-        """Of the plan that was last used."""
+    def refuse_forked_child(self) -> None:
+        """Call this before taking a lock, which a fork may have left held for good."""
+        self._dispatcher.refuse_forked_child()
+
+    def explanation(self, compiled: Compiled | None = None, notes: Sequence[str] = ()) -> Explanation:
+        """Of that plan, or else of the one that was last used."""
         self._dispatcher.refuse_forked_child()
         with self._planning:
             if not self._compiled:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
-            plan, names = next(reversed(self._compiled.values())).plan, self._config.only(self._members or ()).names
-            return Explanation(plan, names, self.layout.preset, self.layout.reason)
+            plan = (compiled or next(reversed(self._compiled.values()))).plan
+            names = self._config.only(self._members or ()).names
+            return Explanation(plan, names, self.layout.preset, self.layout.reason, notes)
 
     def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
         self._dispatcher.refuse_forked_child()  # where the lock may be held for good

@@ -16,9 +16,10 @@ from meta_backend.io.checkpoints.sentence_modules import SentenceModules
 from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.io.outputs.model_card import EncoderCard, LayerNorm
 from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted, read_floats
+from meta_backend.io.tensors.quantizing import check_quantize, quantized
 from meta_backend.io.tokenizers.tokenizer import Chat, TextTokenizer
 from meta_backend.io.tokenizers.tokenizer_source import open_tokenizer
-from meta_backend.ir.dtypes import F32, I32, QUANT_TYPES, TensorType
+from meta_backend.ir.dtypes import F32, I32, TensorType
 from meta_backend.ir.graph import Graph, Role
 from meta_backend.ir.tracing import trace
 from meta_backend.models.text.architecture import LAST
@@ -53,8 +54,7 @@ class EncoderSpec(ModelSpec):
         quantize: str | None = None,
         precision: str = "default",
     ) -> None:
-        if quantize is not None and str(quantize).upper() not in QUANT_TYPES:
-            raise InputError(f"quantize is {quantize!r}; it must be one of {', '.join(map(str.lower, QUANT_TYPES))}")
+        check_quantize(quantize)
         if not isinstance(source, Checkpoint):
             source = open_checkpoint(source, component, check_declared)
         self.architecture = architecture = recognise(source, component, layers)
@@ -278,22 +278,8 @@ class EncoderSpec(ModelSpec):
         self.weights, self.types = weights, {name: weight.type for name, weight in weights.items()}
 
     def _quantized(self, type_name: str) -> dict[str, Weight]:
-        """Matrices get the type, or Q8_0 if its blocks do not fit their rows. The token table gets Q8_0."""
         matrices = [name for name, role in self.trace([1])[0].weights if role is Role.MATMUL]
-        if found := next((name for name in matrices if self.types[name].dtype.block > 1), None):
-            raise InputError(
-                f"{found!r} is already {self.types[found].dtype}, and quantizing it again would add to its error; "
-                "leave quantize out, or give a file of floats"
-            )
-        choices = dict.fromkeys(matrices, (type_name, "Q8_0")) | {self.architecture.token_table: ("Q8_0",)}
-        result: dict[str, Weight] = {}
-        for name, preferred in choices.items():
-            fitting = [
-                QUANT_TYPES[each] for each in preferred if self.types[name].shape[1] % QUANT_TYPES[each].block == 0
-            ]
-            if fitting and self.types[name].dtype.block == 1:
-                result[name] = converted(self.weights[name], fitting[0])
-        return result
+        return quantized(self.weights, type_name, matrices, [self.architecture.token_table])
 
 
 def _texts(prompts: str | Iterable[str] | None, input_ids: object, attention_mask: object) -> list[str]:

@@ -8,13 +8,13 @@ import tempfile
 from pathlib import Path
 from typing import Annotated, Literal
 
-import platformdirs
 import pydantic
 
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.kinds import HOST_KIND, kind_of
 from meta_backend.backends.matmul_kernels import KERNELS
 from meta_backend.compat import ggml
+from meta_backend.io.cache_folder import cache_folder
 from meta_backend.ir.dtypes import WEIGHT_TYPES
 
 Outcomes = dict[str, pydantic.PositiveFloat | Literal["crashed", "inaccurate", "overflows"]]
@@ -28,10 +28,6 @@ class _File(pydantic.BaseModel):
     version: Literal[1]
     key: dict[str, str]
     cases: dict[_CaseName, Outcomes]
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("META_BACKEND_CACHE") or platformdirs.user_cache_dir("meta-backend"))
 
 
 def _version(package: str) -> str:

@@ -13,16 +13,17 @@ import numpy as np
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.settings import matches, named
 from meta_backend.io.hub.folder import Folder
-from meta_backend.io.tensors.converted_tensor import FP8_TYPES, ConvertedTensor, Weight, read_floats
+from meta_backend.io.tensors.converted_tensor import FP8_TYPES, ConvertedTensor, Weight, read_bytes, read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, FileTensor, LazyTensor
 from meta_backend.ir.dtypes import BF16, F32, U8, WEIGHT_TYPES, Shape, TensorType
 
 TYPES = WEIGHT_TYPES | FP8_TYPES | {U8.name: U8}
+_PLAIN_TYPES = {"BOOL": "?", "U8": "u1", "I8": "i1", "I16": "<i2", "I32": "<i4", "I64": "<i8", "F64": "<f8"}
 _WEIGHT_SCALES = ("scale_weight", "weight_scale")
 # These say how to round activations to FP8, which is never done here.
 _IGNORED = ("scale_input", "input_scale", "comfy_quant")
 # No model has these as weights: FP8's notes, and buffers that PyTorch makes anew from the settings.
-_NOTES = (*_IGNORED, "scaled_fp8", "inv_freq", "position_ids")
+NOTES = (*_IGNORED, "scaled_fp8", "inv_freq", "position_ids")
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Checkpoint:
     tensors: dict[str, LazyTensor] = field(default_factory=dict)
     unsupported: dict[str, str] = field(default_factory=dict)
     """The types of tensors that cannot be read, which matter only if a model needs one."""
+    plain: dict[str, tuple[FileTensor, Shape, str]] = field(default_factory=dict)
+    """The integers, booleans and doubles, which only `array` reads: their bytes, their shape and NumPy's type."""
     prefix: str = ""
     """Comes before every name that is asked for."""
     is_loose_file: bool = False
@@ -49,6 +52,9 @@ class Checkpoint:
             self.tensors[name] = FileTensor(path, stamp, offset, TensorType(shape, TYPES[type_name]))
         else:
             self.unsupported[name] = type_name
+        if plain_type := _PLAIN_TYPES.get(type_name):
+            nbytes = math.prod(shape) * np.dtype(plain_type).itemsize
+            self.plain[name] = FileTensor(path, stamp, offset, TensorType((nbytes,), U8)), shape, plain_type
 
     @property
     def declared(self) -> str | None:
@@ -75,6 +81,15 @@ class Checkpoint:
 
     def floats(self, name: str, shape: Shape) -> np.ndarray:
         return read_floats(self.require(name, shape))
+
+    def array(self, name: str, shape: Shape | None = None) -> np.ndarray:
+        """Read a tensor of any type now. If `shape` is given, it must have that."""
+        if name not in self.plain:
+            return self.floats(name, self._stored(name, shape or ()).type.shape)
+        raw, found, plain_type = self.plain[name]
+        if shape not in (None, found):
+            raise self._wrong_shape(name, found, shape)
+        return np.frombuffer(read_bytes(raw), plain_type).reshape(found)
 
     def require(self, name: str, shape: tuple[int | None, ...], is_matrix: bool = False) -> Weight:
         """The weight `name`, which must have `shape`. None stands for any size. FP8 is widened, with its scale."""
@@ -104,7 +119,7 @@ class Checkpoint:
         `harmless` has patterns, such as "lm_head.*", for the whole names of tensors that are known not to.
         """
         left = [name for name in (*self.tensors, *self.unsupported) if name not in self.used]
-        left = [name for name in left if name.rpartition(".")[2] not in _NOTES and not matches(name, harmless)]
+        left = [name for name in left if name.rpartition(".")[2] not in NOTES and not matches(name, harmless)]
         if not left:
             return
         if left[0].endswith(_WEIGHT_SCALES):
@@ -152,8 +167,11 @@ class Checkpoint:
         found = self.tensors[name].type.shape
         fits = all(have and size in (None, have) for size, have in zip(shape, found, strict=False))
         if len(found) != len(shape) or not fits:
-            raise ModelFileError(
-                f"{self.source}: tensor {name!r} has shape {found}, but the rest of the model calls for "
-                f"{str(shape).replace('None', 'any')}; it is damaged or mislabelled"
-            )
+            raise self._wrong_shape(name, found, shape)
         return self.tensors[name]
+
+    def _wrong_shape(self, name: str, found: Shape, wanted: object) -> ModelFileError:
+        return ModelFileError(
+            f"{self.source}: tensor {name!r} has shape {found}, but the rest of the model calls for "
+            f"{str(wanted).replace('None', 'any')}; it is damaged or mislabelled"
+        )

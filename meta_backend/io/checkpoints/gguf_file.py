@@ -115,6 +115,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         whole.settings = part.settings | whole.settings
         whole.tensors |= part.tensors
         whole.unsupported |= part.unsupported
+        whole.plain |= part.plain
     return whole
 
 
@@ -137,7 +138,7 @@ def _read_part(path: Path) -> Checkpoint:
         shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
         # ComfyUI's converter reshapes a tensor whose rows do not fit a block.
         original = metadata.get(f"comfy.gguf.orig_shape.{field.name}")
-        if isinstance(original, np.ndarray) and original.dtype == np.int32 and original.shape == (2,):
+        if isinstance(original, np.ndarray) and original.dtype == np.int32 and original.ndim == 1:
             shape = tuple(original.tolist()) if math.prod(original.tolist()) == math.prod(shape) else shape
         known = raw_type in GGML_QUANT_SIZES
         checkpoint.add(

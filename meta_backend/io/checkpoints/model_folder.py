@@ -32,10 +32,28 @@ def read_folder(folder: Folder, accept: Callable[[Checkpoint], object], headers_
     if (settings := folder.json(CONFIG)) is None:
         raise ModelFileError(f"{folder} has no {CONFIG}; give a Hugging Face model folder or the path of a model file")
     accept(checkpoint := Checkpoint(str(folder), settings, folder))
+    refuse_adapter(folder)
+    if not add_weights(checkpoint, folder, "model", headers_only, skipped=_NEVER_USED):
+        raise ModelFileError(
+            f"{folder} has no model.safetensors. If it has pytorch_model.bin: {signature.PICKLE_ADVICE}"
+        )
+    return checkpoint
+
+
+def refuse_adapter(folder: Folder) -> None:
     if folder.get(_ADAPTER):
         raise ModelFileError(
             f"{folder} has an adapter ({_ADAPTER}), which transformers would apply; merge it into the weights first"
         )
+
+
+def add_weights(
+    checkpoint: Checkpoint, folder: Folder, stem: str, headers_only: bool = False, skipped: tuple[str, ...] = ()
+) -> bool:
+    """Add the safetensors file of that stem, or its shards. Returns False if the folder has neither.
+
+    A shard need not be there if all its names start with one of `skipped`.
+    """
 
     def add(name: str) -> bool:
         if header := headers_only and folder.remote_header(name):
@@ -46,20 +64,19 @@ def read_folder(folder: Folder, accept: Callable[[Checkpoint], object], headers_
         return bool(header or path)
 
     for variant in _VARIANTS:
-        if add(f"model{variant}.safetensors"):
-            return checkpoint
-        if (shards := _shards(folder, f"model.safetensors.index{variant}.json")) is not None:
+        if add(f"{stem}{variant}.safetensors"):
+            return True
+        if (shards := _shards(folder, f"{stem}.safetensors.index{variant}.json", skipped)) is not None:
             if missing := next((shard for shard in shards if not add(shard)), None):
                 raise ModelFileError(f"cannot read {folder}/{missing}: it is missing; download it again")
-            return checkpoint
-    raise ModelFileError(f"{folder} has no model.safetensors. If it has pytorch_model.bin: {signature.PICKLE_ADVICE}")
+            return True
+    return False
 
 
-def _shards(folder: Folder, index_name: str) -> list[str] | None:
-    """Shards with nothing of the text encoder need not be there."""
+def _shards(folder: Folder, index_name: str, skipped: tuple[str, ...]) -> list[str] | None:
     if (index := folder.json(index_name)) is None:
         return None
     shards = index.get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(f, str) and Path(f).name == f for f in shards.values()):
         raise ModelFileError(f"{folder}/{index_name} is damaged: its weight_map must name files beside it")
-    return sorted({file for name, file in shards.items() if not name.startswith(_NEVER_USED)})
+    return sorted({file for name, file in shards.items() if not name.startswith(skipped)})

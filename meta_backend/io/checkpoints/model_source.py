@@ -50,6 +50,10 @@ def open_checkpoint(
     folder, name = locate(source, (CONFIG, PIPELINE_INDEX), cached_only=headers_only)
     if name is None:
         return read_folder(encoder_folder(folder, component), accept, headers_only)
+    return open_file(folder, name)
+
+
+def open_file(folder: Folder, name: str) -> Checkpoint:
     path = folder.path / name
     kind = signature.identify(path)
     if kind == signature.GGUF:

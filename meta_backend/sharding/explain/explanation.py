@@ -40,7 +40,9 @@ def _colour(rank: int) -> str:
 class Explanation:
     """Which device holds which block, and where tensors move and why. Print it, or show it in a notebook."""
 
-    def __init__(self, plan: Plan, names: Sequence[str], policy: str | None = None, reason: str = "") -> None:
+    def __init__(
+        self, plan: Plan, names: Sequence[str], policy: str | None = None, reason: str = "", notes: Sequence[str] = ()
+    ) -> None:
         self._split, whole = blocks_of(plan)
         self._moves = moves_of(plan)
         grid = f" in a {' x '.join(map(str, plan.grid))} grid" if plan.inner else ""
@@ -54,6 +56,7 @@ class Explanation:
         if unruled := unruled_ops(plan):
             self._notes.append(f"With no rule, and so run mirrored: {', '.join(unruled)}.")
         self._notes += [f"Warning: {warning}." for warning in disagreements(plan)]
+        self._notes += notes
         total = filesize.decimal(sum(move.times * move.nbytes for move in self._moves))
         count = sum(move.times for move in self._moves)
         self._traffic = f"Moves: {count}, of {total} in each call." if count else "Nothing moves between devices."

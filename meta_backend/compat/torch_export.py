@@ -1,0 +1,154 @@
+"""Every private name of PyTorch's that the importer needs. Importing this imports torch."""
+
+import contextlib
+import functools
+import importlib
+import io
+import logging
+import re
+import warnings
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
+from torch.fx.experimental import symbolic_shapes
+
+_NOISY_LOGGERS = (
+    "torch._subclasses.fake_tensor",
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.fx.experimental.recording",
+)
+
+
+def is_overload(target: object) -> bool:
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def op_name(target: Any) -> str:
+    """A name from which `find_op` gets the target of a graph's node again."""
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return f"higher_order.{target.name()}"
+    return str(target) if is_overload(target) else f"{target.__module__}:{target.__name__}"
+
+
+@functools.cache
+def find_op(name: str) -> Any:
+    module, is_python, function = name.partition(":")
+    if is_python:
+        return getattr(importlib.import_module(module), function)
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def all_arguments(node: torch.fx.Node) -> list[Any]:
+    """In the order of the op's schema, with the defaults filled in."""
+    if not is_overload(node.target):
+        return list(node.args)
+    rest = node.target._schema.arguments[len(node.args) :]
+    return [*node.args, *(node.kwargs.get(each.name, _default(each)) for each in rest)]
+
+
+def _default(argument: Any) -> Any:
+    """A schema gives a dtype or a memory format as its number, which the op takes too."""
+    return argument.default_value if argument.has_default_value() else None
+
+
+def call_op(op: Any, arguments: Sequence[Any]) -> Any:
+    """Run an op on arguments in the form of `all_arguments`."""
+    if not is_overload(op):
+        return op(*arguments)
+    pairs = list(zip(op._schema.arguments, arguments, strict=True))
+    named = {formal.name: value for formal, value in pairs if formal.kwarg_only}
+    return op(*(value for formal, value in pairs if not formal.kwarg_only), **named)
+
+
+def is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+
+
+def decompositions(keeping: Collection[str]) -> Any:
+    """PyTorch's decompositions into core ATen, without those of the ops that are named."""
+    table = torch.export.default_decompositions()
+    for name in keeping:
+        if find_op(name) in table:
+            del table[find_op(name)]
+    return table
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """A failed export logs its traceback and prints its graph, and a good one warns of PyTorch's own code."""
+    loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+        warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+        try:
+            for logger in loggers:
+                logger.setLevel(logging.CRITICAL)
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
+
+
+def is_about_data(error: Exception) -> bool:
+    kinds = (symbolic_shapes.GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException)
+    return isinstance(error, kinds)
+
+
+def is_plainly_laid_out(fake: torch.Tensor) -> bool:
+    """Whether its elements lie in order from the start of its storage, and fill that."""
+    nbytes = fake.numel() * fake.element_size()
+    fills_storage = symbolic_shapes.statically_known_true(fake.untyped_storage().nbytes() == nbytes)
+    return fills_storage and torch._prims_common.is_contiguous_or_false(fake)
+
+
+def input_sizes(fake: torch.Tensor) -> tuple[Any, ...]:
+    """Each varying size as its own symbol, even if export has since found it equal to another."""
+    return tuple(size if isinstance(size, int) else size.node._expr for size in fake.shape)
+
+
+def result_sizes(fake: torch.Tensor) -> tuple[Any, ...] | None:
+    """None if a size depends on data."""
+    sizes = tuple(size if isinstance(size, int) else size.node.expr for size in fake.shape)
+    is_static = all(isinstance(size, int) for size in sizes)
+    return sizes if is_static or not symbolic_shapes.free_unbacked_symbols(fake.shape) else None
+
+
+def symbols_and_conditions(inputs: Sequence[torch.Tensor]) -> tuple[dict[Any, int], list[Any]]:
+    """The symbols of the inputs' sizes with their values in the example, and all that export has assumed of them."""
+    nodes = [size.node for fake in inputs for size in fake.shape if not isinstance(size, int)]
+    if not nodes:
+        return {}, []
+    environment = nodes[0].shape_env
+    conditions = [guard.expr for guard in environment.guards]
+    conditions += [check.expr for check in environment.deferred_runtime_asserts.get(None, ())]
+    for node in nodes:
+        conditions.append(sympy.Eq(node._expr, node.expr, evaluate=False))
+        if bounds := environment.var_to_range.get(node._expr):
+            conditions += [sympy.Ge(node._expr, bounds.lower), sympy.Le(node._expr, min(bounds.upper, 2**63))]
+    return {node._expr: int(node.hint) for node in nodes}, conditions
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """It rises with each change in place. A tensor that was made in inference mode keeps no count."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_dropout(name: str) -> bool:
+    """Whether it is one of the ops that a dropout in training is decomposed into."""
+    return "dropout" in name or "bernoulli" in name
+
+
+def state_names(graph: torch.fx.GraphModule, example_inputs: Sequence[Any]) -> dict[int, str]:
+    """For the arguments of a graph of Dynamo's that are parameters or buffers, their names in the module."""
+    names: dict[int, str] = {}
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    for at, (node, example) in enumerate(zip(placeholders, example_inputs, strict=True)):
+        source = getattr(node.meta.get("grapharg"), "source", None)
+        path = source.name if source is not None else ""
+        if isinstance(example, torch.Tensor) and ("._parameters[" in path or "._buffers[" in path):
+            name = ".".join(re.findall(r"\._(?:modules|parameters|buffers)\['([^']+)'\]", path))
+            names[at] = node.name if name in names.values() else name
+    return names

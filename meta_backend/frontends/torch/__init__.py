@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into our graphs. Importing any module here imports torch."""

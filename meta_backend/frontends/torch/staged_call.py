@@ -1,0 +1,97 @@
+"""One call of a module, as graphs for the devices with PyTorch's work before, between and after them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from meta_backend.compat import torch_export
+from meta_backend.errors import InputError
+from meta_backend.frontends.torch.capture import Call, Capture, Ref, substituted
+from meta_backend.ir.arrays import as_ids, as_numpy
+from meta_backend.ir.graph import Graph
+
+RunGraph = Callable[[int, dict[str, np.ndarray]], Sequence[np.ndarray]]
+"""Runs the graph of the stage that has this number."""
+
+
+class HostCall(NamedTuple):
+    """A call that PyTorch runs in the caller's process."""
+
+    call: Call
+    lack: str
+    """What the devices cannot do, if that is why."""
+    is_wide: bool
+    """Whether it is part of some 64-bit arithmetic on the inputs."""
+
+
+class Feed(NamedTuple):
+    """Where an input of a graph comes from."""
+
+    ref: Ref
+    part: str
+    """For a complex tensor, "real" or "imag"."""
+
+
+@dataclass
+class Stage:
+    before: list[HostCall] = field(default_factory=list)
+    graph: Graph = field(default_factory=Graph)
+    feeds: dict[str, Feed] = field(default_factory=dict)
+    results: dict[Ref, torch.dtype] = field(default_factory=dict)
+    """The graph's outputs, in order. A complex one takes two."""
+
+
+@dataclass(frozen=True)
+class StagedCall:
+    capture: Capture
+    stages: Sequence[Stage]
+    constants: Mapping[Ref, Any]
+    """What the caller's part needs beside the inputs."""
+    narrowed: Call | None
+    """The first call that the module makes in float64, and the devices in float32."""
+
+    @property
+    def host_calls(self) -> list[HostCall]:
+        return [each for stage in self.stages for each in stage.before]
+
+    def run(self, inputs: Sequence[torch.Tensor], run_graph: RunGraph) -> list[Any]:
+        """Returns the leaves of the result, on the device of the first input. It may change the inputs in place."""
+        given = dict(zip(self.capture.inputs, inputs, strict=True))
+        values = {**self.constants, **{ref: each.detach().cpu().contiguous() for ref, each in given.items()}}
+        for number, stage in enumerate(self.stages):
+            for host_call in stage.before:
+                values[host_call.call.result] = run_in_torch(host_call.call, values)
+            if stage.results:
+                arrays = {name: _as_array(name, values[ref], part) for name, (ref, part) in stage.feeds.items()}
+                results = map(torch.from_numpy, run_graph(number, arrays))
+                for ref, dtype in stage.results.items():
+                    result = torch.complex(next(results), next(results)) if dtype.is_complex else next(results)
+                    values[ref] = result.to(dtype)
+        for ref, new in self.capture.overwritten.items():
+            given[ref].copy_(values[new])
+
+        def leaf(ref: Ref) -> Any:
+            if ref in given or not isinstance(values[ref], torch.Tensor):
+                return given.get(ref, values[ref])
+            # The caller may change a result in place, which must not reach the next call's constants.
+            is_shared = ref in self.constants or not any(ref in stage.results for stage in self.stages)
+            return values[ref].to(inputs[0].device if inputs else "cpu", copy=is_shared)
+
+        return substituted(self.capture.outputs, leaf)
+
+
+def _as_array(name: str, tensor: torch.Tensor, part: str) -> np.ndarray:
+    array = as_numpy(getattr(tensor, part) if part else tensor, f"input {name!r}")
+    return as_ids(array, f"input {name!r}") if array.dtype.kind in "iu" else array.astype(np.float32, copy=False)
+
+
+def run_in_torch(call: Call, values: Mapping[Ref, Any]) -> Any:
+    # A tensor from the devices has other strides than in the capture, so a view of it may need a copy.
+    op = torch.ops.aten.reshape.default if call.op == "aten.view.default" else torch_export.find_op(call.op)
+    try:
+        return torch_export.call_op(op, substituted(call.arguments, values.__getitem__))
+    except (RuntimeError, IndexError) as error:
+        raise InputError(f"{call.op} has failed in PyTorch: {error}\n  at {call.line}") from error
