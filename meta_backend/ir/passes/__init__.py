@@ -3,7 +3,12 @@
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.passes.cleanup import fold_constants, merge_duplicates, remove_dead_code
 from meta_backend.ir.passes.layouts import simplify_layouts
-from meta_backend.ir.passes.recognition import recognise_attention, recognise_norms, recognise_rope
+from meta_backend.ir.passes.recognition import (
+    recognise_attention,
+    recognise_grouped_heads,
+    recognise_norms,
+    recognise_rope,
+)
 from meta_backend.ir.passes.rewriter import Pass
 from meta_backend.ir.passes.weights import assign_roles
 
@@ -13,6 +18,7 @@ PASSES: tuple[Pass, ...] = (
     recognise_norms,
     recognise_rope,
     recognise_attention,
+    recognise_grouped_heads,
     simplify_layouts,
     remove_dead_code,
     assign_roles,

@@ -228,6 +228,36 @@ def _as_attention(rewriter: Rewriter, node: Node) -> Tensor | None:
     return None
 
 
+def recognise_grouped_heads(graph: Graph) -> Graph:
+    """Attention reads a key head for each group of queries, so keys and values need not be repeated for it."""
+    return rewrite(graph, _with_heads_grouped, Attention) if has(graph, Attention) and has(graph, Slice) else graph
+
+
+def _with_heads_grouped(rewriter: Rewriter, node: Node) -> Tensor | None:
+    query, key, value, *extras = rewriter.operands(node)
+    keys, values = (_before_repeating_heads(rewriter, each) for each in (key, value))
+    if keys is None or values is None or keys.shape[1] != values.shape[1]:
+        return None
+    return apply(node.op, query, keys.swapaxes(1, 2), values.swapaxes(1, 2), *extras)
+
+
+def _before_repeating_heads(rewriter: Rewriter, x: Tensor) -> Tensor | None:
+    """The [batch, key heads, keys, width] whose heads an operand of attention repeats, each several times in a row."""
+    swapped = rewriter.made_by(_before_reshapes(rewriter, x), Transpose)
+    batch, keys, heads, width = x.shape
+    if not swapped or swapped[0].dims != (0, 2, 1, 3) or swapped[1][0].shape != (batch, heads, keys, width):
+        return None
+    repeated = rewriter.made_by(_before_reshapes(rewriter, swapped[1][0]), Slice)
+    if not repeated or len(repeated[1]) > 1 or not x.size:
+        return None
+    op, (source,) = repeated
+    group = op.runs[0].length
+    is_repeat = op.runs == tuple(Run(index, group, 0) for index in range(source.shape[op.dim]))
+    if not is_repeat or heads % group or math.prod(source.shape[op.dim + 1 :]) != keys * width:
+        return None
+    return source.reshape(batch, heads // group, keys, width)
+
+
 def _is_weight(rewriter: Rewriter, x: Tensor) -> bool:
     """A matmul by a weight is better left as one, since it can keep the weight quantized."""
     found = rewriter.made_by(x, Transpose)

@@ -143,6 +143,10 @@ class Slice(Op):
         """Whether it puts two operands end to end."""
         return len(node.inputs) == 2 and self.runs == (Run(0, sum(value.shape[self.dim] for value in node.inputs)),)
 
+    def is_range(self, node: Node) -> bool:
+        """Whether it picks consecutive positions of one operand."""
+        return len(self.runs) == len(node.inputs) == 1 and self.runs[0].step == 1 and self.runs[0].length > 0
+
     def is_view(self, node: Node) -> bool:
         """Whether the result is one unbroken stretch of the operand's memory."""
         is_one_run = len(self.runs) == len(node.inputs) == 1 and self.runs[0].step == 1
