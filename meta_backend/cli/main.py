@@ -65,7 +65,8 @@ _OPTIONS: dict[str, dict] = {
         "default": "auto",
         "type": _policy,
         "metavar": "P",
-        "help": "auto (default), auto:throughput, tensor, heads, batch, time, layers, a TOML file, or one per axis",
+        "help": "auto (default), auto:throughput, tensor, heads, sequence, batch, time, layers, a TOML file, "
+        "or one per axis",
     },
     "--ratios": {"type": _numbers, "metavar": "R,R", "help": "each device's share (default: by speed and memory)"},
     "--memory": {"type": _sizes, "metavar": "M[,M]", "help": "a budget such as 6GB, for all devices or for each"},

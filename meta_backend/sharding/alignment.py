@@ -1,16 +1,31 @@
 """Finds the dimensions that are best cut alike, and where they may be cut."""
 
+import functools
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
+from typing import NamedTuple
 
 from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.ir.primitives import Slice
 from meta_backend.ir.rule import Factor, Rule
 from meta_backend.ir.runs import Run
+from meta_backend.sharding.placement import Split
 
 Dimension = tuple[Value, int]
+# With fewer rows for each device, causal attention is too little work to be worth balancing.
+LEAST_FOLDED_ROWS = 128
+
+
+class Segment(NamedTuple):
+    """One run of a dimension that is cut by itself, such as the Q of a fused QKV weight."""
+
+    family: "Family"
+    share: Fraction
+    """Its part of the dimension."""
 
 
 @dataclass(eq=False)
@@ -28,8 +43,10 @@ class Family:
     """For each op that has some, the positions at which a cut needs no halo, as fractions of the size."""
     grows: bool = False
     """Its later rows take more work than its earlier ones."""
-    joined_from: Sequence[Dimension] = ()
-    """If it is a join of other dimensions, those in order. Cutting each of them cuts this one in segments."""
+    segments: Sequence[Segment] = ()
+    """If it is a join of other dimensions, or is sliced into others, those in order. It is cut where they are."""
+    is_join: bool = False
+    """Its segments exist before it does."""
 
 
 def _through_repeats(node: Node, rule: Rule) -> Rule:
@@ -44,27 +61,57 @@ def _through_repeats(node: Node, rule: Rule) -> Rule:
     return Rule(((*before, Factor("repeated"), *after),), (*before, Factor("repeated", runs[0].length), *after))
 
 
-def _link_joins(joins: Mapping[Node, int], graph: Graph, families: Mapping[Dimension, Family]) -> None:
+def _meets_a_weight(family: Family) -> bool:
+    return any(value.role for value, _ in family.members)
+
+
+def _link_slices(slices: Mapping[Node, Slice], joined: set[Family], families: Mapping[Dimension, Family]) -> None:
+    """A weight's dimension can lie in segments if slices divide it without a gap. Any other slice needs it whole.
+
+    `joined` has the results of joins.
+    """
+    by_source: dict[Family, set[tuple[Fraction, Segment]]] = {}
+    for node, op in slices.items():
+        (x,), (run,) = node.inputs, op.runs
+        start, share = (Fraction(count, x.shape[op.dim]) for count in (run.start, run.length))
+        segment = Segment(families[node.output, op.dim], share)
+        by_source.setdefault(families[x, op.dim], set()).add((start, segment))
+    nested = {segment.family for found in by_source.values() for _, segment in found}.intersection(by_source) | joined
+    for source, found in by_source.items():
+        starts, segments = zip(*sorted(found, key=lambda each: each[0]), strict=True)
+        ends = itertools.accumulate((segment.share for segment in segments), initial=Fraction(0))
+        related = (source, *(segment.family for segment in segments))
+        if [*starts, 1] == list(ends) and nested.isdisjoint(related) and _meets_a_weight(source):
+            source.segments = segments
+        if source.whole_somewhere or not source.segments:
+            for family in related:
+                family.whole_somewhere = True
+
+
+def _link_joins(joins: Mapping[Node, int], families: Mapping[Dimension, Family]) -> None:
     """A join can stay in segments if a weight takes it as it lies. Any other needs its parts whole."""
-    weights = set(graph.weights.values())
-    results = [families[node.output, joins[node]] for node in joins]
-    for node, joined in reversed(list(zip(joins, results, strict=True))):
-        sources = [(value, joins[node]) for value in node.inputs]
-        parts = [families[source] for source in sources]
-        meets_a_weight = any(value in weights for value, _ in joined.members)
-        is_simple = results.count(joined) == 1 and not any(part in results for part in parts)
-        if meets_a_weight and is_simple and not joined.whole_somewhere:
-            joined.joined_from = sources
+    results = Counter(families[node.output, dim] for node, dim in joins.items())
+    for node, dim in reversed(list(joins.items())):
+        joined, size = families[node.output, dim], node.output.shape[dim]
+        parts = [families[value, dim] for value in node.inputs]
+        is_simple = size and results[joined] == 1 and not any(part in results or part.segments for part in parts)
+        if is_simple and not joined.whole_somewhere and _meets_a_weight(joined):
+            joined.segments = [Segment(families[x, dim], Fraction(x.shape[dim], size)) for x in node.inputs]
+            joined.is_join = True
         else:
             for family in (joined, *parts):
                 family.whole_somewhere = True
 
 
-def _projected(value: Value, makers: Mapping[Value, Node]) -> Value:
-    """The product that `value` comes from, through whatever norms, rotations and reshapes follow it."""
+def _projected(value: Value, makers: Mapping[Value, Node]) -> Value | None:
+    """The product that `value` comes from, through whatever norms, rotations and reshapes follow it.
+
+    None if that product is wider than a key and a value, and so has the queries too.
+    """
+    width = value.shape[-1]
     while (node := makers.get(value)) and node.inputs and node.inputs[0].shape and not node.flops:
         value = node.inputs[0]
-    return value
+    return None if node and node.flops and value.shape[-1] > 2 * width else value
 
 
 def find_families(graph: Graph) -> dict[Dimension, Family]:
@@ -91,17 +138,18 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
         for dim in range(len(value.shape)):
             family_of(value, dim)
     joins = {node: node.op.dim for node in graph.nodes if isinstance(node.op, Slice) and node.op.is_join(node)}
+    slices = {node: node.op for node in graph.nodes if isinstance(node.op, Slice) and node.op.is_range(node)}
     makers = {node.output: node for node in graph.nodes}
     for node in graph.nodes:
         rule, first_seen = _through_repeats(node, node.op.rule(node)), {}
         for index in rule.shared:
-            source = _projected(node.inputs[index], makers)
-            family_of(source, len(source.shape) - 1).shared = True
+            if source := _projected(node.inputs[index], makers):
+                family_of(source, len(source.shape) - 1).shared = True
         for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):
             for dim, factor in enumerate(dims):
                 family = family_of(value, dim)
                 if factor is None:
-                    family.whole_somewhere |= bool(node.inputs) and node not in joins
+                    family.whole_somewhere |= bool(node.inputs) and node not in joins and node not in slices
                     continue
                 steps = value.shape[dim] // factor.unit
                 family.pieces = math.gcd(family.pieces, steps)
@@ -111,7 +159,8 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
                     if factor.name in rule.seams:
                         family.seams.append(frozenset(Fraction(at, steps) for at in rule.seams[factor.name]))
                 merged(family, families[first_seen[factor.name]])
-    _link_joins(joins, graph, families)
+    _link_slices(slices, {families[node.output, dim] for node, dim in joins.items()}, families)
+    _link_joins(joins, families)
     return families
 
 
@@ -123,6 +172,19 @@ def share_out(pieces: int, ratios: Sequence[float], loads: Sequence[float]) -> l
     for member in claims[: pieces - sum(counts)]:
         counts[member] += 1
     return counts
+
+
+@functools.lru_cache(256)
+def even_split(dim: int, rows: int, ratios: tuple[float, ...]) -> Split:
+    return Split(dim, (tuple(share_out(rows, ratios, [0] * len(ratios))),))
+
+
+def folded(rows: int, ratios: Sequence[float]) -> Split:
+    """Each member gets a run of the first half and its mirror image in the second, which evens out causal work."""
+    members = range(len(ratios))
+    early, late = (share_out(half, ratios, list(members)) for half in (rows // 2, rows - rows // 2))
+    alone = [tuple(late[member] if member == owner else 0 for member in members) for owner in reversed(members)]
+    return Split(0, (tuple(early), *alone))
 
 
 def snap(allowed: Iterable[Fraction], ratios: Sequence[float]) -> list[Fraction]:

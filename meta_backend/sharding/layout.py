@@ -13,6 +13,7 @@ from meta_backend.sharding.placement import Placement
 from meta_backend.sharding.policy.policy_forms import Answer, Answers, Choices
 from meta_backend.sharding.policy.policy_forms import Policy as Policy
 from meta_backend.sharding.policy.presets import GOALS, choose_preset
+from meta_backend.sharding.program import WeightKey
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,8 +48,10 @@ class Layout:
     """The grid that the first graph was planned on: the mesh's own, or all the devices in a row."""
     fixed: Mapping[tuple[int, str], Placement] = field(default_factory=dict)
     """The placements that earlier graphs have fixed, by axis and weight, as cuts of the whole weight."""
-    alignments: Mapping[tuple[str, int], int] = field(default_factory=dict)
-    """For a weight's dimension that several axes cut, the multiple at which earlier graphs have cut it."""
+    alignments: Mapping[tuple[str, int, int], int] = field(default_factory=dict)
+    """By weight, dimension and segment: where several axes cut it, the multiple at which earlier graphs have."""
+    stages: Mapping[WeightKey, frozenset[int]] = field(default_factory=dict)
+    """In a pipeline, the stages on which earlier graphs have put each weight in each of its roles."""
 
     @classmethod
     def of(

@@ -13,15 +13,17 @@ from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.layout import Layout
-from meta_backend.sharding.partition.annotations import Annotations, Scatter, split_time
+from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit, split_time
 from meta_backend.sharding.partition.partitioner import add_axis, make_plan
-from meta_backend.sharding.partition.stages import assign_stages
+from meta_backend.sharding.partition.stages import assign_stages, stages_of_weights
 from meta_backend.sharding.placement import Placement, Split
 from meta_backend.sharding.policy.policy_forms import spread
-from meta_backend.sharding.policy.presets import input_splits, tensor_splits
+from meta_backend.sharding.policy.presets import first_cut_op, gathered_at_once, input_splits, tensor_splits
 from meta_backend.sharding.policy.split_state import Choice, block_along
-from meta_backend.sharding.program import Plan, Program
+from meta_backend.sharding.program import Plan
 from meta_backend.sharding.sizing import Families, with_sizes
+
+_Alignments = dict[tuple[str, int, int], int]
 
 
 class _Axis(NamedTuple):
@@ -32,6 +34,7 @@ class _Axis(NamedTuple):
     """The share of each position along the axis."""
     is_one_host: bool
     """Whether each group along the axis lies within a host."""
+    is_last: bool
     choices: Mapping[str, Choice]
     """The policy's answers for the inputs, and for the weights that no earlier graph has used."""
     fixed: Mapping[str, Placement]
@@ -53,7 +56,9 @@ def partition_and_fix(graph: Graph, layout: Layout, repeatable: bool = False) ->
     alignments = dict(layout.alignments)
     plan, placements = _partition_axes(graph, _axes(graph, layout, repeatable), layout, alignments)
     fixed = {(axis, name): placed[name] for axis, placed in enumerate(placements) for name, _ in graph.weights}
-    return plan, dataclasses.replace(layout, axes=plan.grid, fixed={**layout.fixed, **fixed}, alignments=alignments)
+    stages = {**stages_of_weights(plan), **layout.stages} if layout.presets[0] == "layers" else {}
+    fixed = {**layout.fixed, **fixed}
+    return plan, dataclasses.replace(layout, axes=plan.grid, fixed=fixed, alignments=alignments, stages=stages)
 
 
 def _input_types(graph: Graph) -> dict[str, TensorType]:
@@ -78,6 +83,7 @@ def _axes(graph: Graph, layout: Layout, repeatable: bool) -> list[_Axis]:
             preset=layout.presets[axis] if axis < len(layout.presets) else None,
             shares=tuple(np.moveaxis(ratio_grid, axis, 0).reshape(size, -1).sum(1).tolist()),
             is_one_host=bool((host_grid == host_grid.take([0], axis)).all()),
+            is_last=math.prod(sizes[axis + 1 :]) == 1,
             choices={name: each[axis] for name, each in choices.items()},
             fixed={name: layout.fixed[axis, name] for name, _ in graph.weights if name not in choices},
             repeatable=repeatable,
@@ -87,35 +93,39 @@ def _axes(graph: Graph, layout: Layout, repeatable: bool) -> list[_Axis]:
 
 
 def _partition_axes(
-    graph: Graph, axes: list[_Axis], layout: Layout, alignments: dict[tuple[str, int], int]
+    graph: Graph, axes: list[_Axis], layout: Layout, alignments: _Alignments
 ) -> tuple[Plan, list[Mapping[str, Placement]]]:
     """The plan, and each axis's placements as cuts of the whole tensors. It adds to `alignments`."""
     families = functools.cache(lambda: find_families(graph))
     types = {**layout.weights, **_input_types(graph)}
-    first, *others = (_annotate(graph, axis, layout.pinned, types, families) for axis in axes)
+    first, *others = (_annotate(graph, axis, layout, types, families) for axis in axes)
     plan = make_plan(graph, first, len(axes[0].shares))
     placements = [plan.placements, *(annotations.placements for annotations in others)]
     for axis, annotations in zip(axes[1:], others, strict=True):
-        plan = add_axis(
-            plan, functools.partial(_nested, annotations, types, graph, families, alignments), len(axis.shares)
-        )
+        annotate = functools.partial(_nested, annotations, types, graph, families, alignments, plan)
+        plan = add_axis(plan, annotate, len(axis.shares))
     return plan, placements
 
 
 def _annotate(
-    graph: Graph, axis: _Axis, pinned: frozenset[str], types: Mapping[str, TensorType], families: Families
+    graph: Graph, axis: _Axis, layout: Layout, types: Mapping[str, TensorType], families: Families
 ) -> Annotations:
     """What the policy or the preset of one axis says about a graph."""
     if axis.preset == "time":
         return split_time(graph, axis.shares, axis.repeatable)
     if axis.preset == "layers":
-        return assign_stages(graph, axis.shares, axis.fixed)
+        return assign_stages(graph, axis.shares, axis.fixed, layout.stages)
     chosen = {**axis.choices, **input_splits(axis.preset, graph, families)}
-    if axis.preset in ("tensor", "heads") and (new := chosen.keys() - graph.inputs.keys() - pinned):
+    cuts_weights = axis.preset in ("tensor", "heads") and len(axis.shares) > 1
+    if cuts_weights and (new := chosen.keys() - graph.inputs.keys() - layout.pinned):
         cuts = tensor_splits(graph, families(), only_heads=axis.preset == "heads")
         chosen |= {name: cut for name, cut in cuts.items() if name in new}
     placements = {**axis.fixed, **with_sizes(chosen, types, graph, families, axis.shares)}
-    return Annotations(placements, scatter=_scatter(axis))
+    if axis.preset == "sequence" and len(axis.shares) > 1:
+        of_weights = {name: placement for name, placement in placements.items() if name not in graph.inputs}
+        return Annotations(of_weights, tokens=TokenSplit(axis.shares, first_cut_op(graph), axis.is_last))
+    gathered = gathered_at_once(graph, families) if cuts_weights else frozenset()
+    return Annotations(placements, scatter=_scatter(axis), gathered=gathered)
 
 
 def _scatter(axis: _Axis) -> Scatter:
@@ -130,20 +140,38 @@ def _nested(
     types: Mapping[str, TensorType],
     graph: Graph,
     families: Families,
-    alignments: dict[tuple[str, int], int],
-    program: Program,
+    alignments: _Alignments,
+    plan: Plan,
+    rank: int,
 ) -> Annotations:
     """Where an earlier axis has cut the same dimension, its part is cut in the same proportions."""
-    result = dict(annotations.placements)
+    result, program = dict(annotations.placements), plan.programs[rank]
     wholes = (*graph.inputs.values(), *graph.weights.values())
     for whole, part in zip(wholes, (*program.inputs.values(), *program.weights.values()), strict=True):
-        name, split = whole.name, annotations.placements[whole.name]
-        if isinstance(split, Split) and (size := part.shape[split.dim]) != whole.shape[split.dim]:
-            block = block_along(types[name], split.dim)
-            unit = math.lcm(whole.shape[split.dim] // families()[whole, split.dim].pieces, block)
+        name, split = whole.name, annotations.placements.get(whole.name)
+        if not isinstance(split, Split) or part.shape[split.dim] == whole.shape[split.dim]:
+            continue
+        family, block = families()[whole, split.dim], block_along(types[name], split.dim)
+        held = _segments_held(plan, rank, name, split.dim)
+        if len(held) == len(split.segments) == len(family.segments) and sum(held) == part.shape[split.dim]:
+            runs = zip(held, split.segments, (each.family for each in family.segments), strict=True)
+        else:
+            runs = zip([part.shape[split.dim]], [split.sizes()], [family], strict=True)
+        segments = []
+        for index, (size, sizes, own) in enumerate(runs):
+            unit = math.lcm(sum(sizes) // own.pieces or 1, block)
             if name not in graph.inputs:
-                unit = alignments.setdefault((name, split.dim), unit)
+                unit = alignments.setdefault((name, split.dim, index), unit)
             unit = block if size % unit else unit
-            counts = share_out(size // unit, split.sizes(), range(len(split.sizes())))
-            result[name] = Split(split.dim, (tuple(count * unit for count in counts),))
+            counts = share_out(size // unit, sizes, range(len(sizes))) if size else [0] * len(sizes)
+            segments.append(tuple(count * unit for count in counts))
+        result[name] = Split(split.dim, tuple(segments))
     return dataclasses.replace(annotations, placements=result)
+
+
+def _segments_held(plan: Plan, rank: int, name: str, dim: int) -> list[int]:
+    """The size of each segment that the last axis to cut that dimension has left on a device."""
+    for each, member in reversed(plan.along_axes(rank)):
+        if isinstance(split := each.placements[name], Split) and split.dim == dim:
+            return [sizes[member] for sizes in split.segments]
+    return []

@@ -1,12 +1,13 @@
 """Gives exact sizes to the splits that a policy asks for without them."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from fractions import Fraction
 
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph, Value
-from meta_backend.sharding.alignment import Dimension, Family, share_out, snap
+from meta_backend.sharding.alignment import LEAST_FOLDED_ROWS, Dimension, Family, folded, share_out, snap
 from meta_backend.sharding.placement import MIRRORED, Placement, Split
 from meta_backend.sharding.policy.presets import BatchSplit
 from meta_backend.sharding.policy.split_state import Choice, SplitRequest, block_along
@@ -16,8 +17,6 @@ _Request = tuple[Family, tuple[float, ...]]
 """A family that is to be cut, and the ratios."""
 _Members = list[tuple[str, int]]
 """The weights and inputs that are cut with it, each with its dimension."""
-# With fewer rows for each device, causal attention is too little work to be worth balancing.
-_LEAST_FOLDED_ROWS = 128
 
 
 def with_sizes(
@@ -41,76 +40,67 @@ def with_sizes(
         else:
             placements[name] = choice
 
-    joins = {
-        key: members for key, members in pending.items() if _can_cut_in_segments(key, members, pending, types, families)
-    }
-    # The parts of a join must be cut between the blocks of the weights that take it.
-    most_pieces: dict[Family, int] = {}
-    for (joined, _), members in joins.items():
-        for value, dim in joined.joined_from:
-            part = families()[value, dim]
-            most_pieces[part] = math.gcd(most_pieces.get(part, 0), value.shape[dim] // _block_of(members, types))
+    def pieces_of(family: Family, members: _Members) -> int:
+        """The most equal pieces that leave every head and every quantization block whole."""
+        return math.gcd(
+            family.pieces, *(types[name].shape[dim] // block_along(types[name], dim) for name, dim in members)
+        )
+
+    def bytes_of(members: _Members) -> int:
+        return sum(values[name].nbytes for name, _ in members if name not in graph.inputs)
+
+    # A segment is cut between the blocks of the weights that it is a part of, and its share of them is its load.
+    segmented: dict[_Request, _Members] = {}
+    most_pieces: dict[Family, int] = defaultdict(int)
+    further_bytes: dict[Family, float] = defaultdict(float)
+    # Joins come last, because they may join the segments of a fused weight.
+    for (family, ratios), members in sorted(pending.items(), key=lambda each: each[0][0].is_join):
+        if not family.segments or not _can_cut_in_segments(family, ratios, pieces_of(family, members), pending):
+            continue
+        segmented[family, ratios] = members
+        for part, share in family.segments:
+            pending.setdefault((part, ratios), [])
+            most_pieces[part] = math.gcd(most_pieces[part], int(share * pieces_of(family, members)))
+            further_bytes[part] += float(share) * bytes_of(members)
 
     loads = [0.0] * devices
     chosen_shares: dict[_Request, Sequence[Fraction]] = {}
     for (family, ratios), members in pending.items():
-        if (family, ratios) in joins:
+        if (family, ratios) in segmented:
             continue
-        blocks = (types[name].shape[dim] // block_along(types[name], dim) for name, dim in members)
-        pieces = math.gcd(family.pieces, most_pieces.get(family, 0), *blocks) or 1
+        pieces = math.gcd(pieces_of(family, members), most_pieces[family]) or 1
         seams = [at for at in frozenset.intersection(*family.seams or [frozenset()]) if (at * pieces).denominator == 1]
         is_a_batch = any(isinstance(choices[name], BatchSplit) for name, _ in members)
         if seams and (is_a_batch or len(seams) > devices):
             shares = snap(seams, ratios)
-        elif family.grows and not family.whole_somewhere and pieces >= _LEAST_FOLDED_ROWS * devices:
+        elif family.grows and not family.whole_somewhere and pieces >= LEAST_FOLDED_ROWS * devices:
             for name, dim in members:
-                placements[name] = _folded(pieces, ratios).moved(dim, types[name].shape[dim], pieces)
+                placements[name] = folded(pieces, ratios).moved(dim, types[name].shape[dim], pieces)
             continue
         else:
             shares = [Fraction(count, pieces) for count in share_out(pieces, ratios, loads)]
         chosen_shares[family, ratios] = shares
         for name, dim in members:
             placements[name] = Split(dim, (_sizes(shares, types[name].shape[dim]),))
-        weight_bytes = sum(values[name].nbytes for name, _ in members if name not in graph.inputs)
+        weight_bytes = bytes_of(members) + further_bytes[family]
         loads = [load + float(share) * weight_bytes for load, share in zip(loads, shares, strict=True)]
 
-    for (joined, ratios), members in joins.items():
-        segments = tuple(
-            _sizes(chosen_shares[families()[value, dim], ratios], value.shape[dim]) for value, dim in joined.joined_from
-        )
-        placements |= {name: Split(dim, segments) for name, dim in members}
+    for (family, ratios), members in segmented.items():
+        for name, dim in members:
+            size = types[name].shape[dim]
+            segments = (_sizes(chosen_shares[part, ratios], int(share * size)) for part, share in family.segments)
+            placements[name] = Split(dim, tuple(segments))
     return placements
 
 
-def _folded(rows: int, ratios: Sequence[float]) -> Split:
-    """Each member gets a run of the first half and its mirror image in the second, which evens out causal work."""
-    members = range(len(ratios))
-    early, late = (share_out(half, ratios, list(members)) for half in (rows // 2, rows - rows // 2))
-    alone = [tuple(late[member] if member == owner else 0 for member in members) for owner in reversed(members)]
-    return Split(0, (tuple(early), *alone))
-
-
-def _can_cut_in_segments(
-    request: _Request,
-    members: _Members,
-    pending: Collection[_Request],
-    types: Mapping[str, TensorType],
-    families: Families,
-) -> bool:
-    """Whether these tensors take a join whose parts are all cut in the same ratios, and are whole blocks."""
-    family, ratios = request
-    parts, block = family.joined_from, _block_of(members, types)
-    size = sum(value.shape[dim] for value, dim in parts)
-    return (
-        bool(parts)
-        and all(types[name].shape[dim] == size for name, dim in members)
-        and all((families()[value, dim], ratios) in pending and value.shape[dim] % block == 0 for value, dim in parts)
-        and not any(families()[part].grows for part in parts)
-    )
-
-
-def _block_of(members: _Members, types: Mapping[str, TensorType]) -> int:
-    return math.lcm(*(block_along(types[name], dim) for name, dim in members))
+def _can_cut_in_segments(family: Family, ratios: tuple[float, ...], pieces: int, pending: Collection[_Request]) -> bool:
+    """Whether its segments end between its `pieces`, and are worth cutting one by one."""
+    parts = [segment.family for segment in family.segments]
+    if any(part.grows for part in parts) or any((share * pieces).denominator > 1 for _, share in family.segments):
+        return False
+    if family.is_join:
+        return all((part, ratios) in pending for part in parts)
+    return not all(part.whole_somewhere for part in parts)
 
 
 def _sizes(shares: Sequence[Fraction], size: int) -> tuple[int, ...]:

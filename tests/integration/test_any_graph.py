@@ -15,7 +15,7 @@ from meta_backend.sharding.partition import annotations
 from meta_backend.sharding.simulate import simulate
 
 GRIDS = [1, 2, 3, 4, 5, 6, 7, (2, 2), (2, 3), (3, 2), (1, 3), (2, 1, 3)]
-PRESETS = ["tensor", "batch", "rows", "time", "layers"]
+PRESETS = ["tensor", "batch", "rows", "sequence", "heads", "time", "layers"]
 
 
 def seeded(examples):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meta_backend.ir.graph import Graph, Node
+from meta_backend.ir.graph import Graph, Node, Op
 from meta_backend.sharding.alignment import share_out
 from meta_backend.sharding.placement import MIRRORED, Held, Placement, Split
 
@@ -26,6 +26,16 @@ class Scatter(NamedTuple):
         return cls((1,) * members, SCATTER_MIN_BYTES if is_one_host and members >= SCATTER_MIN_DEVICES else math.inf)
 
 
+class TokenSplit(NamedTuple):
+    """The `sequence` preset: the members share out the tokens of every attention."""
+
+    shares: tuple[float, ...]
+    first_op: type[Op]
+    """An op of this kind also has its rows shared out, if its operands are whole."""
+    may_cut_heads: bool
+    """Whether attention may trade its tokens for heads. A further axis cannot divide that exchange."""
+
+
 @dataclass(frozen=True)
 class Annotations:
     placements: Mapping[str, Placement]
@@ -35,6 +45,9 @@ class Annotations:
     stages: Mapping[Node, int] = field(default_factory=dict)
     """The one member that runs a node, in a pipeline."""
     scatter: Scatter = field(default_factory=Scatter)
+    gathered: frozenset[str] = frozenset()
+    """The weights whose product is gathered at once, if it is split."""
+    tokens: TokenSplit | None = None
 
 
 def split_time(graph: Graph, ratios: Sequence[float], repeatable: bool = False) -> Annotations:

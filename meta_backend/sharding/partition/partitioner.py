@@ -5,10 +5,11 @@ them. That divides the graph along one axis of the device grid. The next axis di
 """
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from meta_backend.ir.dtypes import TensorType
-from meta_backend.ir.graph import Graph, Node, Value
+from meta_backend.ir.graph import Graph, Node, Op, Value
 from meta_backend.ir.primitives import Slice
 from meta_backend.ir.runs import Run
 from meta_backend.sharding.partition.annotations import Annotations
@@ -27,6 +28,7 @@ from meta_backend.sharding.placement import (
     Split,
     along,
     covering,
+    holders,
 )
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, Reason, in_lockstep
 
@@ -38,9 +40,9 @@ def make_plan(graph: Graph, annotations: Annotations, members: int) -> Plan:
     return plan
 
 
-def add_axis(plan: Plan, annotate: Callable[[Program], Annotations], members: int) -> Plan:
-    """Turn each device of `plan` into a group of `members`."""
-    inner = _divide(plan.programs, list(map(annotate, plan.programs)), members)
+def add_axis(plan: Plan, annotate: Callable[[int], Annotations], members: int) -> Plan:
+    """Turn each device of `plan` into a group of `members`. `annotate` is given that device's rank."""
+    inner = _divide(plan.programs, list(map(annotate, range(len(plan.programs)))), members)
     programs = [program for each in inner for program in each.programs]
     return Plan(plan.group, plan.placements, programs, plan.outputs, [*plan.inner, inner])
 
@@ -68,7 +70,9 @@ def _divide(programs: Sequence[Program], annotations: Sequence[Annotations], mem
         outputs = [(source.outputs[index], placement) for index, placement in results.items()]
         decisions, needs = propagate_backwards(forward.decisions, outputs, members)
         placements = _with_open_leaves(source, annotations[rank].placements, needs, members)
-        plans.append(_Writer(source, decisions, results, group).write(placements, annotations[rank].stages))
+        stages = annotations[rank].stages
+        by_role = _placed_by_role(source, needs, members) if stages else {}
+        plans.append(_Writer(source, decisions, results, group).write(placements, stages, by_role))
     return plans
 
 
@@ -84,9 +88,23 @@ def _with_open_leaves(
     placements = dict(given)
     for leaf in leaves:
         need = by_name[leaf.name]
-        dim = need.dim if isinstance(need, Cut) else 0
-        placements[leaf.name] = along(need, dim, leaf.shape, members) if leaf.shape else MIRRORED
+        if isinstance(need, Cut):
+            placements[leaf.name] = need
+        else:
+            placements[leaf.name] = along(need, 0, leaf.shape, members) if leaf.shape else MIRRORED
     return placements
+
+
+def _placed_by_role(source: Program, needs: Mapping[Value, Placement], members: int) -> dict[Value, Placement]:
+    """A weight with several roles, such as tied embeddings, is stored in each only on the stages that use it so."""
+    roles = Counter(name for name, _ in source.weights)
+    tied = [value for value in source.weights.values() if roles[value.name] > 1 and value.shape]
+    return {value: along(Held(holders(needs.get(value, NOWHERE), members)), 0, value.shape, members) for value in tied}
+
+
+def _changes_nothing(op: Op, inputs: Sequence[Value], result: Value) -> bool:
+    is_all = isinstance(op, Slice) and op.runs == (Run(0, inputs[0].shape[op.dim]),)
+    return is_all and inputs[0].dtype is result.dtype
 
 
 class _Writer:
@@ -103,12 +121,15 @@ class _Writer:
         self._origins: dict[Value, str] = {}
         """The weight or input whose placement each value's follows from."""
 
-    def write(self, placements: Mapping[str, Placement], stages: Mapping[Node, int]) -> Plan:
+    def write(
+        self, placements: Mapping[str, Placement], stages: Mapping[Node, int], by_role: Mapping[Value, Placement]
+    ) -> Plan:
         for name, value in self._source.inputs.items():
-            for program, part in zip(self._programs, self._declare(value, placements), strict=True):
+            for program, part in zip(self._programs, self._declare(value, placements[name]), strict=True):
                 program.inputs[name] = part
         for key, value in self._source.weights.items():
-            for program, part in zip(self._programs, self._declare(value, placements), strict=True):
+            placement = by_role.get(value) or placements[value.name]
+            for program, part in zip(self._programs, self._declare(value, placement), strict=True):
                 program.weights[key] = part
         relay = _Relay(self._resharder, stages)
         for step, strategy in self._decisions:
@@ -121,9 +142,9 @@ class _Writer:
         outputs = {index: self._write_output(index, placement) for index, placement in self._results.items()}
         return Plan(self._group, placements, self._programs, outputs)
 
-    def _declare(self, leaf: Value, placements: Mapping[str, Placement]) -> list[Value]:
+    def _declare(self, leaf: Value, placement: Placement) -> list[Value]:
         self._labels[leaf] = self._origins[leaf] = leaf.name
-        parts = self._resharder.add_parts(leaf, placements[leaf.name])
+        parts = self._resharder.add_parts(leaf, placement)
         for part in parts:
             part.role = leaf.role
         return parts
@@ -131,23 +152,19 @@ class _Writer:
     def _write_node(self, node: Node, strategy: OpStrategy) -> None:
         resharder, origins = self._resharder, self._origins
         rival = self._rival(node, strategy)
-        operands = []
+        operands, purpose = [], strategy.needed_by or node.label
         for value, placement in zip(node.inputs, strategy.operands, strict=True):
             existing = resharder.parts[value]
             # A mirrored operand serves the members of a Held as it is, and the others run nothing.
             ready = existing.get(placement) or (isinstance(placement, Held) and existing.get(MIRRORED))
-            operands.append(ready or resharder.reshard(value, placement, Reason(node.label, origins[value], rival)))
+            operands.append(ready or resharder.reshard(value, placement, Reason(purpose, origins[value], rival)))
         parts = resharder.add_parts(node.output, strategy.result)
         for member, part in enumerate(parts):
             if 0 in part.shape:
                 continue
             op = strategy.ops[member] if strategy.ops else node.op.for_shape(part.shape)
             inputs = tuple([each[member] for each in operands])
-            if (
-                isinstance(op, Slice)
-                and op.runs == (Run(0, inputs[0].shape[op.dim]),)
-                and inputs[0].dtype is part.dtype
-            ):
+            if strategy.needed_by or _changes_nothing(op, inputs, part):
                 parts[member] = inputs[0]
             else:
                 self._programs[member].add(Node(op, inputs, (part,)))

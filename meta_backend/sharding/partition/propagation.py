@@ -7,12 +7,13 @@ from typing import NamedTuple
 from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import resized
 from meta_backend.ir.graph import Node, Value
-from meta_backend.ir.primitives import Reduce, Slice
+from meta_backend.ir.primitives import Attention, Matmul, Reduce, Reshape, Slice
 from meta_backend.ir.rule import Rule
-from meta_backend.sharding.alignment import share_out
-from meta_backend.sharding.partition.annotations import Annotations
+from meta_backend.sharding.alignment import even_split
+from meta_backend.sharding.partition.annotations import Annotations, TokenSplit
 from meta_backend.sharding.partition.routes import find_route
 from meta_backend.sharding.partition.strategies import OpStrategy, following, giving, sliced_in_place, whole
+from meta_backend.sharding.partition.tokens import TOKENS, by_rows, share_attention
 from meta_backend.sharding.placement import MIRRORED, NOWHERE, PARTIAL, Cut, Group, Held, Placement, Split, covering
 from meta_backend.sharding.program import Collective, Compute, Program
 
@@ -81,16 +82,66 @@ class ForwardPropagation:
         return placement if isinstance(placement, Split) and placement.dim != crossed_dim else MIRRORED
 
     def _place(self, node: Node) -> None:
+        tokens = self._annotations.tokens
         if node in self._annotations.stages:
-            strategy = whole(node, Held(frozenset({self._annotations.stages[node]})))
+            self._decide(node, whole(node, Held(frozenset({self._annotations.stages[node]}))))
+        elif tokens and isinstance(node.op, Attention) and self._can_share_tokens(node):
+            self._place_attention(node, tokens)
         elif self._cut_or_partial.isdisjoint(node.inputs):
-            strategy = whole(node)
+            is_first = tokens and isinstance(node.op, tokens.first_op) and not _has_empty_tensor(node)
+            self._decide(node, by_rows(node, tokens.shares) if tokens and is_first else whole(node))
         else:
             node = self._reduced_locally(node)
-            strategies = list(self._strategies(node, node.op.rule(node)))
-            strategy = min(strategies, key=functools.partial(self._cost, node)) if strategies[1:] else strategies[0]
-            for value, placement in zip(node.inputs, strategy.operands, strict=True):
-                self._use(value, placement)
+            strategy = self._cheapest(node)
+            if isinstance(strategy.result, Split) and self._is_gathered_at_once(node):
+                self._adopt_and_move(node, strategy, MIRRORED, "what it scales or shifts")
+            else:
+                self._adopt(node, strategy)
+
+    def _cheapest(self, node: Node) -> OpStrategy:
+        strategies = list(self._strategies(node, node.op.rule(node)))
+        return min(strategies, key=functools.partial(self._cost, node)) if strategies[1:] else strategies[0]
+
+    def _is_gathered_at_once(self, node: Node) -> bool:
+        return isinstance(node.op, Matmul) and node.inputs[1].name in self._annotations.gathered
+
+    def _can_share_tokens(self, attention: Node) -> bool:
+        """Queries that are split in another way, such as by windows of an image, stay so."""
+        query, key = attention.inputs[:2]
+        if _has_empty_tensor(attention) or query.shape[TOKENS] == key.shape[TOKENS] == 1:
+            return False
+        placement = self._placement(query)
+        return not isinstance(placement, Split) or placement.dim == TOKENS
+
+    def _place_attention(self, node: Node, tokens: TokenSplit) -> None:
+        """Its operands are computed for a share of the tokens, and so is all that follows, however it runs itself."""
+        operands, extras = node.inputs[:3], node.inputs[3:]
+        placements, strategy = share_attention(node, list(map(self._placement, operands)), tokens)
+        wanted = dict(zip(operands, placements, strict=True))
+        moved = {value: self._moved(value, placement, node.label) for value, placement in wanted.items()}
+        node = Node(node.op, (*(moved[value] for value in operands), *extras), node.outputs)
+        if strategy.result == placements[0]:
+            self._adopt(node, strategy)
+        else:
+            self._adopt_and_move(node, strategy, placements[0], "what follows attention")
+
+    def _moved(self, value: Value, placement: Placement, purpose: str, result: Value | None = None) -> Value:
+        """`value` as a tensor that lies only in that placement."""
+        if result is None and self._placement(value) == placement:
+            return value
+        result = result or Value(value.shape, value.dtype)
+        strategy = OpStrategy([placement], placement, needed_by=purpose)
+        self._adopt(Node(Reshape(value.shape), (value,), (result,)), strategy)
+        return result
+
+    def _adopt_and_move(self, node: Node, strategy: OpStrategy, placement: Placement, purpose: str) -> None:
+        made = Value(node.output.shape, node.output.dtype)
+        self._adopt(Node(node.op, node.inputs, (made,)), strategy)
+        self._moved(made, placement, purpose, node.output)
+
+    def _adopt(self, node: Node, strategy: OpStrategy) -> None:
+        for value, placement in zip(node.inputs, strategy.operands, strict=True):
+            self._use(value, placement)
         self._decide(node, strategy)
 
     def _decide(self, node: Node, strategy: OpStrategy) -> None:
@@ -137,8 +188,9 @@ class ForwardPropagation:
                 yield following(node, rule, index, split) or _refuse_split_taps(node.inputs[index], split)
                 return
         if isinstance(node.op, Slice) and len(made) == 2:
-            splits = [each for each in made if isinstance(each, Split) and each.dim == node.op.dim]
-            if len(splits) == 2 and (joined := sliced_in_place(node.op, splits)):
+            splits = [self._joinable(value, node.op.dim) for value in node.inputs]
+            is_any_split = any(isinstance(each, Split) and each.dim == node.op.dim for each in made)
+            if is_any_split and all(splits) and (joined := sliced_in_place(node.op, list(filter(None, splits)))):
                 yield joined
         for operand, value in enumerate(node.inputs):
             for placement in self._placements[value]:
@@ -148,6 +200,13 @@ class ForwardPropagation:
                     yield strategy
         yield whole(node)
 
+    def _joinable(self, value: Value, dim: int) -> Split | None:
+        """How one side of a join is split along `dim`. Whole tokens that join split ones are shared out too."""
+        placement, tokens = self._placement(value), self._annotations.tokens
+        if tokens and placement is MIRRORED:
+            return even_split(dim, value.shape[dim], tokens.shares)
+        return placement if isinstance(placement, Split) and placement.dim == dim else None
+
     def _scatter(self, value: Value) -> Split | None:
         shares, least_bytes = self._annotations.scatter
         dim = 0
@@ -155,7 +214,7 @@ class ForwardPropagation:
             dim = next((d for d, size in enumerate(value.shape[:-1]) if size > 1), 0)
         if value.nbytes < least_bytes or value.shape[dim : dim + 1] < (len(shares),):
             return None
-        return _by_rows(dim, value.shape[dim], shares)
+        return even_split(dim, value.shape[dim], shares)
 
     def _cost(self, node: Node, strategy: OpStrategy) -> float:
         """Bytes that cross between devices, counting a partial sum as if it were reduced at once."""
@@ -169,11 +228,6 @@ def _refuse_split_taps(filters: Value, split: Split) -> OpStrategy:
         f"{filters.name!r} cannot be split along its taps (dim {split.dim}); "
         "split its output channels (dim 0) or its input channels (dim 2)"
     )
-
-
-@functools.lru_cache(64)
-def _by_rows(dim: int, rows: int, shares: tuple[float, ...]) -> Split:
-    return Split(dim, (tuple(share_out(rows, shares, [0] * len(shares))),))
 
 
 def _has_empty_tensor(node: Node) -> bool:
@@ -198,7 +252,7 @@ def propagate_backwards(
     narrowed = []
     for decision in reversed(decisions):
         step, strategy = decision
-        if isinstance(step, Node) and strategy.result is MIRRORED:
+        if isinstance(step, Node) and strategy.result is MIRRORED and not strategy.needed_by:
             wanted = needs.get(step.output, NOWHERE)
             if wanted is not MIRRORED and not _has_empty_tensor(step):
                 decision = Decision(step, giving(step, wanted, members))

@@ -1,17 +1,18 @@
-"""The `layers` preset: consecutive layers on one device each."""
+"""The `layers` preset: consecutive layers on one device each. The cuts are where little is alive."""
 
 import itertools
-import re
 from collections.abc import Mapping, Sequence
+
+import numpy as np
 
 from meta_backend.errors import PolicyError
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.sharding.partition.annotations import Annotations
-from meta_backend.sharding.placement import MIRRORED, Held, Overlapping, Placement, holders
+from meta_backend.sharding.placement import Held, Placement, holders
+from meta_backend.sharding.program import Plan, WeightKey
 
-_LAYER = re.compile(r"\D*\d+")
-# A cut is not made where this much more would cross it than at the next place.
-_NARROW = 1.5
+# The part of a stage by which a cut may miss its balanced place, if nearly nothing then crosses it.
+_SLACK = 0.4
 
 
 def _staged_nodes(graph: Graph) -> set[Node]:
@@ -25,61 +26,102 @@ def _staged_nodes(graph: Graph) -> set[Node]:
     return staged
 
 
-def _last_uses(graph: Graph) -> dict[Value, int]:
-    """Of the values that have to be handed on."""
-    made = {node.output for node in _staged_nodes(graph)}
-    return {value: at for at, node in enumerate(graph.nodes) for value in node.inputs if value in made and value.nbytes}
-
-
-def _cuts(graph: Graph, ratios: Sequence[float]) -> list[int]:
-    """For each stage but the first, the node at which it starts."""
-    roles, last_uses = {value: role for (_, role), value in graph.weights.items()}, _last_uses(graph)
-    places, layer, held, live = list[tuple[int, int, int]](), None, 0, 0
+def _crossing_bytes(graph: Graph, staged: set[Node]) -> np.ndarray:
+    """What a cut before each node would hand on, such as the residual stream and a UNet's skip connections."""
+    last_uses = {value: at for at, node in enumerate(graph.nodes) for value in node.inputs}
+    changes = [0] * (len(graph.nodes) + 1)
     for at, node in enumerate(graph.nodes):
-        for weight in (value for value in node.inputs if value in roles and value.shape):
-            if layer != (layer := (match[0] if (match := _LAYER.match(weight.name)) else weight.name)):
-                places.append((at if places else 0, held, live))
-            held += weight.nbytes * (roles[weight] is not Role.TABLE)  # a table is large, but no work
-        live += node.output.nbytes * (node.output in last_uses)
-        live -= sum(value.nbytes for value in set(node.inputs) if last_uses.get(value) == at)
-    narrow = [
-        (at, before)
-        for index, (at, before, crossing) in enumerate(places)
-        if not index or (before and all(crossing <= _NARROW * p[2] for p in places[max(index - 1, 1) : index + 2]))
-    ]
-    narrow = [*(narrow or [(0, 0)]), (len(graph.nodes), held)]
-    shares = [share / sum(ratios) for share in itertools.accumulate(ratios[:-1])]
-    return [
-        len(graph.nodes) if share >= 1 else min(narrow, key=lambda place: abs(place[1] - share * held))[0]
-        for share in shares
-    ]
+        if node in staged and node.output in last_uses:
+            changes[at + 1] += node.output.nbytes
+            changes[last_uses[node.output] + 1] -= node.output.nbytes
+    return np.cumsum(changes)
 
 
-def _stages(graph: Graph, ratios: Sequence[float], fixed: Mapping[str, Placement]) -> list[int]:
-    """The stage of each node. One stays where the last was, unless its weights are elsewhere."""
-    cuts, weights, stages = _cuts(graph, ratios), set(graph.weights.values()), list[int]()
+def _progress(graph: Graph) -> np.ndarray:
+    """The part of the model that lies before each node. Its arithmetic and its weights count alike."""
+    seen: set[Value] = set()
+    flops, memory = [0.0], [0.0]
+    for node in graph.nodes:
+        # A table is large, but no work, and no cut can divide it.
+        new = {value for value in node.inputs if value.role and value.role is not Role.TABLE} - seen
+        seen |= new
+        flops.append(node.flops)
+        memory.append(sum(value.nbytes for value in new))
+    parts = [np.cumsum(amounts) / sum(amounts) for amounts in (flops, memory) if any(amounts)]
+    return np.mean(parts, axis=0) if parts else np.zeros(len(flops))
+
+
+def _best_cut(progress: np.ndarray, crossing: np.ndarray, target: float, stage_size: float) -> int:
+    """The place that best combines being narrow with being near the `target` of progress."""
+    misses = abs(progress - target) / stage_size
+    is_inside = (progress > 0) & (progress < 1 - 1e-9)
+    nearby = crossing[is_inside & (misses <= misses.min() + _SLACK)]
+    narrowest = nearby.min() if nearby.size else crossing.min()
+    excess = 1 - np.minimum((narrowest + 1) / (crossing + 1), 1)
+    return int(np.argmin(misses + _SLACK * excess))
+
+
+def _planned_stages(
+    graph: Graph, staged: set[Node], ratios: Sequence[float], able: Mapping[int, set[int]]
+) -> list[int]:
+    """The stage of each node, in runs. The cuts leave the nodes of `able` with their weights, if any cuts can."""
+    progress, crossing = _progress(graph), _crossing_bytes(graph, staged)
+    shares = {stage: ratio / sum(ratios) for stage, ratio in enumerate(ratios) if ratio}
+    stages: list[int] = []
+    for (stage, following), target in zip(
+        itertools.pairwise(shares), itertools.accumulate(shares.values()), strict=False
+    ):
+        first = max([len(stages), *(at + 1 for at, some in able.items() if max(some) <= stage)])
+        last = max(first, min([len(graph.nodes), *(at for at, some in able.items() if min(some) > stage)]))
+        size = min(shares[stage], shares[following])
+        cut = first + _best_cut(progress[first : last + 1], crossing[first : last + 1], target, size)
+        stages += [stage] * (cut - len(stages))
+    return stages + [max(shares)] * (len(graph.nodes) - len(stages))
+
+
+def _able_stages(graph: Graph, held: Mapping[Value, frozenset[int]]) -> dict[int, set[int]]:
+    """By position, for the nodes whose weights are placed already: the stages that have them all."""
+    able = {}
     for at, node in enumerate(graph.nodes):
-        planned, able = sum(at >= cut for cut in cuts), set(range(len(ratios)))
-        names = [value.name for value in node.inputs if value in weights and value.shape and value.nbytes]
-        for placement in (fixed[name] for name in names if name in fixed):
-            assert isinstance(placement, Overlapping)
-            able &= {stage for stage, size in enumerate(placement.sizes()) if size}
-        if not able:
-            raise PolicyError(f"`layers` has put {' and '.join(map(repr, names))} on different devices; use `tensor`")
-        wanted = stages[-1] if stages and all(name in fixed for name in names) else planned
-        stages.append(min(able, key=lambda stage: (stage < wanted, abs(stage - wanted))))
-    # What comes before the first weight belongs with it.
-    first = next((at for at, node in enumerate(graph.nodes) if weights.intersection(node.inputs)), 0)
-    return stages[first : first + 1] * first + stages[first:]
+        if weights := [value for value in node.inputs if value in held]:
+            able[at] = set.intersection(*(set(held[weight]) for weight in weights))
+            if not able[at]:
+                names = " and ".join(repr(weight.name) for weight in weights)
+                raise PolicyError(f"`layers` has put {names} on different devices; use `tensor`")
+    return able
 
 
-def assign_stages(graph: Graph, ratios: Sequence[float], fixed: Mapping[str, Placement]) -> Annotations:
-    """`fixed` has the weights that an earlier graph has placed. The others go to the stages that use them."""
-    staged, planned = _staged_nodes(graph), zip(graph.nodes, _stages(graph, ratios, fixed), strict=True)
-    stages = {node: stage for node, stage in planned if node in staged}
+def stages_of_weights(plan: Plan) -> dict[WeightKey, frozenset[int]]:
+    """The stages that hold each weight. Tied embeddings are a table on the first and a matrix on the last."""
+    width = len(plan.programs) // len(plan.group)
+    return {
+        key: frozenset(rank // width for rank, program in enumerate(plan.programs) if program.weights[key].nbytes)
+        for key in plan.programs[0].weights
+    }
+
+
+def assign_stages(
+    graph: Graph,
+    ratios: Sequence[float],
+    fixed: Mapping[str, Placement],
+    stored: Mapping[WeightKey, frozenset[int]],
+) -> Annotations:
+    """`fixed` and `stored` have the weights that earlier graphs have placed. The others go where they are used."""
+    held = {
+        value: stored.get(key) or holders(fixed[value.name], len(ratios))
+        for key, value in graph.weights.items()
+        if value.name in fixed and value.shape and value.nbytes
+    }
+    staged, able = _staged_nodes(graph), _able_stages(graph, held)
+    stages = {}
+    for at, (node, planned) in enumerate(zip(graph.nodes, _planned_stages(graph, staged, ratios, able), strict=True)):
+        if at in able and planned not in able[at]:
+            planned = min(able[at], key=lambda stage: (stage < planned, abs(stage - planned)))
+        if node in staged:
+            stages[node] = planned
     made_at = {node.output: stage for node, stage in stages.items()}
     results: dict[int, Placement] = {}
     for index, value in enumerate(graph.outputs):
-        first_holder = min(holders(fixed.get(value.name, MIRRORED), len(ratios)), default=0)
+        first_holder = min(held.get(value, ()), default=0)
         results[index] = Held(frozenset({made_at.get(value, first_holder)}))
     return Annotations(fixed, results, stages)

@@ -1,13 +1,15 @@
 """The strategies for running one op on a group of devices, read from its rule."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from meta_backend.ir.dtypes import Shape
 from meta_backend.ir.graph import Node, Op, Value
-from meta_backend.ir.primitives import Slice
+from meta_backend.ir.primitives import Reshape, Slice
 from meta_backend.ir.ranges import Ranges
 from meta_backend.ir.rule import Dims, Factor, Rule, Window
 from meta_backend.ir.runs import FILL, indices_of, runs_of
@@ -26,6 +28,8 @@ from meta_backend.sharding.placement import (
 
 # A slice that shuffles a split tensor more than this is better off with all of it.
 _MOST_NEW_SEGMENTS = 8
+# A reshape that merges a split dimension into an outer one repeats its segments. Too many make every later op slow.
+_MOST_REPEATS = 256
 
 
 class OpStrategy(NamedTuple):
@@ -37,6 +41,8 @@ class OpStrategy(NamedTuple):
     """The operand that is used as it lies."""
     ops: Sequence[Op] | None = None
     """The op of each member, where they differ from the node's."""
+    needed_by: str = ""
+    """If set, the node computes nothing. It only moves its operand, for the purpose that this names."""
 
 
 def whole(node: Node, placement: Placement = MIRRORED) -> OpStrategy:
@@ -55,7 +61,8 @@ def following(node: Node, rule: Rule, operand: int, split: Split) -> OpStrategy 
             result = split.moved(window.dim) if factor else _shares_of_windows(node, window, split)
             return _by_windows(node, result, MIRRORED)._replace(result=result, follows=operand)
     if not factor or not _is_aligned(split, factor):
-        return None
+        reshaped = isinstance(node.op, Reshape) and _reshaped(split, node.inputs[0].shape, node.output.shape)
+        return OpStrategy([split], reshaped, 0) if reshaped else None
     steps = split.moved(0, divide=factor.unit)
     ops = None
     if node.op.on_shard(factor.name, ()) is not node.op:
@@ -72,6 +79,10 @@ def giving(node: Node, wanted: Placement, members: int) -> OpStrategy:
     if rule.windows and wanted.dim in [window.dim for window in rule.windows]:
         return _by_windows(node, wanted, needed)
     factor = rule.result[wanted.dim]
+    if isinstance(node.op, Reshape) and isinstance(wanted, Split) and not (factor and _is_aligned(wanted, factor)):
+        source = _reshaped(wanted, node.output.shape, node.inputs[0].shape)
+        if source:
+            return OpStrategy([source], wanted)
     if not factor:
         return whole(node, needed)
     if isinstance(wanted, Split) and not _is_aligned(wanted, factor):
@@ -86,6 +97,25 @@ def giving(node: Node, wanted: Placement, members: int) -> OpStrategy:
 
 def _is_aligned(split: Split, factor: Factor) -> bool:
     return factor.unit == 1 or not any(position % factor.unit for position in split.cuts())
+
+
+def _reshaped(split: Split, before: Shape, after: Shape) -> Split | None:
+    """The same elements after a reshape that merges the split dimension with outer ones, or that parts them again.
+
+    Split tokens of [batch, tokens] are one segment for each sequence in [batch * tokens].
+    """
+    if 0 in before:
+        return None
+    segments, count = split.segments, len(split.segments)
+    period = next(n for n in range(1, count + 1) if count % n == 0 and segments == segments[:n] * (count // n))
+    periods = math.prod(before[: split.dim]) * count // period
+    in_elements = Split(0, segments[:period]).moved(0, multiply=math.prod(before[split.dim + 1 :]))
+    for dim in reversed(range(len(after))):
+        repeats, rest = divmod(periods, math.prod(after[:dim]))
+        unit = math.prod(after[dim + 1 :])
+        if not rest and repeats <= _MOST_REPEATS and not any(cut % unit for cut in in_elements.cuts()):
+            return Split(dim, in_elements.moved(dim, divide=unit).segments * repeats)
+    return None
 
 
 def _placed(dims: Dims, factor: Factor, steps: Cut, otherwise: Placement) -> Placement:

@@ -1,14 +1,16 @@
 """The named policies. They are functions of the graph, so no model needs a policy of its own."""
 
-from collections.abc import Callable, Mapping
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from meta_backend.ir.graph import Graph, Role
-from meta_backend.ir.primitives import Attention, Conv, Matmul, Slice, Softmax
+from meta_backend.ir.graph import Graph, Node, Op, Role, Value
+from meta_backend.ir.primitives import Attention, Conv, Matmul, Slice, Softmax, Transpose
 from meta_backend.sharding.alignment import Dimension, Family
 from meta_backend.sharding.policy.split_state import SplitRequest
 
 GOALS = {"auto": "latency", "auto:latency": "latency", "auto:throughput": "throughput"}
-PRESETS = (*GOALS, "tensor", "heads", "batch", "time", "rows", "layers", "mirrored")
+PRESETS = (*GOALS, "tensor", "heads", "sequence", "batch", "time", "rows", "layers", "mirrored")
 
 # With less matmul work than this, an exchange costs more than the arithmetic that it shares.
 _TENSOR_MIN_BYTES = 1 << 20
@@ -24,11 +26,28 @@ def choose_preset(graph: Graph, devices: int, can_use_time: bool = True) -> tupl
         return "time", "convolutions need only a halo, so the devices exchange nothing"
     if devices == 1:
         return "mirrored", "there is one device"
-    if any(isinstance(node.op, Conv) and not node.op.channels_last for node in graph.nodes):
+    if _is_convolutional(graph):
         return "rows", "convolutions need only a halo, so the devices exchange little"
     if sum(weight.nbytes for weight, _ in _first_cuts(graph)) < _TENSOR_MIN_BYTES:
         return "batch", "the weights are under 1 MiB, too small to be worth exchanging tensors for"
     return "tensor", "it divides both the weights and the time of a single input"
+
+
+def _is_convolutional(graph: Graph) -> bool:
+    """A transformer may begin with a convolution, which makes its tokens. That does not count."""
+    convolutions = (node for node in graph.nodes if isinstance(node.op, Conv) and not node.op.channels_last)
+    return any(convolutions) and first_cut_op(graph) is Conv
+
+
+def first_cut_op(graph: Graph) -> type[Op]:
+    """The kind of op at which `sequence` begins to cut rows. What comes before it is narrowed to what it reads.
+
+    That is attention, unless convolutions go on after it, as in a UNet, or there is none.
+    """
+    kinds = [type(node.op) for node in graph.nodes]
+    if Attention in kinds:
+        return Conv if Conv in kinds[kinds.index(Attention) :] else Attention
+    return Conv if Conv in kinds else Matmul
 
 
 def input_splits(
@@ -69,46 +88,98 @@ def _head_families(graph: Graph, families: Mapping[Dimension, Family]) -> set[Fa
     return heads
 
 
+def _products(graph: Graph) -> Iterator[tuple[Node, Dimension]]:
+    """Each product by a weight or by a slice of one, with that weight's dimension of the outputs."""
+    views = {
+        node.output: node for node in graph.nodes if isinstance(node.op, Slice | Transpose) and not node.inputs[1:]
+    }
+    for node in graph.nodes:
+        if not isinstance(node.op, Matmul | Conv):
+            continue
+        weight = node.inputs[1]
+        dim = len(weight.shape) - (2 if node.op.transposed else 1) if isinstance(node.op, Matmul) else 0
+        while view := views.get(weight):
+            weight = view.inputs[0]
+            dim = view.op.dims[dim] if isinstance(view.op, Transpose) else dim
+        if weight.role:
+            yield node, (weight, dim)
+
+
 def _first_cuts(graph: Graph) -> list[Dimension]:
     """The weights that are multiplied by, with the dimension of their outputs, and then the tables."""
-    weights = set(graph.weights.values())
-    products = [
-        (weight, len(weight.shape) - (2 if node.op.transposed else 1) if isinstance(node.op, Matmul) else 0)
-        for node in graph.nodes
-        if isinstance(node.op, Matmul | Conv) and (weight := node.inputs[1]) in weights
-    ]
     tables = [(weight, 0) for (_, role), weight in graph.weights.items() if role is Role.TABLE]
-    return list(dict.fromkeys(products + tables))
+    return list(dict.fromkeys([dimension for _, dimension in _products(graph)] + tables))
 
 
 def tensor_splits(graph: Graph, families: Mapping[Dimension, Family], only_heads: bool) -> dict[str, SplitRequest]:
     """Cut each matmul's outputs and follow that cut as far as the graph carries it.
 
     A later matmul that meets the cut on its inner dimension ends it with one reduction. So does one that
-    meets a join of several cuts. Tables that no such cut reaches are cut by rows.
+    meets a join of several cuts. Each segment of a fused weight is followed by itself. Tables that no such cut
+    reaches are cut by rows.
     """
-    weights = set(graph.weights.values())
     heads = _head_families(graph, families) if only_heads else set()
     chosen: dict[str, SplitRequest] = {}
     followed: set[Family] = set()
 
     def follow(family: Family) -> bool:
         """Cut every weight of the family, if nothing stands in the way."""
-        members = [(value.name, dim) for value, dim in family.members if value in weights]
+        if family.whole_somewhere:
+            return False
+        members = [(value.name, dim) for value, dim in family.members if value.role]
         names = [name for name, _ in members]
-        if family.whole_somewhere or len(set(names)) < len(names) or chosen.keys() & names:
+        if len(set(names)) < len(names) or any(name in chosen for name in names):
             return False
         chosen.update({name: SplitRequest(dim) for name, dim in members})
         followed.add(family)
         return True
 
+    def follow_segments(weight: Value, dims: Iterable[int]) -> None:
+        """Cut a weight whose segments are all cut already."""
+        for family in (families[weight, dim] for dim in dims):
+            if family.segments and all(part in followed for part, _ in family.segments):
+                follow(family)
+
     for weight, outputs in _first_cuts(graph):
-        for joined in (families[weight, dim] for dim in range(len(weight.shape)) if dim != outputs):
-            if joined.joined_from and all(families[source] in followed for source in joined.joined_from):
-                follow(joined)
+        follow_segments(weight, (dim for dim in range(len(weight.shape)) if dim != outputs))
         family = families[weight, outputs]
         if weight.name in chosen or family.shared or (only_heads and family not in heads):
             continue
-        if family.joined_from or not follow(family):
+        if family.is_join or not _is_worth_following(family) or not follow(family):
             chosen[weight.name] = SplitRequest(outputs)
+            continue
+        for part, _ in family.segments:
+            follow(part)
+    # What is left is the bias of a weight that is sliced before it is used.
+    for weight in graph.weights.values():
+        follow_segments(weight, range(len(weight.shape)))
     return chosen
+
+
+def _is_worth_following(family: Family) -> bool:
+    return not all(part.whole_somewhere for part, _ in family.segments) if family.segments else True
+
+
+def gathered_at_once(graph: Graph, families: Callable[[], Mapping[Dimension, Family]]) -> frozenset[str]:
+    """The weights whose small product is broadcast over a tensor that is needed whole, as a norm's scale is.
+
+    Left split, the product would split that tensor too, which costs far more to gather.
+    """
+
+    @functools.cache
+    def most_bytes(family: Family) -> int:
+        return max((value.nbytes for value, _ in family.members if not value.role), default=0)
+
+    def rows(node: Node) -> int:
+        return math.prod(node.output.shape[:-1])
+
+    products = [(node, dimension) for node, dimension in _products(graph) if isinstance(node.op, Matmul)]
+    most_rows, names = max((rows(node) for node, _ in products), default=0), set()
+    for node, (weight, outputs) in products:
+        if rows(node) == most_rows:
+            continue
+        family = families()[weight, outputs]
+        parts = [part for part, _ in family.segments if not family.is_join] or [family]
+        if all(part.whole_somewhere for part in parts) and max(map(most_bytes, parts)) > node.output.nbytes:
+            names.add(weight.name)
+    return frozenset(names)

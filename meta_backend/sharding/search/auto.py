@@ -74,6 +74,8 @@ def _options(usual: str, has_attention: bool, hardware: Hardware, grid: tuple[in
     # Within a host, halving the exchanges is not worth every device reading most of the weights.
     if within and has_attention and len(set(hardware.hosts)) > 1:
         yield _Option("heads", ("heads",), row)
+    if within and has_attention:
+        yield _Option("sequence", ("sequence",), row)
     for axes in _two_axes(hardware, grid):
         size = f"{axes[0]} x {axes[1]}"
         if len(set(hardware.hosts)) == axes[0]:
