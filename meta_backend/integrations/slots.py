@@ -14,7 +14,13 @@ from meta_backend.io.checkpoints.model_source import locate
 from meta_backend.io.outputs.model_card import EncoderCard
 
 # For each architecture that a card names, how transformers' classes of it start.
-_CLASS_NAMES = {"CLIP": "CLIP", "T5": "U?M?T5", "Gemma 3": "Gemma3", "Llama": "Llama|Qwen|Mistral|Ministral"}
+_CLASS_NAMES = {
+    "CLIP": "CLIP",
+    "T5": "U?M?T5",
+    "Gemma 3": "Gemma3",
+    "Llama": "Llama|Qwen|Mistral|Ministral",
+    "BERT": "Bert|(XLM)?Roberta",
+}
 
 
 class Slot:

@@ -64,7 +64,8 @@ def pack_orders(
         ids[place] = own
         keys[place] = order.batch.mask[:, :width] if order.mask_padding else 1
     pooled = np.concatenate(positions) if positions else None
-    return token_batch.pack(ids, keys, lengths, pooled, rows_per_call(sum(lengths)))
+    position_ids = spec.architecture.position_ids(ids) if spec.architecture.takes_position_ids else None
+    return token_batch.pack(ids, keys, lengths, pooled, rows_per_call(sum(lengths)), position_ids)
 
 
 def unpack_orders(

@@ -60,7 +60,7 @@ class EncoderSpec(ModelSpec):
         self.architecture = architecture = recognise(source, component, layers)
         self.folder = source.folder
         self.layers = architecture.default_layers
-        self.input_names = ("input_ids", "key_mask", *["pooled_rows"] * architecture.POOLS)
+        self.input_names = tuple(self._input_types([1]))
         self.typical_tokens = min(_TYPICAL_TOKENS, architecture.max_tokens or _TYPICAL_TOKENS)
         """The work that placements are fixed for at load."""
 
@@ -95,7 +95,7 @@ class EncoderSpec(ModelSpec):
 
     def card(self) -> EncoderCard:
         model, results, norm = self.architecture, self.trace([1])[1], None
-        if "pooler_output" in results:
+        if model.POOLS and "pooler_output" in results:
             names = (model.checkpoint.prefix + model.name("final_norm", kind=kind) for kind in ("weight", "bias"))
             weight, bias = (read_floats(model.weights[name]).tolist() for name in names)
             norm = LayerNorm(weight=weight, bias=bias, eps=model.settings.eps)
@@ -243,7 +243,7 @@ class EncoderSpec(ModelSpec):
             return embedding.embedding(
                 self.modules, results[LAST if LAST in results else deepest], mask, self._unpooled
             )
-        if "pooler_output" in results:
+        if self.architecture.POOLS and "pooler_output" in results:
             return results["pooler_output"].copy()  # or it would keep its whole call's results alive
         return np.asarray(results[deepest][np.flatnonzero(mask)].mean(0))
 
@@ -269,10 +269,17 @@ class EncoderSpec(ModelSpec):
         return self.layers if layers is None else self.architecture.resolve(layers)
 
     def trace(self, lengths: Sequence[int], wanted: Sequence[int] | None = None) -> tuple[Graph, Any]:
-        rows = (sum(lengths),)
-        types = (TensorType(rows, I32), TensorType(rows, F32), TensorType((len(lengths),), I32))
         forward = functools.partial(self.architecture.forward, lengths=lengths, wanted=wanted or self.layers or ())
-        return trace(forward, self.types, dict(zip(self.input_names, types, strict=False)))
+        return trace(forward, self.types, self._input_types(lengths))
+
+    def _input_types(self, lengths: Sequence[int]) -> dict[str, TensorType]:
+        rows = (sum(lengths),)
+        types = {"input_ids": TensorType(rows, I32), "key_mask": TensorType(rows, F32)}
+        if self.architecture.POOLS:
+            types["pooled_rows"] = TensorType((len(lengths),), I32)
+        if self.architecture.takes_position_ids:
+            types["position_ids"] = TensorType(rows, I32)
+        return types
 
     def _use(self, weights: dict[str, Weight]) -> None:
         self.weights, self.types = weights, {name: weight.type for name, weight in weights.items()}

@@ -117,7 +117,12 @@ class PackedCall:
 
 
 def pack(
-    ids: np.ndarray, keys: np.ndarray, lengths: Sequence[int], pooled: np.ndarray | None, most_rows: int = ROWS_PER_CALL
+    ids: np.ndarray,
+    keys: np.ndarray,
+    lengths: Sequence[int],
+    pooled: np.ndarray | None,
+    most_rows: int = ROWS_PER_CALL,
+    position_ids: np.ndarray | None = None,
 ) -> Iterator[PackedCall]:
     """Join the first `lengths` rows of each sequence end to end, in calls of one sequence or `most_rows`.
 
@@ -133,5 +138,7 @@ def pack(
         inputs = {"input_ids": ids[first:stop][taken].astype(np.int32), "key_mask": key_mask}
         if pooled is not None:
             inputs["pooled_rows"] = (np.cumsum([0, *lengths[first : stop - 1]]) + pooled[first:stop]).astype(np.int32)
+        if position_ids is not None:
+            inputs["position_ids"] = position_ids[first:stop][taken].astype(np.int32)
         yield PackedCall(first, tuple(lengths[first:stop]), inputs)
         first = stop

@@ -10,6 +10,7 @@ VOCABULARY = 320
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 3}
 _DECODER = _SIZES | {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
 _CLIP = _SIZES | {"num_attention_heads": 4, "bos_token_id": VOCABULARY - 2, "projection_dim": 24}
+_BERT = _SIZES | {"num_attention_heads": 4, "max_position_embeddings": 66}
 _T5 = {"vocab_size": VOCABULARY, "d_model": 64, "d_kv": 16, "d_ff": 96, "num_layers": 3, "num_heads": 4}
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
 _LLAMA_3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
@@ -24,6 +25,11 @@ def _clip(kind, **settings):
 def _decoder(family, **settings):
     config, model = getattr(tf, f"{family}Config"), getattr(tf, f"{family}ForCausalLM")
     return lambda **more: model(config(**_DECODER | settings | more))
+
+
+def _bert(family, kind="Model", **settings):
+    config, model = getattr(tf, f"{family}Config"), getattr(tf, family + kind)
+    return lambda **more: model(config(**_BERT | settings | more))
 
 
 def _qwen_vl(**more):
@@ -65,6 +71,9 @@ BUILDERS = {
     "mistral": _mistral,
     "gemma3": _gemma,
     "gemma3-text": lambda **more: tf.Gemma3TextModel(tf.Gemma3TextConfig(**_DECODER | _GEMMA | more)),
+    "bert": _bert("Bert"),
+    "roberta": _bert("Roberta", "ForMaskedLM", type_vocab_size=1),
+    "xlm-roberta": _bert("XLMRoberta", type_vocab_size=1),
 }
 
 

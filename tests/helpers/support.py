@@ -25,6 +25,7 @@ from testbed.hub_models import download_model
 QUANT_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
 CODEBOOK_TYPES = ["IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S"]
 WEIGHT_TYPES = ["F32", "F16", "BF16", *QUANT_TYPES]
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 ROOT = Path(__file__).parents[2]
 
 

@@ -142,7 +142,8 @@ def model_of(folder, original, may_resize):
 
 @pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("one-key-head", "clip-l")])
 def test_each_field_is_used_or_refused_by_name(meshes, tmp_path, name):
-    original = seeded(name)
+    # These have no setting that differs between layers, and one layer is quicker.
+    original = seeded(name, num_hidden_layers=1) if "bert" in name else seeded(name)
     original.save_pretrained(tmp_path)
     document, unchanged = json.loads((tmp_path / "config.json").read_text()), reference(original, IDS, MASK)
     faults, mattered = [], set()

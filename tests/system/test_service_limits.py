@@ -1,4 +1,4 @@
-"""A server of tiny encoders, with tight limits and a proxy in its environment. The last test restarts it."""
+"""A server of small encoders, with tight limits and a proxy in its environment. The last test restarts it."""
 
 import contextlib
 import http.client
@@ -12,8 +12,9 @@ import psutil
 import pytest
 from playwright.sync_api import expect
 from sentence_models import save_sentence_model
+from sentence_transformers import SentenceTransformer
 from service_callers import AUTHORISED, Server, browser_page, private_network, try_examples
-from support import ROOT, eventually, relative_error, run_python, save_seeded_t5
+from support import MINILM, ROOT, download, eventually, relative_error, run_python, save_seeded_t5
 
 from testbed.servers import serve
 
@@ -24,6 +25,7 @@ limits = {{ queue = 2, request_seconds = {REQUEST_SECONDS} }}
 models = [
     {{ source = "wide", devices = "cpu", threads = 1 }},
     {{ source = "sentences", devices = "cpu", threads = 1 }},
+    {{ source = "minilm", devices = "cpu", threads = 1 }},
 ]
 """
 LARGE_ANSWER = {"model": "wide", "input": [[3]] * 2, "pad_to": 8192, "zero_padding": True}
@@ -34,6 +36,7 @@ ANSWER_BYTES = 2 * 8192 * WIDTH * 4
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("limits")
     save_seeded_t5(folder / "wide", d_model=WIDTH)
+    (folder / "minilm").symlink_to(download(MINILM))
     (folder / "service.toml").write_text(CONFIG)
     return folder
 
@@ -84,6 +87,15 @@ def test_embeddings_equal_sentence_transformers(server, sentence_model):
         ).json()
         assert relative_error(np.array([entry["embedding"] for entry in answer["data"]]), expected) < 1e-4
         assert answer["truncated"] == [2]
+
+
+def test_minilm_equals_sentence_transformers(server, folder):
+    prompts = ["A red fox in the snow.", "", "Café naïve, 雪 🦊", "the old lighthouse keeper climbed the stairs " * 40]
+    expected = SentenceTransformer(str(folder / "minilm"), device="cpu").encode(prompts)
+    answer = server.post("/v1/embeddings", {"model": "minilm", "input": prompts}).json()
+    for entry, vector in zip(answer["data"], expected, strict=True):
+        assert relative_error(np.array(entry["embedding"]), vector) < 1e-4
+    assert answer["truncated"] == [3]
 
 
 def test_the_clients_embed_equals_sentence_transformers(server, sentence_model):
@@ -165,14 +177,14 @@ def test_the_pages_follow_a_server_that_stops_and_restarts_with_other_models(ser
 
         page.goto(server.url)
         cards, wide = page.locator("section"), page.locator("section").first
-        expect(cards.locator(".badge")).to_have_text(["ready", "ready"])
+        expect(cards.locator(".badge")).to_have_text(["ready"] * 3)
         wide.get_by_role("button", name="Encode").click()  # it has no tokenizer
         expect(wide.locator("output")).to_contain_text(f"{WIDTH} dimensions")
         old_plan = wide.locator("img").get_attribute("src")
 
         server.program.process.terminate()
         expect(page.locator("#state")).to_have_text("unreachable")
-        expect(cards.locator(".badge")).to_have_text(["unknown", "unknown"])
+        expect(cards.locator(".badge")).to_have_text(["unknown"] * 3)
         expect(wide.locator(".answered")).to_have_text("\u2013")
         expect(cards.locator("tbody tr")).to_have_count(0)
         expect(wide.get_by_role("button", name="Encode")).to_be_disabled()

@@ -62,7 +62,7 @@ def test_files_are_known_by_their_content(folder):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "bert"}, "unsupported architecture 'bert'"),
+        ({"model_type": "mpnet"}, "unsupported architecture 'mpnet'"),
         ({"d_ff": 100}, r"wo.weight' has shape \(32, 64\).*\(32, 100\)"),
         ({"num_layers": 10**9}, "lacks the tensor 'encoder.block.2"),
         ({"num_layers": 1}, "more layers than the 1"),

@@ -79,6 +79,11 @@ class Checkpoint:
     def shape(self, name: str, dims: int) -> Shape:
         return self._stored(name, (None,) * dims).type.shape
 
+    def rank(self, name: str) -> int | None:
+        """How many dimensions a tensor has. None if it is missing or cannot be read."""
+        tensor = self.tensors.get(self.prefix + name)
+        return None if tensor is None else len(tensor.type.shape)
+
     def floats(self, name: str, shape: Shape) -> np.ndarray:
         return read_floats(self.require(name, shape))
 

@@ -17,7 +17,9 @@ from meta_backend.io.hub.folder import Folder
 from meta_backend.io.tensors.lazy_tensor import file_stamp
 
 MODULES = "modules.json"
-_MODEL_CONFIG, _TRANSFORMER_CONFIG = "config_sentence_transformers.json", "sentence_bert_config.json"
+_MODEL_CONFIG = "config_sentence_transformers.json"
+# Early versions named this file after the architecture.
+_TRANSFORMER_CONFIGS = [f"sentence_{name}_config.json" for name in ("bert", "roberta", "xlm-roberta")]
 
 Pooling = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 Activation = Literal["Identity", "Tanh", "ReLU", "Sigmoid", "SiLU", "GELU"]
@@ -161,7 +163,8 @@ class _Reader:
         if kinds[:2] != ["Transformer", "Pooling"] or modules[0].path not in ("", "."):
             raise self._unsupported(f"starts with {', '.join(kinds[:2]) or 'nothing'}")
         model = self._settings(_ModelSettings, _MODEL_CONFIG)
-        transformer = self._settings(_TransformerSettings, _TRANSFORMER_CONFIG)
+        transformer_config = next(filter(self._folder.get, _TRANSFORMER_CONFIGS), _TRANSFORMER_CONFIGS[0])
+        transformer = self._settings(_TransformerSettings, transformer_config)
         pooling = self._settings(_PoolingSettings, self._inside(modules[1], "config.json"), is_required=True)
 
         steps: list[Step] = []

@@ -21,7 +21,7 @@ Header = dict[str, tuple[str, tuple[int, ...]]]
 _NEVER_OPTIONAL = re.compile(r".*(-\d+-of-\d+\.\w+|\.onnx\.json)")
 # A folder needs one file of each kind, under any of these names.
 _WEIGHTS = re.compile(r".*\.(safetensors|gguf)")
-_VOCABULARY = re.compile(r"(tokenizer|tekken|vocab)\.json|(tokenizer|spiece)\.model")
+_VOCABULARY = re.compile(r"(tokenizer|tekken|vocab)\.json|(tokenizer|spiece|sentencepiece\.bpe)\.model|vocab\.txt")
 
 
 def _split(name: str) -> tuple[str, PurePosixPath]:

@@ -14,7 +14,7 @@ class Encoding:
     hidden_states: np.ndarray | None = None
     """[layers, batch, tokens, width], in the order of `layers`."""
     pooler_output: np.ndarray | None = None
-    """[batch, width]: CLIP's last hidden state at the end token."""
+    """[batch, width]: CLIP's last hidden state at the end token, or what BERT's pooler makes of the first token's."""
     text_embeds: np.ndarray | None = None
     """[batch, projection]: that, projected."""
     input_ids: np.ndarray

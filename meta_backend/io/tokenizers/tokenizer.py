@@ -19,7 +19,7 @@ class TextTokenizer:
     prefix: list[int] = field(default_factory=list)
     suffix: list[int] = field(default_factory=list)
     special: dict[str, str] = field(default_factory=dict)
-    """The text of bos_token, eos_token and pad_token."""
+    """The text of each special token by its role, such as "pad_token"."""
     chat_template: str | None = None
     keeps_end: bool = False
     """A prompt that is too long loses its start instead of its end."""

@@ -17,10 +17,10 @@ from meta_backend.io.checkpoints.gguf_file import read_gguf
 from meta_backend.io.checkpoints.model_source import Source, locate
 from meta_backend.io.hub.folder import Folder
 from meta_backend.io.tensors.converted_tensor import read_bytes
-from meta_backend.io.tokenizers import tekken, vocabularies
+from meta_backend.io.tokenizers import bert_tokenizers, tekken, vocabularies
 from meta_backend.io.tokenizers.tokenizer import TextTokenizer
 
-Style = Literal["t5", "clip", "decoder"]
+Style = Literal["t5", "clip", "bert", "decoder"]
 _FILES = ("tokenizer.json", "spiece.model", "tokenizer.model", "vocab.json", "tekken.json")
 # ComfyUI keeps a tokenizer's file among the weights, as bytes.
 TOKENIZER_TENSORS = ("spiece_model", "tekken_model", "tokenizer_json")
@@ -37,8 +37,10 @@ def open_tokenizer(checkpoint: Checkpoint, given: Source | None, style: Style) -
         raise ModelFileError(f"{given or checkpoint.source} has no tokenizer; {_ADVICE}")
     found.backend.no_padding()
     found.backend.no_truncation()
-    if style == "decoder":
+    if style == "decoder" or (style == "bert" and found.prefix and found.suffix):
         return found
+    if style == "bert":
+        raise ModelFileError(f"the tokenizer of {given or checkpoint.source} is not BERT's or RoBERTa's; {_ADVICE}")
 
     ends = ["</s>"] if style == "t5" else [_CLIP_SPECIAL["bos_token"], _CLIP_SPECIAL["eos_token"]]
     ids = [index for text in ends if (index := found.backend.token_to_id(text)) is not None]
@@ -63,9 +65,9 @@ def _blaming(source: Source) -> Iterator[None]:
 
 def _own(checkpoint: Checkpoint, style: Style) -> TextTokenizer | None:
     if "tokenizer.ggml.tokens" in checkpoint.settings:
-        return _from_gguf(checkpoint.source, checkpoint.settings)
+        return _from_gguf(checkpoint.source, checkpoint.settings, style)
     for name, tensor in checkpoint.tensors.items():
-        if name.endswith(TOKENIZER_TENSORS) and style != "clip":
+        if name.endswith(TOKENIZER_TENSORS) and style in ("t5", "decoder"):
             return _from_bytes(read_bytes(tensor))
     # A loose file without settings may lie among the files of other models.
     if not (folder := checkpoint.folder) or not checkpoint.settings:
@@ -76,20 +78,26 @@ def _own(checkpoint: Checkpoint, style: Style) -> TextTokenizer | None:
     return _from_folder(folder, style)
 
 
+def _files(style: Style) -> tuple[str, ...]:
+    """The files that may hold the vocabulary, with the best first."""
+    return bert_tokenizers.FILES if style == "bert" else _FILES
+
+
 def _named(source: Source, style: Style) -> TextTokenizer | None:
-    folder, name = locate(source, _FILES)
+    folder, name = locate(source, _files(style))
     if name and signature.identify(folder.path / name) == signature.GGUF:
         return _own(read_gguf(folder, name), style)
     return _from_folder(folder, style, name)
 
 
 def _from_folder(folder: Folder, style: Style, name: str | None = None) -> TextTokenizer | None:
-    if not (path := next(filter(None, map(folder.get, [name] if name else _FILES)), None)):
+    if not (path := next(filter(None, map(folder.get, [name] if name else _files(style))), None)):
         return None
+    if style == "bert":
+        return bert_tokenizers.from_folder(folder, path)
     config, data = folder.json("tokenizer_config.json") or {}, path.read_bytes()
     if path.name == "vocab.json":
-        merges = (folder.get("merges.txt") or folder.path / "merges.txt").read_text(encoding="utf-8").split("\n")
-        merges = [merge for merge in merges if merge and not merge.startswith("#version")]
+        merges = vocabularies.read_merges(folder)
         family = "clip" if style == "clip" else "qwen2" if "Qwen" in config.get("tokenizer_class", "") else "gpt-2"
         found = TextTokenizer(vocabularies.byte_bpe(folder.json(path.name) or {}, merges, family))
     else:
@@ -142,9 +150,7 @@ def _chat_template(folder: Folder, config: Mapping[str, Any]) -> str | None:
 
 
 def _from_sentencepiece(data: bytes) -> TextTokenizer:
-    from sentencepiece import sentencepiece_model_pb2
-
-    model = sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+    model = vocabularies.sentencepiece_model(data)
     pieces, trained = [(piece.piece, piece.score, piece.type) for piece in model.pieces], model.trainer_spec
     if trained.model_type != _BPE:
         return TextTokenizer(vocabularies.unigram(pieces, model.normalizer_spec.precompiled_charsmap))
@@ -154,16 +160,21 @@ def _from_sentencepiece(data: bytes) -> TextTokenizer:
     return TextTokenizer(backend, [trained.bos_id] if trained.bos_id >= 0 else [], [], special)
 
 
-def _from_gguf(source: str, metadata: Mapping[str, Any]) -> TextTokenizer:
+def _from_gguf(source: str, metadata: Mapping[str, Any], style: Style) -> TextTokenizer:
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
     kind, tokens, family = keys.get("model"), keys["tokens"], keys.get("pre")
     scores = keys.get("scores", np.zeros(len(tokens))).tolist()
     pieces = list(zip(tokens, scores, keys["token_type"].tolist(), strict=True))
     family = vocabularies.FAMILY_ALIASES.get(str(family), str(family))
+    unsupported = f"{source} has a tokenizer of the unsupported kind {kind!r} ({family}); {_ADVICE}"
+    if style == "bert":
+        if found := bert_tokenizers.from_gguf(keys, pieces):
+            return found
+        raise ModelFileError(unsupported)
     if kind == "t5":
         while pieces[-1][2] == TokenType.UNUSED:
             pieces.pop()
-        charsmap = np.asarray(keys.get("precompiled_charsmap", ())).astype(np.uint8).tobytes()
+        charsmap = vocabularies.gguf_charsmap(keys)
         backend = vocabularies.unigram(pieces, charsmap, spare_rows=len(tokens) - len(pieces))
     elif kind == "llama":
         backend = vocabularies.scored_bpe(pieces, keys.get("add_space_prefix", True))
@@ -171,7 +182,7 @@ def _from_gguf(source: str, metadata: Mapping[str, Any]) -> TextTokenizer:
         backend = vocabularies.byte_bpe({text: index for index, text in enumerate(tokens)}, keys["merges"], family)
         vocabularies.add_whole_tokens(backend, vocabularies.of_type(pieces, TokenType.CONTROL, TokenType.USER_DEFINED))
     else:
-        raise ModelFileError(f"{source} has a tokenizer of the unsupported kind {kind!r} ({family}); {_ADVICE}")
+        raise ModelFileError(unsupported)
 
     ids = {role: keys[f"{key}_token_id"] for role, key in _SPECIAL.items() if f"{key}_token_id" in keys}
     starts = keys.get("add_bos_token", kind == "llama" or family in ("llama-bpe", "tekken"))

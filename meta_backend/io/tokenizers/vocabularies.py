@@ -1,9 +1,13 @@
 """Builds tokenizers from bare vocabularies, as transformers would."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 from gguf.constants import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers
+
+from meta_backend.io.hub.folder import Folder
 
 Piece = tuple[str, float, int]
 """Its text, score and type."""
@@ -22,6 +26,23 @@ WORD_PATTERNS = {
     "tekken": [rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}" + _REST % "/"],
 }
 FAMILY_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "pixtral": "tekken", "deepseek-r1-qwen": "qwen2"}
+
+
+def read_merges(folder: Folder) -> list[str]:
+    """The merges that go with a vocab.json."""
+    lines = (folder.get("merges.txt") or folder.path / "merges.txt").read_text(encoding="utf-8").split("\n")
+    return [line for line in lines if line and not line.startswith("#version")]
+
+
+def sentencepiece_model(data: bytes) -> Any:
+    from sentencepiece import sentencepiece_model_pb2
+
+    return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
+
+
+def gguf_charsmap(keys: Mapping[str, Any]) -> bytes:
+    """SentencePiece's table for normalising text, from the keys under `tokenizer.ggml`."""
+    return np.asarray(keys.get("precompiled_charsmap", ())).astype(np.uint8).tobytes()
 
 
 def add_whole_tokens(tokenizer: Tokenizer, texts: Iterable[str]) -> Tokenizer:

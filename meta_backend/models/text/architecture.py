@@ -66,6 +66,12 @@ def linear(x: Tensor, w: Weights, part: str) -> Tensor:
     return ops.linear(x, w[part], w.get(f"{part}.bias"))
 
 
+def before_trailing_padding(ids: np.ndarray, pad_id: int) -> np.ndarray:
+    """A mask that hides the pad ids which end each row. It keeps a row's first token in any case."""
+    real = np.logical_or.accumulate(ids[:, ::-1] != pad_id, axis=1)[:, ::-1]
+    return real | (np.arange(ids.shape[1]) == 0)
+
+
 class Architecture:
     """Hidden state k is the state after k layers. Only the weights up to the last of `layers` are needed."""
 
@@ -75,12 +81,19 @@ class Architecture:
     NAMINGS: ClassVar[tuple[Naming, ...]]
     TOKENIZER: ClassVar[Style]
     POOLS: ClassVar[bool] = False
-    """It takes the input `pooled_rows`, and its last hidden state is the one before the final norm."""
+    """It takes the input `pooled_rows`, and what it pools there is its embedding. Its last hidden state is the one
+    before the final norm."""
+    NEEDS_SETTINGS: ClassVar[bool] = False
+    """It cannot be loaded from tensors alone."""
+    TASK_HEADS: ClassVar[tuple[str, ...]] = ()
+    """Patterns for the heads that such models are fine-tuned with. They are not run, so they get a warning."""
 
     settings: EncoderSettings
     max_tokens: int | None = None
     horizon: int | None = None
     """From this distance on, all positions look alike."""
+    takes_position_ids = False
+    """Its positions depend on the ids, so they are the input `position_ids`."""
 
     def __init__(self, checkpoint: Checkpoint, naming: Naming, layers: Sequence[int] | None = None) -> None:
         self.checkpoint, self.naming = checkpoint, naming
@@ -149,6 +162,9 @@ class Architecture:
     def pooled_positions(self, ids: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
+    def position_ids(self, ids: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
     def resolve(self, layers: Sequence[int]) -> list[int]:
         """Indices of hidden states, counted from the front."""
         total, given = self.settings.layers, list(layers) if np.iterable(layers) else []
@@ -182,6 +198,11 @@ class Architecture:
 
     def name(self, part: str, layer: int | None = None, kind: str = "weight") -> str:
         return f"{'' if layer is None else self.naming.layer.format(layer)}{self.naming.names[part]}.{kind}"
+
+    def biased_parts(self, shapes: Mapping[str, tuple[int, ...]], layer: int | None = None) -> Parts:
+        """Weights of these shapes, each with its bias."""
+        biases = {f"{part}.bias": (self.name(part, layer, "bias"), shape[:1]) for part, shape in shapes.items()}
+        return {part: (self.name(part, layer), shape) for part, shape in shapes.items()} | biases
 
     def count_layers(self) -> int:
         return 1 + max(self._stored_layers(), default=-1)

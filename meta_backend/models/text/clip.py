@@ -107,16 +107,12 @@ class Clip(Architecture):
             "up": (s.hidden, s.width),
             "down": (s.width, s.hidden),
         }
-        return self._biased(shapes | dict.fromkeys(("q", "k", "v", "out"), (s.width, s.width)), index)
+        return self.biased_parts(shapes | dict.fromkeys(("q", "k", "v", "out"), (s.width, s.width)), index)
 
     def head_parts(self) -> Parts:
         name, width = "text_projection.weight", self.settings.width
         projection = {"projection": (name, (None, width))} if name in self.checkpoint else {}
-        return {**self._biased({"final_norm": (width,)}), **projection}
-
-    def _biased(self, shapes: dict[str, tuple[int, ...]], layer: int | None = None) -> Parts:
-        biases = {f"{part}.bias": (self.name(part, layer, "bias"), shape[:1]) for part, shape in shapes.items()}
-        return {part: (self.name(part, layer), shape) for part, shape in shapes.items()} | biases
+        return {**self.biased_parts({"final_norm": (width,)}), **projection}
 
     def _norm(self, x: Tensor, w: Weights, part: str) -> Tensor:
         return ops.layer_norm(x, w[part], w[f"{part}.bias"], self.settings.eps)

@@ -3,13 +3,15 @@
 import dataclasses
 import glob
 import re
+import warnings
 from collections.abc import Sequence
 
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
-from meta_backend.io.checkpoints.settings import matches
+from meta_backend.io.checkpoints.settings import matches, named
 from meta_backend.io.tokenizers.tokenizer_source import TOKENIZER_TENSORS
 from meta_backend.models.text.architecture import Architecture, Naming
+from meta_backend.models.text.bert import Bert
 from meta_backend.models.text.clip import Clip
 from meta_backend.models.text.encoder_settings import text_document, text_model_type
 from meta_backend.models.text.gemma3 import Gemma3
@@ -17,7 +19,7 @@ from meta_backend.models.text.llama import Llama
 from meta_backend.models.text.t5 import T5
 
 # Gemma has all of Llama's names, so it comes first.
-ARCHITECTURES: tuple[type[Architecture], ...] = (T5, Clip, Gemma3, Llama)
+ARCHITECTURES: tuple[type[Architecture], ...] = (T5, Clip, Gemma3, Llama, Bert)
 _PLAIN_WORDS = ("text_encoders", "transformer", "model", "conditioner", "embedders")
 _STABLE_DIFFUSION_LABELS = {
     "conditioner.embedders.0.transformer.": "clip_l",
@@ -25,7 +27,7 @@ _STABLE_DIFFUSION_LABELS = {
 }
 
 # transformers nests a text model under these names, and puts its heads and its vision tower beside it.
-_WRAPPERS = re.compile(r"((?<![^.])(model|transformer|language_model|text_model)\.)*")
+_WRAPPERS = re.compile(r"((?<![^.])(model|transformer|language_model|text_model|bert|roberta)\.)*")
 # Tensors that cannot change a hidden state, by their names within the wrappers.
 _HEADS = ("*_head.*", "output.*", "score.*", "classifier.*", "cls.*", "qa_outputs.*", "mtp.*", "logit_*")
 _PROJECTIONS = ("text_projection", "custom_text_proj.*", "text_embedding_projection.*")
@@ -58,7 +60,7 @@ def recognise(checkpoint: Checkpoint, component: str | None, layers: Sequence[in
     """`component` chooses among the encoders of an all-in-one file."""
     found = _encoders(checkpoint)
     if not found:
-        if checkpoint.is_gguf:
+        if checkpoint.declared:
             check_declared(checkpoint)
         raise ModelFileError(
             f"{checkpoint.source} holds no text encoder that is known here "
@@ -80,6 +82,7 @@ def recognise(checkpoint: Checkpoint, component: str | None, layers: Sequence[in
         encoder = dataclasses.replace(encoder, settings=kept)
     architecture = kind(encoder, naming, layers)
     _refuse_unused(architecture, [other for other in found if other != prefix])
+    _warn_of_task_head(architecture)
     return architecture
 
 
@@ -128,6 +131,18 @@ def _refuse_unused(architecture: Architecture, other_encoders: Sequence[str]) ->
     encoder.refuse_unused(spare)
 
 
+def _warn_of_task_head(architecture: Architecture) -> None:
+    """The hidden states are right without it, but whoever loads a classifier may expect its scores."""
+    encoder = architecture.checkpoint
+    head = [name for name in (*encoder.tensors, *encoder.unsupported) if matches(name, architecture.TASK_HEADS)]
+    if head:
+        warnings.warn(
+            f"{encoder.source} is a classifier or a cross-encoder, and its head ({named(sorted(head))}) is not run. "
+            "You get the hidden states under it, and no scores; for embeddings, use a model that was trained for them",
+            stacklevel=2,
+        )
+
+
 def _encoders(checkpoint: Checkpoint) -> dict[str, tuple[type[Architecture], Naming]]:
     """By what their names start with."""
     found: dict[str, tuple[type[Architecture], Naming]] = {}
@@ -137,7 +152,9 @@ def _encoders(checkpoint: Checkpoint) -> dict[str, tuple[type[Architecture], Nam
             marker = re.compile(rf"(?<![^.]){naming.marker}")
             for match in filter(None, map(marker.search, names)):
                 found.setdefault(match.string[: match.start()], (kind, naming))
-    return {prefix: encoder for prefix, encoder in found.items() if "diffusion_model" not in prefix}
+    found = {prefix: encoder for prefix, encoder in found.items() if "diffusion_model" not in prefix}
+    # A file of several encoders has no settings for them, so one that needs settings is no choice there.
+    return {prefix: encoder for prefix, encoder in found.items() if not encoder[0].NEEDS_SETTINGS} or found
 
 
 def _label(prefix: str) -> str:

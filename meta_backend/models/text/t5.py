@@ -10,7 +10,17 @@ from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.settings import bad_setting, keys
 from meta_backend.ir.tracing import Tensor
 from meta_backend.models.attention import split_heads
-from meta_backend.models.text.architecture import LAST, Architecture, Naming, Packed, Parts, Weights, by_tool, linear
+from meta_backend.models.text.architecture import (
+    LAST,
+    Architecture,
+    Naming,
+    Packed,
+    Parts,
+    Weights,
+    before_trailing_padding,
+    by_tool,
+    linear,
+)
 from meta_backend.models.text.encoder_settings import EncoderSettings
 
 # Our name: those of transformers, llama.cpp and Wan.
@@ -114,9 +124,7 @@ class T5(Architecture):
         return self.settings.pad_id
 
     def guess_mask(self, ids: np.ndarray) -> np.ndarray:
-        """The pad ids that end a row are padding."""
-        real = np.logical_or.accumulate(ids[:, ::-1] != self.pad_id, axis=1)[:, ::-1]
-        return real | (np.arange(ids.shape[1]) == 0)
+        return before_trailing_padding(ids, self.pad_id)
 
     def stem_parts(self) -> Parts:
         name = "encoder.embed_tokens.weight"
