@@ -11,7 +11,8 @@ set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/meta_backend/backends/cpu/csrc)
 # One library per instruction set, chosen at run time, so a wheel runs on any CPU of its architecture.
 function(add_kernels isa)
   cmake_parse_arguments(arg "" "" "SOURCES;FLAGS" ${ARGN})
-  set(sources attention.c blas.c chain.c conv.c cpu.c engine_f32.c matmul.c rows.c signal.c tensors.c ${arg_SOURCES})
+  set(sources attention.c blas.c chain.c conv.c cpu.c engine_f32.c epilogue.c image_conv.c matmul.c rows.c
+              signal.c tensors.c winograd.c ${arg_SOURCES})
   list(TRANSFORM sources PREPEND ${csrc}/)
   add_library(${isa} MODULE ${sources})
   set_target_properties(${isa} PROPERTIES PREFIX kernels_ SUFFIX .so)

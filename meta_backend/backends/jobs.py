@@ -13,7 +13,9 @@ from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Attention, Pool, Reduce, Slice
 from meta_backend.ir.primitives.fused import FusedConv
 
-ACTIVATION_CODES = {"gelu_tanh": 1, "silu": 4, "elu": 7, "leaky_relu": 8, "snake": 9}
+ACTIVATION_CODES = {
+    "gelu_tanh": 1, "gelu": 2, "quick_gelu": 3, "silu": 4, "elu": 7, "leaky_relu": 8, "snake": 9, "relu": 10,
+}  # fmt: skip
 """For the activations that matmuls and convolutions apply themselves."""
 _FAR = 1 << 30
 

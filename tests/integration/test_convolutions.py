@@ -1,5 +1,6 @@
 """Convolutions under every split, in numpy and through real actors, against PyTorch."""
 
+import image_block
 import numpy as np
 import pytest
 from random_signals import RandomSignalNetwork
@@ -26,6 +27,16 @@ def test_random_networks_on_actors(meshes, devices):
         net = RandomSignalNetwork(seed)
         for policy in ("time", net.random_policy()):
             assert relative_error(meshes(devices).compile(net, net.weights, policy)(net.x), net.expected) < 1e-5, seed
+
+
+@pytest.mark.parametrize(
+    "policy",
+    ["auto", "batch", "time", {"x": mb.split(2)}, {"x": mb.split(3)}, {"last": mb.split(0)}, {"last": mb.split(1)}],
+    ids=str,
+)
+def test_images_under_each_split(meshes, policy):
+    weights, inputs, expected = image_block.seeded(channels=40, height=22, width=18)
+    assert relative_error(meshes(3).compile(image_block.block, weights, policy)(**inputs), expected) < 3e-6
 
 
 def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():

@@ -18,15 +18,15 @@ import numpy as np
 import pytest
 from support import ROOT, WEIGHT_TYPES, quantize, relative_error, run_python
 
-from meta_backend.backends.cpu import kernels, lower_products, lower_tensors
-from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.cpu import kernels, lower_images, lower_products, lower_tensors
+from meta_backend.backends.cpu.filters import arrange, arrange_for_images, image_panels_shape
 from meta_backend.backends.jobs import ACTIVATION_CODES
 from meta_backend.ir.dtypes import F16, F32, I32
 from meta_backend.ir.graph import Value, make_node
-from meta_backend.ir.passes.fusion import CONV_ACTIVATIONS, GATES
-from meta_backend.ir.primitives import Attention, Cast, Elementwise, Rope, Slice, Transpose
+from meta_backend.ir.passes.fusion import CONV_ACTIVATIONS, EPILOGUE_ACTIVATIONS, GATES
+from meta_backend.ir.primitives import Attention, Cast, Conv, Elementwise, Rope, Slice, Transpose
 from meta_backend.ir.primitives.attention import Span
-from meta_backend.ir.primitives.fused import Chain, Step
+from meta_backend.ir.primitives.fused import Chain, Epilogue, ImageConv, Step, Sum
 from meta_backend.ir.runs import runs_of
 
 SANITIZED = os.environ.get("SANITIZED_KERNELS")
@@ -92,12 +92,28 @@ def activated(lib, name, x):
     return run_chain(lib, [Step(Elementwise(name, 0.25 if name == "leaky_relu" else None), (0,), F32)], x)
 
 
-def multiply(lib, engine, x, weights, threads, gate=0):
+def random_epilogue(rng, shape, activation):
+    """For results of that shape: the job's structure, and its float64 form, which keeps its arrays alive."""
+    shift = (shape[0] if rng.integers(2) else 1, *[1] * (len(shape) - 2), shape[-1])
+    shapes = {"bias": shape[-1:], "scale": shape[-1:], "shift": shift, "residual": shape}
+    arrays = {name: rng.standard_normal(each, np.float32) for name, each in shapes.items() if rng.integers(3)}
+    target = kernels.Epilogue(activation=ACTIVATION_CODES.get(activation, 0))
+    target.shift_rows = math.prod(shape[1:-1]) if shift[0] > 1 else 0
+
+    def reference(y):
+        y = (y + arrays.get("bias", 0)) * arrays.get("scale", 1) + arrays.get("shift", 0) + arrays.get("residual", 0)
+        return np.maximum(y, 0) if activation == "relu" else ACTIVATIONS[activation](y) if activation else y
+
+    return with_addresses(target, **arrays), reference
+
+
+def multiply(lib, engine, x, weights, threads, gate=0, epilogues=()):
     """`weights` holds (ggml type, bytes) pairs."""
     (tokens, depth), kept = x.shape, []
     packed = np.full(lib.mb_packed_bytes(engine, tokens, depth), 0xFF, np.uint8)
     run_op(lib.mb_pack, kernels.PackJob(engine, x.ctypes.data, packed.ctypes.data, tokens, depth), threads)
-    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gate)
+    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gate, len(epilogues))
+    job.epilogues = tuple(epilogues)
     for index, (kind, data) in enumerate(weights):
         panels = np.zeros(-(-len(data) // lib.mb_panel_rows()) * lib.mb_panel_bytes(kind, depth), np.uint8)
         lib.mb_repack(kind, data.ctypes.data, len(data), depth, data.shape[1], panels.ctypes.data)
@@ -165,6 +181,20 @@ def test_gated_matmul_of_mixed_types(engine, name):
     found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gate=ACTIVATION_CODES[name])
     expected = ACTIVATIONS[name](np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)
     assert relative_error(found, expected) < 2 * bound
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+def test_each_part_of_a_matmul_has_its_own_epilogue(build):
+    lib = open_build(build)
+    for seed, activation in enumerate([None, *EPILOGUE_ACTIVATIONS]):
+        rng = np.random.default_rng(seed)
+        x = rng.standard_normal((3, 11, 40), np.float32)
+        weights = [rng.standard_normal((rows, 40), np.float32) / 6 for rows in (1, 37, 64)]
+        targets, references = zip(*(random_epilogue(rng, (3, 11, len(w)), activation) for w in weights), strict=True)
+        parts = [(F32.ggml_type, w.view(np.uint8)) for w in weights]
+        results = multiply(lib, lib.mb_engine(b"f32"), x.reshape(33, 40), parts, 2, epilogues=targets)
+        for found, w, reference in zip(results, weights, references, strict=True):
+            assert relative_error(found.reshape(3, 11, -1), reference(np.float64(x) @ w.T)) < 1e-6, activation
 
 
 @pytest.mark.parametrize("bits", [0x7FC00000, 0x7FFFFFFF, 0xFFFFFFFF], ids=hex)
@@ -334,6 +364,71 @@ def test_convolution(build):
         x = np.pad(x, ((padding, taps * dilation), (0, 0)))
         expected = sum(x[tap * dilation :][:length] @ filters[:, tap].T for tap in range(taps)) + bias + terms.sum(0)
         assert relative_error(found, expected) < (2e-6 if taps < 3 else 1e-5), seed
+
+
+def convolve_images(lib, conv, x, filters, schedule, threads, epilogue=None):
+    node, found = node_on(ImageConv(conv, Epilogue()), x, filters)
+    schedule = schedule or lower_images.choose_schedule(node, node.op, lib.mb_panel_rows(), threads)
+    panels = np.zeros(image_panels_shape(lib, filters.shape), np.float32)
+    arrange_for_images(filters, panels)
+    job = with_addresses(lower_images.image_conv_job(node, node.op, schedule), x=x, panels=panels, out=found)
+    job.epilogue = epilogue or kernels.Epilogue()
+    run_op(lib.mb_image_conv, job, threads, lib.mb_image_conv_scratch(ctypes.byref(job)))
+    assert job.next == 0
+    return found
+
+
+def convolved_in_numpy(conv, x, filters):
+    extents = (np.array(filters.shape[2:]) - 1) * conv.dilation + 1
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), *conv.padding, (0, 0)]), extents, (1, 2))
+    windows = windows[:, :: conv.stride[0], :: conv.stride[1], :, :: conv.dilation[0], :: conv.dilation[1]]
+    return np.tensordot(np.float64(windows), filters, ((3, 4, 5), (1, 2, 3)))
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("unit", [1, 2, 4, None])
+def test_convolution_of_images(build, unit):
+    """By each method in random work items, and then as the lowering would choose."""
+    lib = open_build(build)
+    for seed in range(18):
+        rng, activation = np.random.default_rng(seed), [None, "relu", "silu"][seed % 3]
+        is_any = unit == 1 or (unit is None and seed % 2)
+        taps, stride, dilation = rng.integers(1, [[5], [3], [3]], (3, 2)) if is_any else ((3, 3), (1, 1), (1, 1))
+        extents = (np.array(taps) - 1) * dilation + 1
+        padding = rng.integers(extents[:, None], size=(2, 2))
+        sides = np.maximum(rng.integers(1, 20, 2), extents - padding.sum(1))
+        channels, out = rng.integers(1, 20 if seed % 4 else 300), rng.integers(1, 100)
+        x = rng.standard_normal((rng.integers(1, 4), *sides, channels), np.float32)
+        filters = rng.standard_normal((out, channels, *taps), np.float32)
+        conv = Conv(tuple(stride), tuple(map(tuple, padding)), tuple(dilation))
+        expected = convolved_in_numpy(conv, x, filters)
+        epilogue, reference = random_epilogue(rng, expected.shape, activation)
+        schedule = unit and lower_images.Schedule(unit, rng.integers(len(x)) + 1, 1 + (out > 64 and seed % 3))
+        found = convolve_images(lib, conv, x, filters, schedule, 1 + seed % 4, epilogue)
+        assert relative_error(found, reference(expected)) < (3e-6 if unit in (4, None) else 1e-6), seed
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("unit", [1, 2, 4])
+def test_nan_and_infinity_reach_only_the_windows_that_hold_them(build, unit):
+    lib, rng, conv = open_build(build), np.random.default_rng(0), Conv((1, 1), ((1, 1), (1, 1)), (1, 1))
+    x, filters = rng.standard_normal((36, 9, 9, 3), np.float32), rng.standard_normal((5, 3, 3, 3), np.float32)
+    for image, (row, column) in enumerate(np.ndindex(6, 6)):
+        x[image, 3 + row, 3 + column, 1] = (np.nan, np.inf, -np.inf)[(row + column) % 3]
+    found = convolve_images(lib, conv, x, filters, lower_images.Schedule(unit, 2, 1), 2)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(found, convolved_in_numpy(conv, x, filters), atol=1e-4)
+
+
+@pytest.mark.parametrize("build", kernels.BUILDS)
+@pytest.mark.parametrize("shape", [(3, 5, 9, 1), (2, 3, 7, 1100), (1, 1000, 1000, 1), (1, 2, 1, 13)], ids=str)
+def test_sums_and_squared_deviations(build, shape):
+    lib, rng = open_build(build), np.random.default_rng(0)
+    x, centre = 100 + rng.random(shape, np.float32), 100 + rng.random((shape[0], 1, 1, shape[3]), np.float32)
+    for operands, terms in (({"x": x}, x), ({"x": x, "centre": centre}, (x - centre) ** 2)):
+        node, found = node_on(Sum((1, 3)), *operands.values())
+        run_op(lib.mb_sum, with_addresses(lower_tensors.sum_job(node, node.op), out=found, **operands), 3)
+        np.testing.assert_allclose(found, np.float64(terms).sum((1, 2), keepdims=True), rtol=1.2e-7)
 
 
 def test_all_of_the_above_under_address_sanitizer(tmp_path):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import image_block
 import numpy as np
 import pytest
 import reference_ops
@@ -159,8 +160,7 @@ def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_t
     expected = flux_block.pytorch_block(weights, inputs)
     graph = check_every_pass(flux_block.single_stream_block, weights, inputs, [expected])
     assert labels(CPU_LOWERING.prepare(graph, kernels_for(graph, "tile-f32"))) == {
-        "add": 4, "layer_norm": 1, "linear": 2, "rms_norm": 2, "rope": 2, "attention": 1, "add + gelu_tanh": 1,
-        "slice": 1, "add + multiply + add": 1,
+        "add": 1, "layer_norm": 1, "linear": 2, "rms_norm": 2, "rope": 2, "attention": 1, "slice": 1,
     }  # fmt: skip
 
     narrowed = CUDA_LOWERING.prepare(graph, kernels_for(graph, "cublas-bf16"))
@@ -176,3 +176,18 @@ def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_t
         "slice",
     ]
     assert 1e-5 < relative_error(run_graph(narrowed, weights | inputs)[0], expected) < 2e-3
+
+
+def test_on_a_cpu_images_keep_their_channels_last_and_convolutions_take_in_what_follows():
+    weights, inputs, expected = image_block.seeded(channels=4, height=6, width=8)
+    graph = CPU_LOWERING.prepare(check_every_pass(image_block.block, weights, inputs, [expected]), {})
+    on_images = [node.label for node in graph.nodes if node.inputs and np.prod(node.inputs[0].shape) >= 2 * 4 * 6 * 8]
+    assert Counter(on_images) == {"conv2d": 3, "sum": 2, "subtract + multiply + silu": 1, "pool": 1, "slice": 1}
+    assert labels(graph)["transpose"] == 2
+    assert [node.op.epilogue for node in graph.nodes if node.label == "conv2d"] == [
+        (("bias", "shift"), None),
+        (("scale", "shift"), None),
+        (("residual",), "relu"),
+        ((), None),
+        ((), None),
+    ]

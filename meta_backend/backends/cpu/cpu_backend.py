@@ -11,16 +11,16 @@ import psutil
 
 from meta_backend.backends.backend import Backend, Context, ggml_supports
 from meta_backend.backends.cpu import kernels
-from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.cpu.filters import arrange, arrange_for_images, image_panels_shape
 from meta_backend.backends.cpu.lowering import CPU_LOWERING
 from meta_backend.backends.matmul_kernels import Kernel
-from meta_backend.backends.weights import rounded_chunk
+from meta_backend.backends.weights import Stored, rounded_chunk
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
 from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.dtypes import F32, Shape, TensorType
 from meta_backend.ir.graph import Role
 
 
@@ -107,6 +107,15 @@ class CpuBackend(Backend):
 
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
         return arrange(kernels.library(), filters)
+
+    def image_panels(self, stored: Stored, shape: Shape) -> np.ndarray:
+        """Dense filters in the layout of the convolution of images. It is made once, and lasts as long as they do."""
+        if "image panels" not in stored.copies:
+            layout = image_panels_shape(kernels.library(), shape)
+            panels = zeroed_pages(F32.nbytes(layout)).view(np.float32).reshape(layout)
+            arrange_for_images(self.read(stored.address, np.empty(shape, np.float32)), panels)
+            stored.copies["image panels"] = panels
+        return stored.copies["image panels"]
 
     def scratch(self, bytes_per_thread: int) -> Pointer:
         """The address of the workspace, grown if need be. That address stays the same."""

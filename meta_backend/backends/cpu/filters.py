@@ -1,9 +1,11 @@
-"""Lays filters out for csrc/conv.c."""
+"""Lays filters out for csrc/conv.c and csrc/image_conv.c."""
 
 import ctypes
 import math
 
 import numpy as np
+
+from meta_backend.ir.dtypes import Shape
 
 _UNIT, _FINITE_POINTS = 4, (0, 1, -1, 2, -2, 0.5, -0.5)
 
@@ -26,3 +28,15 @@ def arrange(library: ctypes.CDLL, filters: np.ndarray) -> np.ndarray:
     )
     by_group = by_group.reshape(len(by_group), group, -1)
     return by_group if points == 1 else np.asarray(_to_points(points) @ by_group)
+
+
+def image_panels_shape(library: ctypes.CDLL, filters: Shape) -> Shape:
+    (out, channels, *taps), panel = filters, library.mb_panel_rows()
+    return math.ceil(out / panel), *taps, channels, panel
+
+
+def arrange_for_images(filters: np.ndarray, panels: np.ndarray) -> None:
+    """From [out, in, height, width], into zeros of the shape that `image_panels_shape` gives."""
+    for panel, first in zip(panels, range(0, len(filters), panels.shape[-1]), strict=True):
+        own = filters[first : first + panels.shape[-1]]
+        panel[..., : len(own)] = own.transpose(2, 3, 1, 0)

@@ -5,7 +5,7 @@ import functools
 import importlib.metadata
 import os
 from collections.abc import Sequence
-from ctypes import c_char_p, c_double, c_int64, c_uint32, c_void_p
+from ctypes import c_char_p, c_double, c_int32, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +31,10 @@ class PackJob(ctypes.Structure):
     _fields_ = _fields(c_void_p, "engine x out") + _fields(c_int64, "tokens depth")
 
 
+class Epilogue(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "bias scale shift residual") + _fields(c_int64, "shift_rows activation")
+
+
 class MatmulPart(ctypes.Structure):
     _fields_ = (("panels", c_void_p), ("type", c_int64), ("rows", c_int64), ("out", c_void_p))
 
@@ -38,10 +42,12 @@ class MatmulPart(ctypes.Structure):
 class MatmulJob(ctypes.Structure):
     _fields_ = (
         *_fields(c_void_p, "engine packed"),
-        *_fields(c_int64, "tokens depth n_parts gate"),
+        *_fields(c_int64, "tokens depth n_parts"),
+        *_fields(c_int32, "gate n_epilogues"),
         ("parts", MatmulPart * MOST_PROJECTIONS),
         ("scratch", c_void_p),
         ("next", c_int64),
+        ("epilogues", Epilogue * MOST_PROJECTIONS),
     )
 
 
@@ -67,6 +73,18 @@ class Conv2dJob(ctypes.Structure):
         *_fields(c_void_p, "sgemm x weight out"),
         *_fields(c_int64, "batch groups channels filters"),
         *_fields(c_int64 * 2, "image result taps stride dilation before"),
+        ("scratch", c_void_p),
+        ("next", c_int64),
+    )
+
+
+class ImageConvJob(ctypes.Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x panels out"),
+        *_fields(c_int64, "batch channels filters"),
+        *_fields(c_int64 * 2, "image result taps stride dilation before"),
+        *_fields(c_int64, "unit blocks shares"),
+        ("epilogue", Epilogue),
         ("scratch", c_void_p),
         ("next", c_int64),
     )
@@ -108,6 +126,10 @@ class TransposeJob(ctypes.Structure):
 
 class ScanJob(ctypes.Structure):
     _fields_ = _fields(c_void_p, "x out") + _fields(c_int64, "outer length inner largest integers")
+
+
+class SumJob(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "x centre out") + _fields(c_int64, "outer length inner")
 
 
 class PoolJob(ctypes.Structure):
@@ -192,6 +214,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "mb_conv_points": (c_int64, c_int64),
     "mb_conv2d_scratch": (c_int64,),
     "mb_conv_channel_step": (c_int64,),
+    "mb_image_conv_scratch": (c_int64, c_void_p),
     "mb_post": (None, c_void_p, c_uint32),
     "mb_wait": (c_int64, c_void_p, c_int64, c_int64, c_uint32, c_double),
 }

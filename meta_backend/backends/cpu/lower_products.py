@@ -5,6 +5,7 @@ import math
 
 from meta_backend.backends import jobs
 from meta_backend.backends.cpu import blas, kernels
+from meta_backend.backends.cpu.epilogues import set_epilogue
 from meta_backend.backends.cpu.kernels import library
 from meta_backend.backends.cpu.native import CpuBuilder, native, native_node
 from meta_backend.backends.ggml import common
@@ -65,7 +66,7 @@ def _blas_linear(b: CpuBuilder, node: Node) -> Pointer:
 
 def projections(b: CpuBuilder, node: Node, op: Projections) -> None:
     """For weights in panels. The results lie one after another in one tensor."""
-    x, *weights = node.inputs
+    x, weights, extras = op.split(node.inputs)
     kernel = b.weights[weights[0]].kernel
     assert kernel and kernel.engine
     engine = kernels.engine_address(kernel.engine)
@@ -75,8 +76,12 @@ def projections(b: CpuBuilder, node: Node, op: Projections) -> None:
     for part, weight in zip(job.parts, weights, strict=False):
         part.panels, part.type, part.rows = b.weights[weight].address, weight.dtype.ggml_type, weight.shape[0]
 
+    job.n_epilogues, read = len(op.epilogues), []
+    for target, epilogue, operands, output in zip(job.epilogues, op.epilogues, extras, node.outputs, strict=False):
+        read += set_epilogue(b, target, epilogue, operands, output)
+
     sizes = [math.prod(output.shape) for output in node.outputs]
-    joined = native(b, "matmul", job, Value((sum(sizes),), F32), packed=_packed(b, x, engine))
+    joined = native(b, "matmul", job, Value((sum(sizes),), F32), read, packed=_packed(b, x, engine))
     for index, output in enumerate(node.outputs):
         offset = F32.nbytes((sum(sizes[:index]),))
         piece = gg.view_1d(b.ctx, joined, sizes[index], offset) if sizes[1:] else joined
@@ -99,7 +104,8 @@ def stored_conv(b: CpuBuilder, node: Node, op: FusedConv) -> Pointer:
     return native_node(b, "conv", job, node, "x", "panels", *op.extras)
 
 
-def image_conv(b: CpuBuilder, node: Node, op: Conv) -> Pointer:
+def blas_conv(b: CpuBuilder, node: Node, op: Conv) -> Pointer:
+    """Of images that have their channels first: in groups, or by filters that are computed."""
     (x, weight), shape, groups = node.inputs, node.output.shape, op.groups(node)
     job = kernels.Conv2dJob(blas.sgemm_address(), batch=shape[0], groups=groups, filters=shape[1] // groups)
     job.channels, job.image, job.result, job.taps = weight.shape[1], x.shape[2:], shape[2:], weight.shape[2:]

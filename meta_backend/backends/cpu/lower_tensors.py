@@ -6,14 +6,13 @@ import math
 from meta_backend.backends import jobs
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.native import CpuBuilder, native, native_node
-from meta_backend.backends.ggml import common
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.ir.dtypes import F32, I32
 from meta_backend.ir.graph import Node
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Elementwise, Lookup, Norm, Pool, Reduce, Rope, Scan, Slice, Transpose, Zeros
-from meta_backend.ir.primitives.fused import Chain
+from meta_backend.ir.primitives.fused import Chain, Sum
 from meta_backend.ir.runs import FILL
 
 
@@ -80,9 +79,15 @@ def pool(b: CpuBuilder, node: Node, op: Pool | Reduce) -> Pointer:
     return native_node(b, "pool", kernels.PoolJob(None, None, *jobs.pooling_of(node, op)), node, "x")
 
 
-def reduce(b: CpuBuilder, node: Node, op: Reduce) -> Pointer:
-    """ggml's sum is in double precision."""
-    return common.sum_along(b, node, op) if op.function == "sum" else pool(b, node, op)
+def sum_job(node: Node, op: Sum) -> kernels.SumJob:
+    shape, (start, stop) = node.inputs[0].shape, op.dims
+    return kernels.SumJob(
+        outer=math.prod(shape[:start]), length=math.prod(shape[start:stop]), inner=math.prod(shape[stop:])
+    )
+
+
+def sum_(b: CpuBuilder, node: Node, op: Sum) -> Pointer:
+    return native_node(b, "sum", sum_job(node, op), node, "x", "centre")
 
 
 def scan(b: CpuBuilder, node: Node, op: Scan) -> Pointer:

@@ -2,6 +2,7 @@
 
 import functools
 
+from meta_backend.backends.cpu import lower_images as images
 from meta_backend.backends.cpu import lower_products as products
 from meta_backend.backends.cpu import lower_tensors as tensors
 from meta_backend.backends.cpu.kernels import library
@@ -9,7 +10,8 @@ from meta_backend.backends.ggml.common import COMMON_OPS
 from meta_backend.backends.lowering import Kernels, Lowering, LowerOp
 from meta_backend.ir import primitives
 from meta_backend.ir.graph import Node, Op, Role
-from meta_backend.ir.passes.fusion import fuse_chains, fuse_convolutions, fuse_projections
+from meta_backend.ir.passes.channels_last import move_channels_last
+from meta_backend.ir.passes.fusion import fuse_chains, fuse_convolutions, fuse_epilogues, fuse_projections, fuse_sums
 from meta_backend.ir.passes.rewriter import Pass
 from meta_backend.ir.primitives import fused
 
@@ -17,14 +19,16 @@ _OPS: dict[type[Op], LowerOp] = {
     **COMMON_OPS,
     fused.Chain: tensors.chain,
     fused.FusedConv: products.stored_conv,
+    fused.ImageConv: images.image_conv,
     fused.Projections: products.projections,
+    fused.Sum: tensors.sum_,
     primitives.Attention: products.attention,
-    primitives.Conv: products.image_conv,
+    primitives.Conv: products.blas_conv,
     primitives.Lookup: tensors.lookup,
     primitives.Matmul: products.matmul,
     primitives.Norm: tensors.norm,
     primitives.Pool: tensors.pool,
-    primitives.Reduce: tensors.reduce,
+    primitives.Reduce: tensors.pool,
     primitives.Rope: tensors.rope,
     primitives.Scan: tensors.scan,
     primitives.Slice: tensors.slice_,
@@ -50,7 +54,14 @@ def _supports(node: Node) -> bool:
 
 def _passes(kernels: Kernels) -> list[Pass]:
     engines = {weight: kernel.engine for weight, kernel in kernels.items()}
-    return [functools.partial(fuse_projections, kernel_of=engines.get), fuse_convolutions, fuse_chains]
+    return [
+        move_channels_last,
+        functools.partial(fuse_projections, kernel_of=engines.get),
+        fuse_convolutions,
+        fuse_epilogues,
+        fuse_sums,
+        fuse_chains,
+    ]
 
 
 CPU_LOWERING = Lowering(_OPS, _supports, _passes)

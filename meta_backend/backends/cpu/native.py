@@ -1,6 +1,7 @@
 """Adds our C kernels to a program. They are ggml custom ops, so a whole compute step is one ggml graph."""
 
 import ctypes
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
 from meta_backend.backends.builder import Builder
@@ -14,9 +15,17 @@ if TYPE_CHECKING:
 CpuBuilder: TypeAlias = Builder["CpuBackend"]
 
 
-def native(b: CpuBuilder, kernel: str, job: ctypes.Structure, result: Value, /, **operands: Pointer) -> Pointer:
+def native(
+    b: CpuBuilder,
+    kernel: str,
+    job: ctypes.Structure,
+    result: Value,
+    also_read: Sequence[Pointer] = (),
+    /,
+    **operands: Pointer,
+) -> Pointer:
     """The job's `out`, and its fields that `operands` names, get their addresses once the program is placed."""
-    out = b.context.custom(op_address(kernel), job, result.shape, list(operands.values()), result.dtype)
+    out = b.context.custom(op_address(kernel), job, result.shape, [*operands.values(), *also_read], result.dtype)
     for field, tensor in operands.items():
         b.link(job, field, tensor)
     if hasattr(job, "out"):

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
-from meta_backend.ir.primitives import Cast, Conv, Elementwise, Matmul, Norm
-from meta_backend.ir.primitives.fused import AddNorm, Chain, FusedConv, Projections, Step
+from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Norm, Reduce, Reshape
+from meta_backend.ir.primitives.fused import AddNorm, Chain, Epilogue, FusedConv, ImageConv, Projections, Step, Sum
 
 MOST_PROJECTIONS = 4
 MOST_CHAIN_OPERANDS, MOST_CHAIN_STEPS = 8, 16
@@ -16,6 +17,9 @@ GATES = ("gelu_tanh", "silu")
 """The activations that a matmul's kernel can apply itself."""
 CONV_ACTIVATIONS = ("elu", "leaky_relu", "snake")
 """Those that a convolution's kernel can apply to its input."""
+EPILOGUE_ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "quick_gelu", "silu")
+"""Those that can end an epilogue."""
+_EPILOGUE_STEPS = {"bias": "add", "scale": "multiply", "shift": "add", "residual": "add"}
 _TERMS = ("first_term", "second_term")
 
 
@@ -38,6 +42,10 @@ class _Fuser:
             for value in node.inputs:
                 users[value].append(node)
         return users
+
+    @functools.cached_property
+    def positions(self) -> dict[Node, int]:
+        return {node: at for at, node in enumerate(self._graph.nodes)}
 
     def only_user(self, value: Value, functions: Collection[str]) -> Node | None:
         """The one node that reads `value`, if it is one of those element-wise functions and not yet replaced."""
@@ -119,6 +127,95 @@ def _can_activate(node: Node, fuser: _Fuser) -> bool:
     return node.label in CONV_ACTIVATIONS and is_by_channel and len(fuser.users[node.output]) == 1
 
 
+def fuse_epilogues(graph: Graph) -> Graph:
+    """Let projections and convolutions of images apply the element-wise ops that follow them."""
+    fuser = _Fuser(graph)
+    # The last first: of two products that are added, the later one does the adding.
+    for node in reversed(graph.nodes):
+        if isinstance(node.op, ImageConv) or (isinstance(node.op, Projections) and not node.op.gate):
+            _fuse_epilogues_of(node, fuser)
+    return fuser.result()
+
+
+def _fuse_epilogues_of(node: Node, fuser: _Fuser) -> None:
+    is_alone = len(node.outputs) == 1
+    members, inputs, outputs, epilogues = [node], [*node.inputs], [], []
+    for output in node.outputs:
+        epilogue, operands, followers = _epilogue_after(output, fuser, only_stored_bias=not is_alone)
+        epilogues.append(epilogue)
+        inputs += operands
+        members += followers
+        outputs.append(followers[-1].output if followers else output)
+    op = ImageConv(node.op.conv, *epilogues) if isinstance(node.op, ImageConv) else Projections(None, tuple(epilogues))
+    # One product waits until all that it adds exists. Several cannot, since the first may be read before then.
+    fuser.replace(members, Node(op, tuple(inputs), tuple(outputs)), at=members[-1] if is_alone else node)
+
+
+def _epilogue_after(y: Value, fuser: _Fuser, only_stored_bias: bool) -> tuple[Epilogue, list[Value], list[Node]]:
+    """The longest epilogue that `y` goes through, its operands, and the nodes that it stands for."""
+    extras: dict[str, Value] = {}
+    followers: list[Node] = []
+    open_steps = ["bias"] if only_stored_bias else list(_EPILOGUE_STEPS)
+    while (node := fuser.only_user(y, ["add", "multiply", "divide"])) and node.output.shape == y.shape:
+        (other,) = (value for value in node.inputs if value is not y)
+        is_identity = node.label != "add" and node.inputs[0] is y and _is_one(other, fuser)
+        if not is_identity:
+            steps = [name for name in open_steps if _EPILOGUE_STEPS[name] == node.label and _fits(name, other, y)]
+            if not steps or (only_stored_bias and not other.role):
+                break
+            extras[steps[0]] = other
+            del open_steps[: open_steps.index(steps[0]) + 1]
+        followers.append(node)
+        y = node.output
+    if activation := fuser.only_user(y, EPILOGUE_ACTIVATIONS):
+        followers.append(activation)
+    return Epilogue(tuple(extras), activation.label if activation else None), list(extras.values()), followers
+
+
+def _fits(step: str, operand: Value, y: Value) -> bool:
+    shape = (1,) * (len(y.shape) - len(operand.shape)) + operand.shape
+    if step == "residual":
+        return shape == y.shape
+    rows = shape[1:-1] if step == "shift" else shape[:-1]
+    return shape[-1] == y.shape[-1] and math.prod(rows) == 1
+
+
+def _is_one(value: Value, fuser: _Fuser) -> bool:
+    maker = fuser.makers.get(value)
+    while maker and isinstance(maker.op, Reshape):
+        maker = fuser.makers.get(maker.inputs[0])
+    return bool(maker and isinstance(maker.op, Constant) and (maker.op.data == 1).all())
+
+
+def fuse_sums(graph: Graph) -> Graph:
+    """Turn every sum into a Sum, which takes in the sums over the next dimensions, and the squares of a variance."""
+    fuser = _Fuser(graph)
+    for last in reversed(graph.nodes):
+        if not isinstance(last.op, Reduce) or last.op.function != "sum" or fuser.is_replaced(last):
+            continue
+        members, (x,), start, stop = [last], last.inputs, last.op.dim, last.op.dim + 1
+        while (before := fuser.makers.get(x)) and before.op == Reduce("sum", stop) and len(fuser.users[x]) == 1:
+            members.append(before)
+            (x,), stop = before.inputs, stop + 1
+        operands: tuple[Value, ...] = (x,)
+        if (deviation := _squared_in(x, fuser)) and [v.shape for v in deviation.inputs] == [x.shape, last.output.shape]:
+            # The subtraction stays for its other readers, whose chain can now take it in.
+            is_private = len(fuser.users[deviation.output]) == 2
+            members += [fuser.makers[x], deviation] if is_private else [fuser.makers[x]]
+            operands = deviation.inputs
+        fuser.replace(members, Node(Sum((start, stop)), operands, last.outputs), at=last)
+    return fuser.result()
+
+
+def _squared_in(x: Value, fuser: _Fuser) -> Node | None:
+    """The subtraction of floats that `x` is the square of, if `x` is read only once."""
+    square = fuser.makers.get(x)
+    if not square or square.op != Elementwise("multiply") or len(set(square.inputs)) > 1 or len(fuser.users[x]) > 1:
+        return None
+    deviation = fuser.makers.get(square.inputs[0])
+    return deviation if deviation and deviation.op == Elementwise("subtract") else None
+
+
 def fuse_residual_norms(graph: Graph) -> Graph:
     """Let a norm do the addition that comes right before it."""
     fuser = _Fuser(graph)
@@ -132,14 +229,15 @@ def fuse_residual_norms(graph: Graph) -> Graph:
 
 def fuse_chains(graph: Graph) -> Graph:
     """Turn every element-wise op and cast into a Chain, with as many of the ops before it as only it reads."""
-    fuser, positions = _Fuser(graph), {node: at for at, node in enumerate(graph.nodes)}
+    fuser = _Fuser(graph)
     for last in reversed(graph.nodes):
         if not isinstance(last.op, Elementwise | Cast) or fuser.is_replaced(last):
             continue
         members = [last]
         candidates = _feeders(last, fuser)
         while candidates and len(members) < MOST_CHAIN_STEPS:
-            node = max(candidates, key=positions.__getitem__)  # the latest, whose users have all been considered
+            # The latest, whose users have all been considered.
+            node = max(candidates, key=fuser.positions.__getitem__)
             candidates.remove(node)
             is_private = all(user in members for user in fuser.users[node.output])
             if is_private and len(_operands([node, *members])) <= MOST_CHAIN_OPERANDS:

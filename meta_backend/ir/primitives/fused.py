@@ -59,31 +59,105 @@ class Chain(Op):
         return " + ".join(step.op.label(node) for step in self.steps)
 
 
+class Epilogue(NamedTuple):
+    """What a kernel does to a product `y` as it writes it: `activation((y + bias) * scale + shift + residual)`.
+
+    The bias and the scale have an entry for each column. The shift may have a row of them for each item of the batch.
+    """
+
+    extras: tuple[str, ...] = ()
+    """The names of the operands that it has, in that order."""
+    activation: str | None = None
+
+    def evaluate(self, y: np.ndarray, operands: Sequence[np.ndarray]) -> np.ndarray:
+        for name, operand in zip(self.extras, operands, strict=True):
+            y = y * operand if name == "scale" else y + operand
+        return FUNCTIONS[self.activation].numpy(y) if self.activation else y
+
+
 @dataclass(frozen=True)
 class Projections(Op):
-    """Linear layers of one input, such as Q, K and V, from the operands (x, *weights).
+    """Linear layers of one input, such as Q, K and V, from the operands (x, *weights, *those of the epilogues).
 
     With a `gate` there are two weights, and the only result is `gate(first) * second`.
     """
 
     NAME = "linear"
     gate: str | None = None
+    epilogues: tuple[Epilogue, ...] = ()
+    """One for each weight, or none."""
+
+    def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[list[T]]]:
+        """The input, the weights, and the operands of each epilogue."""
+        x, *others = operands
+        count = len(self.epilogues) or len(others)
+        extras = iter(others[count:])
+        return x, others[:count], [[next(extras) for _ in epilogue.extras] for epilogue in self.epilogues]
 
     def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
-        x, *weights = operands
+        x, weights, _ = self.split(operands)
         results = [_LINEAR.infer([x, weight])[0] for weight in weights]
         require(not self.gate or results == [results[0]] * 2, "two weights of one shape")
         return results[:1] if self.gate else results
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        x, *weights = arrays
+        x, weights, extras = self.split(arrays)
         results = [x @ weight.T for weight in weights]
+        if self.epilogues:
+            return list(map(Epilogue.evaluate, self.epilogues, results, extras))
         return [FUNCTIONS[self.gate].numpy(results[0]) * results[1]] if self.gate else results
 
     def cost(self, node: Node) -> Cost:
-        x, *weights = node.inputs
+        x, weights, _ = self.split(node.inputs)
         flops = 2 * math.prod(x.shape) * sum(weight.shape[0] for weight in weights)
         return Cost(flops, weight_bytes=sum(weight.nbytes for weight in weights))
+
+
+@dataclass(frozen=True)
+class ImageConv(Op):
+    """`conv`, of one group, on images that have their channels last, from (x, filters, *the epilogue's operands).
+
+    The filters stay [out, in, height, width], as they are stored.
+    """
+
+    NAME = "conv2d"
+    conv: Conv
+    epilogue: Epilogue
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        x, filters = operands[:2]
+        (batch, *sides, channels), (_, depth, *_) = x.shape, filters.shape
+        require(channels == depth, "filters of one group")
+        (found,) = self.conv.infer([Value((batch, channels, *sides), x.dtype), filters])
+        return [TensorType((batch, *found.shape[2:], found.shape[1]), F32)]
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, filters, *extras = arrays
+        (y,) = self.conv.evaluate([np.moveaxis(x, -1, 1), filters])
+        return [self.epilogue.evaluate(np.moveaxis(y, 1, -1), extras)]
+
+    def cost(self, node: Node) -> Cost:
+        return self.conv.cost(node)
+
+
+@dataclass(frozen=True)
+class Sum(Op):
+    """The sum of `x`, or given a centre too, of `(x - centre) ** 2`. The dimensions stay, with a size of 1."""
+
+    NAME = "sum"
+    dims: tuple[int, int]
+    """They are neighbours. These are the first, and the one after the last."""
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        x, *centres = operands
+        shape = tuple(1 if dim in range(*self.dims) else size for dim, size in enumerate(x.shape))
+        require(all(centre.shape == shape for centre in centres), "a centre for each sum")
+        return [TensorType(shape, F32)]
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        x, *centres = arrays
+        terms = (x - centres[0]) ** 2 if centres else x
+        return [terms.sum(tuple(range(*self.dims)), keepdims=True)]
 
 
 @dataclass(frozen=True)

@@ -58,19 +58,24 @@ static void gather_queries(const attention_job *job, const buffers *b, const tas
 /* `row` is that of the chunk's first key among the heads of all the keys. */
 static void gather_keys(const attention_job *job, const buffers *b, int64_t row, int64_t keys) {
     const int64_t d = job->width, heads = job->heads / job->group, padded = round_up(keys, PANEL), depth = round_up(d, STEP);
-    const int64_t zeroed_from = d == depth ? padded - PANEL : 0;
-    memset(b->keys + zeroed_from * depth, 0, (padded - zeroed_from) * depth * sizeof(float));
     for (int64_t j = 0; j < padded; j++) {
         const int64_t at = row + min64(j, keys - 1) * heads;
-        const float *key = job->key + at * d, *value = job->value + at * job->value_width;
+        const float *value = job->value + at * job->value_width;
+        for (int64_t i = 0; i < d; i += LANES) __builtin_prefetch(job->key + at * d + i, 0, 2);
         for (int64_t i = 0; i < b->value_width; i += LANES) {
-            __builtin_prefetch(key + 4 * heads * d + i);
             __builtin_prefetch(value + 4 * heads * job->value_width + i);
             *(vf *)(b->values + (i / PANEL * b->chunk + j) * PANEL + i % PANEL) = load_some(value + i, j < keys ? job->value_width - i : 0);
         }
-        float *column = b->keys + j / PANEL * PANEL * depth + j % PANEL;
-        for (int64_t i = 0; i < d && j < keys; i++) column[i * PANEL] = key[i];
     }
+    for (int64_t j = 0; j < padded; j += LANES)
+        for (int64_t i = 0; i < depth; i += LANES) {
+            float *columns = b->keys + (j / PANEL * depth + i) * PANEL + j % PANEL;
+            vf square[LANES];
+            UNROLL for (int k = 0; k < LANES; k++) square[k] = load_some(job->key + (row + (j + k) * heads) * d + i, j + k < keys ? d - i : 0);
+            transpose_square(square);
+            UNROLL for (int k = 0; k < LANES; k++)
+                if (i + k < depth) *(vf *)(columns + k * PANEL) = square[k];
+        }
 }
 
 /* What depends only on the key goes into `mask`, and what depends only on its distance from the query into `bias`. */

@@ -83,7 +83,7 @@ static int64_t integer_quotient(int64_t a, int64_t b) { return b ? (a - integer_
 
 /* These are written for vectors of floats. Unlike ggml's ReLUs, they keep NaN. */
 #define VECTOR_STEPS(X)                                    \
-    X(relu, larger((vf){0}, a))                            \
+    X(relu, activate(RELU, a))                             \
     X(leaky_relu, choose(a < 0.0f, a * parameter, a))      \
     X(gelu_tanh, activate(GELU_TANH, a))                   \
     X(gelu, activate(GELU, a))                             \

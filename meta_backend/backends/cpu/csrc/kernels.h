@@ -16,7 +16,7 @@
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
        Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, I32 = 26, BF16 = 30 };
 
-enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE };
+enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SNAKE, RELU };
 
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
@@ -46,17 +46,23 @@ typedef struct {
 
 typedef struct { const engine *engine; const float *x; char *out; int64_t tokens, depth; } pack_job;
 
+/* What happens to a product y of [rows][width] as it is written: activation((y + bias) * scale + shift + residual).
+ * Any part may be NULL or 0. The first three are by column. With `shift_rows`, each run of that many rows has its own shift. */
+typedef struct { const float *bias, *scale, *shift, *residual; int64_t shift_rows, activation; } epilogue;
+
 typedef struct { const uint8_t *panels; int64_t type, rows; float *out; } matmul_part;
 
 /* Multiplies one set of activations by up to MAX_PARTS weights. If `gate` is GELU_TANH or SILU, there are
- * two, and the first one's `out` gets gate(first) * second. */
+ * two, and the first one's `out` gets gate(first) * second. Otherwise each part may have an epilogue. */
 typedef struct {
     const engine *engine;
     const char *packed;
-    int64_t tokens, depth, n_parts, gate;
+    int64_t tokens, depth, n_parts;
+    int32_t gate, n_epilogues;
     matmul_part parts[MAX_PARTS];
     const workspace *scratch;
     _Atomic int64_t next;
+    epilogue epilogues[MAX_PARTS];
 } matmul_job;
 
 typedef void (*sgemm_function)(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
@@ -89,6 +95,19 @@ typedef struct {
     _Atomic int64_t next;
 } conv2d_job;
 
+/* Of images that are [batch][height][width][channels], by filters that are [panel][tap][channel][PANEL].
+ * A unit is a square of results with `unit` pixels a side: 2 or 4 for Winograd's method, and otherwise 1.
+ * A work item is one of `blocks` runs of units by one of `shares` runs of panels. */
+typedef struct {
+    const float *x, *panels;
+    float *out;
+    int64_t batch, channels, filters, image[2], result[2], taps[2], stride[2], dilation[2], before[2];
+    int64_t unit, blocks, shares;
+    epilogue epilogue;
+    const workspace *scratch;
+    _Atomic int64_t next;
+} image_conv_job;
+
 #define CHAIN_OPERANDS 8
 #define CHAIN_STEPS 16
 
@@ -119,6 +138,9 @@ typedef struct { const char *x; char *out; int64_t sizes[4], reads[4], writes[4]
 
 /* The running sum or largest along the middle of [outer][length][inner], of floats or of integers. */
 typedef struct { const void *x; void *out; int64_t outer, length, inner, largest, integers; } scan_job;
+
+/* The sum along the middle of [outer][length][inner]: of x, or given a centre of [outer][inner], of (x - centre)^2. */
+typedef struct { const float *x, *centre; float *out; int64_t outer, length, inner; } sum_job;
 
 /* The largest or the sum of `count` windows along the middle of [outer][length][inner]. None is all padding. */
 typedef struct { const float *x; float *out; int64_t outer, length, inner, count, size, stride, before, largest; } pool_job;

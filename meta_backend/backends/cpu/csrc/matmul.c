@@ -2,10 +2,10 @@
  *
  * A work item is a block of tokens by a few panels of weights. For each chunk of the depth, one panel
  * at a time is unpacked into L1 and meets all the tokens, which stay in L2 with the running sums. */
+#include "epilogue.h"
 #include "formats.h"
 
 #define MAX_BLOCK_PANELS 32
-#define CACHE_LINE 64
 
 MB_API int64_t mb_panel_rows(void) { return PANEL; }
 MB_API int64_t mb_panel_bytes(int64_t type, int64_t depth) { return panel_bytes(type, depth); }
@@ -89,21 +89,26 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
     }
 }
 
-INLINE void write_results(const matmul_job *job, int gate, const panel *panels, int count, int64_t first_token,
-                          int64_t padded_tokens, const float *sums) {
+/* The result takes the place of the gate's sums. */
+INLINE void apply_gate(int gate, vf *sums, const vf *factors, int64_t tokens) {
+    for (int64_t i = 0; i < 2 * tokens; i++) sums[i] = activate(gate, sums[i]) * factors[i];
+}
+
+static void write_results(const matmul_job *job, const panel *panels, int count, int64_t first_token,
+                          int64_t padded_tokens, float *sums) {
+    static const epilogue none;
     /* A few tokens at a time, so that both the sums and the result rows are met in short runs. */
     const int64_t run = 8, tokens = min64(padded_tokens, job->tokens - first_token);
     for (int64_t first = 0; first < tokens; first += run)
-        for (int p = 0; p < count; p += gate ? 2 : 1) {
-            const int64_t rows = panels[p].part->rows, left = rows - panels[p].row;
-            const vf *from = (const vf *)(sums + (p * padded_tokens + first) * PANEL);
-            float *to = panels[p].part->out + (first_token + first) * rows + panels[p].row;
-            for (int64_t t = min64(run, tokens - first); t; t--, from += 2, to += rows)
-                UNROLL for (int side = 0; side < 2; side++) {
-                    __builtin_prefetch(to + run * rows + side * LANES, 1, 2);
-                    const vf result = gate ? activate(gate, from[side]) * from[2 * padded_tokens + side] : from[side];
-                    store_some(to + side * LANES, result, left - side * LANES);
-                }
+        for (int p = 0; p < count; p += job->gate ? 2 : 1) {
+            const matmul_part *part = panels[p].part;
+            const epilogue *e = job->n_epilogues ? job->epilogues + (part - job->parts) : &none;
+            const int64_t length = min64(run, tokens - first), token = first_token + first;
+            vf *from = (vf *)(sums + (p * padded_tokens + first) * PANEL);
+            prefetch_panel(e, min64(run, tokens - first - run), part->out, part->rows, token + run, panels[p].row);
+            if (job->gate == SILU) apply_gate(SILU, from, from + 2 * padded_tokens, length);
+            else if (job->gate) apply_gate(GELU_TANH, from, from + 2 * padded_tokens, length);
+            write_panel(e, (const float *)from, length, part->out, part->rows, token, panels[p].row);
         }
 }
 
@@ -128,10 +133,7 @@ MB_OP(mb_matmul, matmul_job) {
         panel panels[MAX_BLOCK_PANELS];
         for (int p = 0; p < count; p++) panels[p] = panel_at(job, first_panel + p);
         accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums);
-        const int64_t first_token = first_tile * e->tile_tokens, padded_tokens = item_tiles * e->tile_tokens;
-        if (job->gate == SILU) write_results(job, SILU, panels, count, first_token, padded_tokens, sums);
-        else if (job->gate) write_results(job, GELU_TANH, panels, count, first_token, padded_tokens, sums);
-        else write_results(job, 0, panels, count, first_token, padded_tokens, sums);
+        write_results(job, panels, count, first_tile * e->tile_tokens, item_tiles * e->tile_tokens, sums);
     }
     if (e->end) e->end();
 }

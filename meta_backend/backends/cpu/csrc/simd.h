@@ -20,8 +20,10 @@
 /* Weight rows that are stored interleaved, so that one vector holds the same word of LANES rows. */
 #define PANEL (2 * LANES)
 
+#define CACHE_LINE 64
+
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 24")
 
 /* Left to itself, GCC shuffles a tile's sums between registers and spills some. */
 #if LANES > 4
@@ -62,6 +64,16 @@ INLINE float lane_max(vf x) {
     return top;
 }
 
+INLINE bool any_lane(vi mask) {
+#if LANES == 16
+    return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask);
+#elif LANES == 8
+    return _mm256_movemask_ps((__m256)mask);
+#else
+    return mask[0] | mask[1] | mask[2] | mask[3];
+#endif
+}
+
 /* The F16 in the low half of each word. */
 INLINE vf half_to_float(vu words) {
 #if LANES == 16
@@ -95,6 +107,7 @@ INLINE vf minus_abs(vf x) { return (vf)((vu)x | 0x80000000); }
 
 /* ggml's own go through F16 tables. */
 INLINE vf activate(int kind, vf x) {
+    if (kind == RELU) return larger((vf){0}, x);
     if (kind == ELU) return choose(x < 0.0f, exp_negative(minus_abs(x)) - 1.0f, x);
     if (kind == TANH || kind == SIGMOID) {
         const vf e = exp_negative(minus_abs(kind == TANH ? x + x : x));
@@ -113,16 +126,59 @@ INLINE vf activate(int kind, vf x) {
     return choose(x < 0.0f, x * e, x) / (e + 1.0f);
 }
 
+#if LANES == 16
+INLINE __mmask16 first_lanes(int64_t count) { return (1u << max64(count, 0)) - 1; }
+#elif LANES == 8
+INLINE __m256i first_lanes(int64_t count) { return (__m256i)((vi){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)count); }
+#endif
+
 INLINE vf load_some(const float *from, int64_t count) {
     if (count >= LANES) return *(const vf *)from;
+#if LANES == 16
+    return _mm512_maskz_loadu_ps(first_lanes(count), from);
+#elif LANES == 8
+    return _mm256_maskload_ps(from, first_lanes(count));
+#else
     float some[LANES] = {0};
     if (count > 0) memcpy(some, from, count * sizeof(float));
     return *(vf *)some;
+#endif
 }
 
 INLINE void store_some(float *to, vf x, int64_t count) {
     if (count >= LANES) *(vf *)to = x;
+#if LANES == 16
+    else _mm512_mask_storeu_ps(to, first_lanes(count), x);
+#elif LANES == 8
+    else _mm256_maskstore_ps(to, first_lanes(count), x);
+#else
     else if (count > 0) memcpy(to, &x, count * sizeof(float));
+#endif
+}
+
+/* The lanes of a and b in turns: those of their first halves, and then those of their second. */
+INLINE void interleave(vf a, vf b, vf *out) {
+#if LANES == 16
+    const vi first = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    out[0] = _mm512_permutex2var_ps(a, (__m512i)first, b);
+    out[1] = _mm512_permutex2var_ps(a, (__m512i)(first + 8), b);
+#elif LANES == 8
+    const __m256 low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    out[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    out[1] = _mm256_permute2f128_ps(low, high, 0x31);
+#else
+    out[0] = (vf){a[0], b[0], a[1], b[1]};
+    out[1] = (vf){a[2], b[2], a[3], b[3]};
+#endif
+}
+
+/* Transposes LANES vectors. Each round rotates the bits of an element's position by one. */
+INLINE void transpose_square(vf *rows) {
+    UNROLL for (int round = 1; round < LANES; round *= 2) {
+        vf mixed[LANES];
+        UNROLL for (int i = 0; i < LANES / 2; i++) interleave(rows[i], rows[i + LANES / 2], mixed + 2 * i);
+        UNROLL for (int i = 0; i < LANES; i++) rows[i] = mixed[i];
+    }
 }
 
 /* Tokens in an F32 tile: two sums each, in as many registers as are left. */

@@ -40,6 +40,21 @@ MB_OP(mb_slice, slice_job) {
 
 #define TRANSPOSE_TILE 16
 
+/* out[i][j] = x[j][i], for at most LANES rows and columns of four bytes. */
+INLINE void transpose_words(const float *x, int64_t x_pitch, float *out, int64_t out_pitch, int64_t rows, int64_t columns) {
+    vf square[LANES];
+    UNROLL for (int j = 0; j < LANES; j++) square[j] = load_some(x + min64(j, columns - 1) * x_pitch, rows);
+    transpose_square(square);
+    UNROLL for (int i = 0; i < LANES; i++)
+        if (i < rows) store_some(out + i * out_pitch, square[i], columns);
+}
+
+static void transpose_band(const float *x, int64_t x_pitch, float *out, int64_t out_pitch, int64_t rows, int64_t columns) {
+    for (int64_t j = 0; j < columns; j += LANES)
+        for (int64_t i = 0; i < rows; i += LANES)
+            transpose_words(x + j * x_pitch + i, x_pitch, out + i * out_pitch + j, out_pitch, rows - i, columns - j);
+}
+
 /* In tiles, so that both sides are met a cache line at a time. */
 INLINE void transpose_as(int64_t bytes, const transpose_job *job, int ith, int nth) {
     const int64_t *size = job->sizes, *from = job->reads, *to = job->writes;
@@ -48,6 +63,10 @@ INLINE void transpose_as(int64_t bytes, const transpose_job *job, int ith, int n
         const int64_t a = item / bands / size[1], b = item / bands % size[1], band = item % bands * TRANSPOSE_TILE;
         const char *x = job->x + (a * from[0] + b * from[1]) * bytes;
         char *restrict out = job->out + (a * to[0] + b * to[1]) * bytes;
+        if (bytes == 4 && from[2] == 1) {
+            transpose_band((const float *)x + band, from[3], (float *)out + band * to[2], to[2], min64(TRANSPOSE_TILE, size[2] - band), size[3]);
+            continue;
+        }
         const int64_t run = from[3] == 1 ? size[3] : TRANSPOSE_TILE;
         for (int64_t column = 0; column < size[3]; column += run)
             for (int64_t i = band; i < min64(band + TRANSPOSE_TILE, size[2]); i++)
@@ -80,6 +99,49 @@ MB_OP(mb_scan, scan_job) {
             ((float *)job->out)[at] = real;
         }
     }
+}
+
+#define SUM_COLUMNS 512
+#define SUM_ROWS 4
+
+INLINE double term(bool squared, float x, const float *centre) { return squared ? (x - *centre) * (x - *centre) : x; }
+
+INLINE float sum_of_row(bool squared, const float *x, const float *centre, int64_t length) {
+    double sums[LANES] = {0}, total = 0;
+    int64_t at = 0;
+    for (; at + LANES <= length; at += LANES)
+        for (int i = 0; i < LANES; i++) sums[i] += term(squared, x[at + i], centre);
+    for (int i = 0; i < LANES && at; i++) total += sums[i];
+    for (; at < length; at++) total += term(squared, x[at], centre);
+    return total;
+}
+
+INLINE void sum_columns(bool squared, const float *x, const float *centre, float *out, int64_t length, int64_t pitch, int64_t columns) {
+    double sums[SUM_COLUMNS];
+    int64_t row = 0;
+    memset(sums, 0, columns * sizeof *sums);
+    for (; row + SUM_ROWS <= length; row += SUM_ROWS)
+        for (int64_t i = 0; i < columns; i++)
+            UNROLL for (int k = 0; k < SUM_ROWS; k++) sums[i] += term(squared, x[(row + k) * pitch + i], centre + i);
+    for (; row < length; row++)
+        for (int64_t i = 0; i < columns; i++) sums[i] += term(squared, x[row * pitch + i], centre + i);
+    for (int64_t i = 0; i < columns; i++) out[i] = sums[i];
+}
+
+INLINE void sum_as(bool squared, const sum_job *job, int ith, int nth) {
+    const int64_t inner = job->inner, results = job->outer * inner, stop = results * (ith + 1) / nth;
+    for (int64_t at = results * ith / nth, count; at < stop; at += count) {
+        const float *x = job->x + at / inner * job->length * inner + at % inner, *centre = job->centre + at;
+        count = min64(min64(inner - at % inner, stop - at), SUM_COLUMNS);
+        if (inner == 1) job->out[at] = sum_of_row(squared, x, centre, job->length);
+        else sum_columns(squared, x, centre, job->out + at, job->length, inner, count);
+    }
+}
+
+/* In double precision, since a sum may have millions of terms. */
+MB_OP(mb_sum, sum_job) {
+    if (job->centre) sum_as(true, job, ith, nth);
+    else sum_as(false, job, ith, nth);
 }
 
 INLINE float pooled(bool largest, float a, float b) { return !largest ? a + b : (a > b) | (a != a) ? a : b; }
