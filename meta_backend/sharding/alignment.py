@@ -1,7 +1,6 @@
 """Finds the dimensions that are best cut alike, and where they may be cut."""
 
 import functools
-import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -74,17 +73,34 @@ def _link_slices(slices: Mapping[Node, Slice], joined: set[Family], families: Ma
     for node, op in slices.items():
         (x,), (run,) = node.inputs, op.runs
         start, share = (Fraction(count, x.shape[op.dim]) for count in (run.start, run.length))
-        segment = Segment(families[node.output, op.dim], share)
-        by_source.setdefault(families[x, op.dim], set()).add((start, segment))
-    nested = {segment.family for found in by_source.values() for _, segment in found}.intersection(by_source) | joined
+        by_source.setdefault(families[x, op.dim], set()).add((start, Segment(families[node.output, op.dim], share)))
+
+    def segments_of(family: Family, outer: tuple[Family, ...] = ()) -> list[Segment] | None:
+        """A slice may be sliced again, as K and V are after a product with their part of a weight."""
+        if family in joined or family in outer:
+            return None
+        if family not in by_source:
+            return [Segment(family, Fraction(1))]
+        segments, end = list[Segment](), Fraction(0)
+        for start, (part, share) in sorted(by_source[family], key=lambda each: each[0]):
+            inner = segments_of(part, (*outer, family))
+            if start != end or not inner or family.whole_somewhere:
+                return None
+            segments += [Segment(each.family, each.share * share) for each in inner]
+            end += share
+        return segments if end == 1 else None
+
+    def link(family: Family) -> None:
+        if family in by_source and (segments := segments_of(family)):
+            family.segments = segments
+            for _, (part, _) in by_source[family]:
+                link(part)
+
+    for source in filter(_meets_a_weight, by_source):
+        link(source)
     for source, found in by_source.items():
-        starts, segments = zip(*sorted(found, key=lambda each: each[0]), strict=True)
-        ends = itertools.accumulate((segment.share for segment in segments), initial=Fraction(0))
-        related = (source, *(segment.family for segment in segments))
-        if [*starts, 1] == list(ends) and nested.isdisjoint(related) and _meets_a_weight(source):
-            source.segments = segments
-        if source.whole_somewhere or not source.segments:
-            for family in related:
+        if not source.segments:
+            for family in (source, *(segment.family for _, segment in found)):
                 family.whole_somewhere = True
 
 

@@ -52,6 +52,8 @@ class Layout:
     """By weight, dimension and segment: where several axes cut it, the multiple at which earlier graphs have."""
     stages: Mapping[WeightKey, frozenset[int]] = field(default_factory=dict)
     """In a pipeline, the stages on which earlier graphs have put each weight in each of its roles."""
+    gathered: frozenset[str] = frozenset()
+    """The split weights whose products earlier graphs have found best gathered at once."""
 
     @classmethod
     def of(

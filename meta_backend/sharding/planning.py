@@ -52,13 +52,39 @@ def partition(graph: Graph, layout: Layout, repeatable: bool = False) -> Plan:
 
 def partition_and_fix(graph: Graph, layout: Layout, repeatable: bool = False) -> tuple[Plan, Layout]:
     """The plan of `partition`, and the layout under which later graphs leave the weights where this plan has them."""
-    layout = layout.with_usual_presets(graph)
-    alignments = dict(layout.alignments)
-    plan, placements = _partition_axes(graph, _axes(graph, layout, repeatable), layout, alignments)
-    fixed = {(axis, name): placed[name] for axis, placed in enumerate(placements) for name, _ in graph.weights}
-    stages = {**stages_of_weights(plan), **layout.stages} if layout.presets[0] == "layers" else {}
-    fixed = {**layout.fixed, **fixed}
-    return plan, dataclasses.replace(layout, axes=plan.grid, fixed=fixed, alignments=alignments, stages=stages)
+    return Planner(graph).partition_and_fix(layout, repeatable)
+
+
+class Planner:
+    """Plans one graph under any number of layouts, and studies its structure only once."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._families = functools.cache(functools.partial(find_families, graph))
+
+    def partition(self, layout: Layout) -> Plan:
+        return self.partition_and_fix(layout)[0]
+
+    def partition_and_fix(self, layout: Layout, repeatable: bool = False) -> tuple[Plan, Layout]:
+        graph, families, layout = self.graph, self._families, layout.with_usual_presets(self.graph)
+        axes, alignments = _axes(graph, layout, repeatable), dict(layout.alignments)
+        types = {**layout.weights, **_input_types(graph)}
+        first, *others = (_annotate(graph, axis, layout, types, families) for axis in axes)
+        plan = make_plan(graph, first, len(axes[0].shares))
+        for axis, annotations in zip(axes[1:], others, strict=True):
+            annotate = functools.partial(_nested, annotations, types, graph, families, alignments, plan)
+            plan = add_axis(plan, annotate, len(axis.shares))
+
+        by_axis = enumerate([plan.placements, *(annotations.placements for annotations in others)])
+        fixed = {(axis, name): placements[name] for axis, placements in by_axis for name, _ in graph.weights}
+        return plan, dataclasses.replace(
+            layout,
+            axes=plan.grid,
+            fixed={**layout.fixed, **fixed},
+            alignments=alignments,
+            stages={**stages_of_weights(plan), **layout.stages} if layout.presets[0] == "layers" else {},
+            gathered=layout.gathered.union(*(annotations.gathered for annotations in (first, *others))),
+        )
 
 
 def _input_types(graph: Graph) -> dict[str, TensorType]:
@@ -92,21 +118,6 @@ def _axes(graph: Graph, layout: Layout, repeatable: bool) -> list[_Axis]:
     ]
 
 
-def _partition_axes(
-    graph: Graph, axes: list[_Axis], layout: Layout, alignments: _Alignments
-) -> tuple[Plan, list[Mapping[str, Placement]]]:
-    """The plan, and each axis's placements as cuts of the whole tensors. It adds to `alignments`."""
-    families = functools.cache(lambda: find_families(graph))
-    types = {**layout.weights, **_input_types(graph)}
-    first, *others = (_annotate(graph, axis, layout, types, families) for axis in axes)
-    plan = make_plan(graph, first, len(axes[0].shares))
-    placements = [plan.placements, *(annotations.placements for annotations in others)]
-    for axis, annotations in zip(axes[1:], others, strict=True):
-        annotate = functools.partial(_nested, annotations, types, graph, families, alignments, plan)
-        plan = add_axis(plan, annotate, len(axis.shares))
-    return plan, placements
-
-
 def _annotate(
     graph: Graph, axis: _Axis, layout: Layout, types: Mapping[str, TensorType], families: Families
 ) -> Annotations:
@@ -117,14 +128,15 @@ def _annotate(
         return assign_stages(graph, axis.shares, axis.fixed, layout.stages)
     chosen = {**axis.choices, **input_splits(axis.preset, graph, families)}
     cuts_weights = axis.preset in ("tensor", "heads") and len(axis.shares) > 1
+    gathered = layout.gathered if cuts_weights else frozenset()
     if cuts_weights and (new := chosen.keys() - graph.inputs.keys() - layout.pinned):
         cuts = tensor_splits(graph, families(), only_heads=axis.preset == "heads")
         chosen |= {name: cut for name, cut in cuts.items() if name in new}
+        gathered |= gathered_at_once(graph, families())
     placements = {**axis.fixed, **with_sizes(chosen, types, graph, families, axis.shares)}
     if axis.preset == "sequence" and len(axis.shares) > 1:
         of_weights = {name: placement for name, placement in placements.items() if name not in graph.inputs}
         return Annotations(of_weights, tokens=TokenSplit(axis.shares, first_cut_op(graph), axis.is_last))
-    gathered = gathered_at_once(graph, families) if cuts_weights else frozenset()
     return Annotations(placements, scatter=_scatter(axis), gathered=gathered)
 
 

@@ -59,6 +59,12 @@ def slices_of_the_weight(o, w, x):
     return [by_head(o.linear(*part)) for part in parts]
 
 
+def slices_of_the_weight_and_the_product(o, w, x):
+    parts = zip((x, x * 2), o.split(w["qkv"], [WIDTH]), o.split(w["bias"], [WIDTH]), strict=True)
+    q, kv = (o.linear(*part) for part in parts)
+    return map(by_head, [q, *o.split(kv, 2, -1)])
+
+
 def attention_from(unpack):
     def block(o, w, x):
         return x + o.linear(o.attention(*unpack(o, w, x)).swapaxes(1, 2).reshape(x.shape), w["out"])
@@ -78,10 +84,11 @@ def planned(block, shapes, policy, grid):
 
 
 FORMS = [chunks, grouped, grouped_by_heads, chunks_of_chunks, timm, multihead_attention, neox, gpt2]
+FORMS += [slices_of_the_weight, slices_of_the_weight_and_the_product]
 
 
 @pytest.mark.parametrize("devices", [2, 3, 5])
-@pytest.mark.parametrize("unpack", [*FORMS, slices_of_the_weight])
+@pytest.mark.parametrize("unpack", FORMS)
 def test_attention_needs_one_reduction_and_no_gather(unpack, devices):
     block, shapes = attention_from(unpack)
     plan = planned(block, shapes, "tensor", devices)
@@ -91,7 +98,7 @@ def test_attention_needs_one_reduction_and_no_gather(unpack, devices):
     assert plan.placements["bias"].segments == plan.placements["qkv"].segments
 
 
-@pytest.mark.parametrize("unpack", [*FORMS, slices_of_the_weight])
+@pytest.mark.parametrize("unpack", FORMS)
 def test_heads_cuts_them_alike(unpack):
     assert kinds(planned(*attention_from(unpack), "heads", 2)) == {"reduce_scatter": 1}
 
@@ -139,6 +146,19 @@ def test_a_parallel_block_reduces_once_and_gathers_only_its_modulation(devices):
     plan = planned(*parallel_blocks(2), "tensor", devices)
     moves = [(step.kind, step.whole.shape) for step in plan.collectives]
     assert moves == [("all_gather", (BATCH, 1, 3 * WIDTH)), ("all_reduce", (BATCH, TOKENS, WIDTH))] * 2
+
+
+def test_a_residual_stream_is_gathered_once_where_it_begins():
+    attention, shapes = attention_from(chunks)
+
+    def model(o, w, x):
+        x = o.linear(x, w["embedding"])
+        for _ in range(2):
+            x = x + attention(o, w, o.rms_norm(x, w["gain"], 1e-6))
+        return x
+
+    plan = planned(model, shapes | {"embedding": (WIDTH, WIDTH), "gain": (WIDTH,)}, "tensor", 2)
+    assert [step.kind for step in plan.collectives] == ["all_gather", "all_reduce", "all_reduce"]
 
 
 def test_spare_heads_go_to_each_device_in_turn():

@@ -102,7 +102,7 @@ def test_long_causal_attention_is_shared_equally(heads, moves):
 def vit(o, w, x):
     patches = o.conv2d(x, w.of("patch", 8, 3, 2, 2), None, 2).reshape(2, 8, -1).swapaxes(1, 2)
     tokens = o.concatenate([o.broadcast_to(w.of("class", 1, 1, 8), (2, 1, 8)), patches], 1)
-    return stack(o, w, tokens + w.of("positions", 1, 36, 8), heads=6)[:, 0]
+    return o.linear(stack(o, w, tokens + w.of("positions", 1, 36, 8), heads=6)[:, 0], w.of("classes", 3, 8))
 
 
 def whisper(o, w, x):
@@ -152,8 +152,7 @@ def gpt2(o, w, x):
 def test_tokens_are_found_wherever_they_come_from(model, shapes, devices):
     plan = planned(model, shapes, devices)
     assert kinds(plan) == AROUND_ATTENTION + AROUND_ATTENTION
-    if model is not vit:  # only the first device has the class token, which is all that the last layer gives
-        np.testing.assert_allclose(shares_of_work(plan), 1 / devices, atol=0.02)
+    np.testing.assert_allclose(shares_of_work(plan), 1 / devices, atol=0.02)
 
 
 def test_the_rows_of_a_unet_are_its_tokens():
@@ -165,6 +164,13 @@ def test_the_rows_of_a_unet_are_its_tokens():
     plan = planned(unet, {"x": (2, 3, 8, 5)}, 3)
     assert kinds(plan) == AROUND_ATTENTION + Counter(all_reduce=2, halo_exchange=1)
     assert plan.outputs[0][1].sizes() == (3, 3, 2)
+
+
+def test_convolutions_even_out_the_rows_after_upsampling():
+    def upsampled(o, w, x):
+        return convolutions(o, w, o.upsample(o.conv2d(x, w.of("coarse", 3, 3, 1, 1)), (3, 1)))
+
+    assert planned(upsampled, {"x": (1, 3, 4, 5)}, 3).outputs[0][1].sizes() == (4, 4, 4)
 
 
 @pytest.mark.parametrize(("keys", "moves"), [(5, Counter()), (40, AROUND_ATTENTION)])

@@ -31,7 +31,7 @@ class TokenSplit(NamedTuple):
 
     shares: tuple[float, ...]
     first_op: type[Op]
-    """An op of this kind also has its rows shared out, if its operands are whole."""
+    """An op of this kind has its rows shared out too."""
     may_cut_heads: bool
     """Whether attention may trade its tokens for heads. A further axis cannot divide that exchange."""
 

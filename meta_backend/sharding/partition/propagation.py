@@ -7,7 +7,7 @@ from typing import NamedTuple
 from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import resized
 from meta_backend.ir.graph import Node, Value
-from meta_backend.ir.primitives import Attention, Matmul, Reduce, Reshape, Slice
+from meta_backend.ir.primitives import Attention, Conv, Matmul, Reduce, Reshape, Slice
 from meta_backend.ir.rule import Rule
 from meta_backend.sharding.alignment import even_split
 from meta_backend.sharding.partition.annotations import Annotations, TokenSplit
@@ -87,14 +87,15 @@ class ForwardPropagation:
             self._decide(node, whole(node, Held(frozenset({self._annotations.stages[node]}))))
         elif tokens and isinstance(node.op, Attention) and self._can_share_tokens(node):
             self._place_attention(node, tokens)
+        elif tokens and isinstance(node.op, tokens.first_op) and self._can_share_rows(node):
+            self._adopt(node, by_rows(node, tokens.shares))
         elif self._cut_or_partial.isdisjoint(node.inputs):
-            is_first = tokens and isinstance(node.op, tokens.first_op) and not _has_empty_tensor(node)
-            self._decide(node, by_rows(node, tokens.shares) if tokens and is_first else whole(node))
+            self._decide(node, whole(node))
         else:
             node = self._reduced_locally(node)
             strategy = self._cheapest(node)
             if isinstance(strategy.result, Split) and self._is_gathered_at_once(node):
-                self._adopt_and_move(node, strategy, MIRRORED, "what it scales or shifts")
+                self._adopt_and_move(node, strategy, MIRRORED, "what follows")
             else:
                 self._adopt(node, strategy)
 
@@ -103,7 +104,16 @@ class ForwardPropagation:
         return min(strategies, key=functools.partial(self._cost, node)) if strategies[1:] else strategies[0]
 
     def _is_gathered_at_once(self, node: Node) -> bool:
-        return isinstance(node.op, Matmul) and node.inputs[1].name in self._annotations.gathered
+        return isinstance(node.op, Matmul | Conv) and node.inputs[1].name in self._annotations.gathered
+
+    def _can_share_rows(self, node: Node) -> bool:
+        """A convolution exchanges halos anyway, so it also evens out the rows that strides have left uneven."""
+        if isinstance(node.op, Attention) or _has_empty_tensor(node):
+            return False
+        x, weight = map(self._placement, node.inputs)
+        windows = node.op.rule(node).windows
+        is_by_rows = isinstance(x, Split) and bool(windows) and x.dim == windows[0].dim
+        return weight is MIRRORED and (x is MIRRORED or is_by_rows)
 
     def _can_share_tokens(self, attention: Node) -> bool:
         """Queries that are split in another way, such as by windows of an image, stay so."""

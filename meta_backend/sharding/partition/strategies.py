@@ -104,8 +104,10 @@ def _reshaped(split: Split, before: Shape, after: Shape) -> Split | None:
 
     Split tokens of [batch, tokens] are one segment for each sequence in [batch * tokens].
     """
-    if 0 in before:
+    if 0 in before or not after:
         return None
+    if max(split.sizes()) == before[split.dim]:  # one member has it all, such as a class token
+        return Split(0, (tuple(after[0] if size else 0 for size in split.sizes()),))
     segments, count = split.segments, len(split.segments)
     period = next(n for n in range(1, count + 1) if count % n == 0 and segments == segments[:n] * (count // n))
     periods = math.prod(before[: split.dim]) * count // period

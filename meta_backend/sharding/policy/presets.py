@@ -1,11 +1,10 @@
 """The named policies. They are functions of the graph, so no model needs a policy of its own."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from meta_backend.ir.graph import Graph, Node, Op, Role, Value
-from meta_backend.ir.primitives import Attention, Conv, Matmul, Slice, Softmax, Transpose
+from meta_backend.ir.primitives import Attention, Conv, Matmul, Norm, Slice, Softmax, Transpose
 from meta_backend.sharding.alignment import Dimension, Family
 from meta_backend.sharding.policy.split_state import SplitRequest
 
@@ -160,26 +159,23 @@ def _is_worth_following(family: Family) -> bool:
     return not all(part.whole_somewhere for part, _ in family.segments) if family.segments else True
 
 
-def gathered_at_once(graph: Graph, families: Callable[[], Mapping[Dimension, Family]]) -> frozenset[str]:
-    """The weights whose small product is broadcast over a tensor that is needed whole, as a norm's scale is.
+def gathered_at_once(graph: Graph, families: Mapping[Dimension, Family]) -> frozenset[str]:
+    """The weights whose product, if it stayed split, would split more than itself, all of which is needed whole.
 
-    Left split, the product would split that tensor too, which costs far more to gather.
+    One kind begins the residual stream, which every later norm would gather. The other is small, and is broadcast
+    over a large tensor, as the scale of a modulated norm is.
     """
+    normalised = {families[n.output, len(n.output.shape) - 1] for n in graph.nodes if isinstance(n.op, Norm)}
 
     @functools.cache
     def most_bytes(family: Family) -> int:
         return max((value.nbytes for value, _ in family.members if not value.role), default=0)
 
-    def rows(node: Node) -> int:
-        return math.prod(node.output.shape[:-1])
-
-    products = [(node, dimension) for node, dimension in _products(graph) if isinstance(node.op, Matmul)]
-    most_rows, names = max((rows(node) for node, _ in products), default=0), set()
-    for node, (weight, outputs) in products:
-        if rows(node) == most_rows:
-            continue
-        family = families()[weight, outputs]
+    def would_spread(node: Node, family: Family) -> bool:
         parts = [part for part, _ in family.segments if not family.is_join] or [family]
-        if all(part.whole_somewhere for part in parts) and max(map(most_bytes, parts)) > node.output.nbytes:
-            names.add(weight.name)
-    return frozenset(names)
+        if not all(part.whole_somewhere for part in parts):
+            return False
+        is_small = isinstance(node.op, Matmul) and max(map(most_bytes, parts)) > node.output.nbytes
+        return is_small or family in normalised
+
+    return frozenset(cut[0].name for node, cut in _products(graph) if would_spread(node, families[cut]))

@@ -11,7 +11,7 @@ from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction, predict
 from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.layout import Layout
-from meta_backend.sharding.planning import partition
+from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.capacity import Limit, fit
@@ -106,7 +106,7 @@ def fastest_layout(
     base: Layout, graph: Graph, hardware: Hardware, limits: Sequence[Limit], given_ratios: Sequence[float] | None
 ) -> LayoutChoice:
     """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share."""
-    goal = base.goal
+    goal, planner = base.goal, Planner(graph)
     usual = choose_preset(graph, len(hardware.hosts))[0]
     tried: list[tuple[Candidate, Layout]] = []
 
@@ -117,7 +117,7 @@ def fastest_layout(
         # The last plan that `fit` tries is the one to predict.
         @functools.lru_cache(1)
         def planned(ratios: tuple[float, ...]) -> Plan:
-            return partition(graph, layout.with_ratios(ratios))
+            return planner.partition(layout.with_ratios(ratios))
 
         def plan_for(ratios: Sequence[float]) -> Plan:
             return planned(tuple(ratios))

@@ -1,14 +1,13 @@
 """Chooses a model's presets and shares for its devices. Loading and `meta-backend plan` both call this."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.layout import Layout
-from meta_backend.sharding.planning import partition
+from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.auto import LayoutChoice, fastest_layout, is_worth_choosing
 from meta_backend.sharding.search.capacity import Limit, fit, shares_by_memory
@@ -44,7 +43,7 @@ def choose_layout(
         return fastest_layout(layout, typical, resources.hardware(), resources.limits, resources.ratios)
 
     layout = layout.with_usual_presets(typical)
-    plan_for = must_fit or functools.partial(partition, typical)
+    plan_for = must_fit or Planner(typical).partition
     ratios = fit(
         lambda shares: plan_for(layout.with_ratios(shares)),
         _first_shares(layout, resources),
