@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,9 +19,10 @@ from meta_backend.backends.weights import Stored
 from meta_backend.collectives.router import Router
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
+from meta_backend.ir.blocks import Block, Substitution, as_blocks
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.ir.primitives.fused import MixedPrecision
-from meta_backend.sharding.program import Collective, Compute, Program, Step, WeightKey
+from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
 
 
 class Timing(NamedTuple):
@@ -78,18 +79,26 @@ class Executable:
 
 
 def prepared(program: Program, lowering: Lowering, kernels: Kernels) -> Program:
-    """The program after a backend's passes. Each compute step is a graph whose outputs are what later steps read."""
-    steps: list[Step] = []
-    read_later = set(program.outputs.values())
-    for step in reversed(program.steps):
-        if isinstance(step, Compute):
-            outputs = [node.output for node in step.nodes if node.output in read_later]
-            steps.append(Compute(lowering.prepare(Graph(nodes=step.nodes, outputs=outputs), kernels).nodes))
-            read_later.update(value for node in step.nodes for value in node.inputs)
-        else:
-            steps.append(step)
-            read_later.add(step.source)
-    return dataclasses.replace(program, steps=steps[::-1])
+    """The program after a backend's passes. Each compute step is a graph whose outputs are what later steps read.
+
+    The passes see one step of each kind, and the others get copies.
+    """
+    runs = [step.nodes for step in program.steps if isinstance(step, Compute)]
+    moved = [step.source for step in program.steps if isinstance(step, Collective)]
+    known: dict[Hashable, tuple[Block, list[Node]]] = {}
+
+    def after_passes(block: Block) -> Compute:
+        key = block.kind, tuple(map(kernels.get, block.inputs))
+        if key in known:
+            example, nodes = known[key]
+            return Compute(Substitution(zip(example.edges, block.edges, strict=True)).nodes(nodes))
+        nodes = lowering.prepare(Graph(nodes=list(block.nodes), outputs=list(block.outputs)), kernels).nodes
+        known[key] = block, nodes
+        return Compute(nodes)
+
+    computes = map(after_passes, as_blocks(runs, [*moved, *program.outputs.values()]))
+    steps = [next(computes) if isinstance(step, Compute) else step for step in program.steps]
+    return dataclasses.replace(program, steps=steps)
 
 
 class _Lowered:

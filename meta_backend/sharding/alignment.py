@@ -158,23 +158,28 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
     makers = {node.output: node for node in graph.nodes}
     for node in graph.nodes:
         rule, first_seen = _through_repeats(node, node.op.rule(node)), {}
+        needs_whole = bool(node.inputs) and node not in joins and node not in slices
         for index in rule.shared:
             if source := _projected(node.inputs[index], makers):
                 family_of(source, len(source.shape) - 1).shared = True
         for value, dims in zip((*node.inputs, node.output), (*rule.operands, rule.result), strict=True):
             for dim, factor in enumerate(dims):
-                family = family_of(value, dim)
                 if factor is None:
-                    family.whole_somewhere |= bool(node.inputs) and node not in joins and node not in slices
+                    family_of(value, dim).whole_somewhere |= needs_whole
                     continue
-                steps = value.shape[dim] // factor.unit
-                family.pieces = math.gcd(family.pieces, steps)
+                steps, dimension = value.shape[dim] // factor.unit, (value, dim)
                 if factor.name not in first_seen:
-                    first_seen[factor.name] = (value, dim)
+                    first_seen[factor.name] = dimension
+                    family = family_of(value, dim)
                     family.grows |= factor.name == rule.growing
                     if factor.name in rule.seams:
                         family.seams.append(frozenset(Fraction(at, steps) for at in rule.seams[factor.name]))
-                merged(family, families[first_seen[factor.name]])
+                elif dimension in families:
+                    family = merged(families[dimension], families[first_seen[factor.name]])
+                else:  # as for nearly every dimension of a result
+                    family = families[dimension] = families[first_seen[factor.name]]
+                    family.members.append(dimension)
+                family.pieces = math.gcd(family.pieces, steps)
     _link_slices(slices, {families[node.output, dim] for node, dim in joins.items()}, families)
     _link_joins(joins, families)
     return families
@@ -182,12 +187,20 @@ def find_families(graph: Graph) -> dict[Dimension, Family]:
 
 def share_out(pieces: int, ratios: Sequence[float], loads: Sequence[float]) -> list[int]:
     """Whole pieces in proportion to `ratios`. Of equal claims to a spare piece, the least loaded wins."""
-    exact = [Fraction(ratio) * pieces / sum(map(Fraction, ratios)) for ratio in ratios]
-    counts = [math.floor(share) for share in exact]
-    claims = sorted(range(len(ratios)), key=lambda member: (counts[member] - exact[member], loads[member]))
+    floors, ranks = _quotas(pieces, tuple(ratios))
+    counts = list(floors)
+    claims = sorted(range(len(ratios)), key=lambda member: (ranks[member], loads[member]))
     for member in claims[: pieces - sum(counts)]:
         counts[member] += 1
     return counts
+
+
+@functools.lru_cache(256)
+def _quotas(pieces: int, ratios: tuple[float, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Each member's whole pieces, and the rank of its claim to one more."""
+    exact = [Fraction(ratio) * pieces / sum(map(Fraction, ratios)) for ratio in ratios]
+    claims = sorted({share % 1 for share in exact}, reverse=True)
+    return tuple(map(math.floor, exact)), tuple(claims.index(share % 1) for share in exact)
 
 
 @functools.lru_cache(256)

@@ -14,6 +14,7 @@ from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit, split_time
+from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.partitioner import add_axis, make_plan
 from meta_backend.sharding.partition.stages import assign_stages, stages_of_weights
 from meta_backend.sharding.placement import Placement, Split
@@ -59,7 +60,7 @@ class Planner:
     """Plans one graph under any number of layouts, and studies its structure only once."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self._outline = graph, Outline.of(graph)
         self._families = functools.cache(functools.partial(find_families, graph))
 
     def partition(self, layout: Layout) -> Plan:
@@ -70,7 +71,7 @@ class Planner:
         axes, alignments = _axes(graph, layout, repeatable), dict(layout.alignments)
         types = {**layout.weights, **_input_types(graph)}
         first, *others = (_annotate(graph, axis, layout, types, families) for axis in axes)
-        plan = make_plan(graph, first, len(axes[0].shares))
+        plan = make_plan(self._outline, first, len(axes[0].shares))
         for axis, annotations in zip(axes[1:], others, strict=True):
             annotate = functools.partial(_nested, annotations, types, graph, families, alignments, plan)
             plan = add_axis(plan, annotate, len(axis.shares))

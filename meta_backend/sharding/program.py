@@ -113,6 +113,13 @@ class Program:
             self.steps.append(last := Compute())
         last.nodes.append(node)
 
+    def append(self, step: Step) -> None:
+        """Nodes that follow nodes join their step."""
+        if isinstance(step, Compute) and self.steps and isinstance(last := self.steps[-1], Compute):
+            last.nodes += step.nodes
+        else:
+            self.steps.append(step)
+
     @property
     def comm_groups(self) -> set[CommGroup]:
         return {step.comm_group for step in self.steps if isinstance(step, Collective)}
@@ -140,11 +147,16 @@ class Program:
                 else [((step.source,), (step.result,))]
             )
         ]
-        weights, live, peak = set(self.weights.values()), set(self.outputs.values()), 0
+        weights, live = set(self.weights.values()), {value: value.nbytes for value in self.outputs.values()}
+        total, peak = sum(live.values()), 0
         for operands, results in reversed(uses):
-            live.update(operand for operand in operands if operand not in weights)
-            peak = max(peak, sum(value.nbytes for value in live))
-            live.difference_update(results)
+            for value in operands:
+                if value not in live and value not in weights:
+                    live[value] = value.nbytes
+                    total += live[value]
+            peak = max(peak, total)
+            for value in results:
+                total -= live.pop(value, 0)
         return peak
 
 

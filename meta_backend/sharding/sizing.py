@@ -104,4 +104,4 @@ def _can_cut_in_segments(family: Family, ratios: tuple[float, ...], pieces: int,
 
 
 def _sizes(shares: Sequence[Fraction], size: int) -> tuple[int, ...]:
-    return tuple(int(share * size) for share in shares)
+    return tuple([share.numerator * size // share.denominator for share in shares])

@@ -149,15 +149,13 @@ def test_a_parallel_block_reduces_once_and_gathers_only_its_modulation(devices):
 
 
 def test_a_residual_stream_is_gathered_once_where_it_begins():
-    attention, shapes = attention_from(chunks)
-
     def model(o, w, x):
         x = o.linear(x, w["embedding"])
         for _ in range(2):
-            x = x + attention(o, w, o.rms_norm(x, w["gain"], 1e-6))
+            x = x + o.linear(o.relu(o.linear(o.rms_norm(x, w["gain"], 1e-6), w["up"])), w["down"])
         return x
 
-    plan = planned(model, shapes | {"embedding": (WIDTH, WIDTH), "gain": (WIDTH,)}, "tensor", 2)
+    plan = planned(model, dict.fromkeys(["embedding", "up", "down"], (WIDTH, WIDTH)) | {"gain": (WIDTH,)}, "tensor", 2)
     assert [step.kind for step in plan.collectives] == ["all_gather", "all_reduce", "all_reduce"]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meta_backend.ir.graph import Graph, Node, Op
+from meta_backend.ir.graph import Graph, Node, Op, Value
 from meta_backend.sharding.alignment import share_out
 from meta_backend.sharding.placement import MIRRORED, Held, Placement, Split
 
@@ -36,6 +36,16 @@ class TokenSplit(NamedTuple):
     """Whether attention may trade its tokens for heads. A further axis cannot divide that exchange."""
 
 
+class Handover(NamedTuple):
+    """In a pipeline, each stage sends the next all that later stages still need, so that it never waits for those."""
+
+    sender: int
+    receiver: int
+    values: Sequence[Value]
+    label: str
+    """The last weight or input before it, for people."""
+
+
 @dataclass(frozen=True)
 class Annotations:
     placements: Mapping[str, Placement]
@@ -44,6 +54,8 @@ class Annotations:
     """Of outputs, by position. One that is left out stays where it is computed."""
     stages: Mapping[Node, int] = field(default_factory=dict)
     """The one member that runs a node, in a pipeline."""
+    handovers: Mapping[Node, Handover] = field(default_factory=dict)
+    """What is sent before each node whose stage differs from the last one's."""
     scatter: Scatter = field(default_factory=Scatter)
     gathered: frozenset[str] = frozenset()
     """The weights whose product is gathered at once, if it is split."""

@@ -1,21 +1,27 @@
-"""Chooses a strategy for every node: forwards from the weights and inputs, and then backwards from the uses."""
+"""Chooses a strategy for every node: forwards from the weights and inputs, and then backwards from the uses.
+
+Both directions remember what they made of a repeated block, given the placements at its edges, and reuse it.
+"""
 
 import functools
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from meta_backend.errors import PolicyError
+from meta_backend.ir.blocks import Block
 from meta_backend.ir.dtypes import resized
 from meta_backend.ir.graph import Node, Value
 from meta_backend.ir.primitives import Attention, Conv, Matmul, Reduce, Reshape, Slice
 from meta_backend.ir.rule import Rule
 from meta_backend.sharding.alignment import even_split
 from meta_backend.sharding.partition.annotations import Annotations, TokenSplit
+from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.routes import find_route
 from meta_backend.sharding.partition.strategies import OpStrategy, following, giving, sliced_in_place, whole
 from meta_backend.sharding.partition.tokens import TOKENS, by_rows, share_attention
 from meta_backend.sharding.placement import MIRRORED, NOWHERE, PARTIAL, Cut, Group, Held, Placement, Split, covering
-from meta_backend.sharding.program import Collective, Compute, Program
+from meta_backend.sharding.program import Collective
 
 
 class Decision(NamedTuple):
@@ -29,40 +35,107 @@ class Decision(NamedTuple):
         return self.step.inputs if isinstance(self.step, Node) else (self.step.source,)
 
 
+@dataclass(frozen=True, eq=False)
+class BlockStrategy:
+    """The decisions for every block of one kind whose edges lie alike. They speak of the values of `example`."""
+
+    example: Block
+    decisions: Sequence[Decision]
+
+    @functools.cached_property
+    def needed_whole(self) -> set[Value]:
+        return needed_whole(self.decisions)
+
+
+class BlockDecision(NamedTuple):
+    block: Block
+    strategy: BlockStrategy
+
+
+Decisions = Sequence[Decision | BlockDecision]
+_State = tuple[tuple[Placement, ...], bool]
+"""The placements that a value has had, and whether it was made cut or partial."""
+
+
+def needed_whole(decisions: Decisions) -> set[Value]:
+    """The values that some step reads mirrored. Those that stay within a repeated block are left out."""
+    found = set()
+    for each in decisions:
+        if isinstance(each, Decision):
+            uses = zip(each.operands, each.strategy.operands, strict=True)
+            found.update([value for value, placement in uses if placement is MIRRORED])
+        else:
+            edges = zip(each.block.edges, each.strategy.example.edges, strict=True)
+            found.update([value for value, counterpart in edges if counterpart in each.strategy.needed_whole])
+    return found
+
+
 class ForwardPropagation:
     """Gives each node the strategy that moves the fewest bytes, given how its operands lie by then."""
 
-    def __init__(self, source: Program, annotations: Annotations, members: int) -> None:
-        self._source, self._annotations, self._members = source, annotations, members
-        self.decisions: list[Decision] = []
+    def __init__(self, annotations: Annotations, members: int) -> None:
+        self._annotations, self._members = annotations, members
+        self.decisions: list[Decision | BlockDecision] = []
         self._placements: dict[Value, list[Placement]] = {}
         """Every placement that a value has had so far. The first is the one in which it was made."""
         self._cut_or_partial: set[Value] = set()
-        for leaf in (*source.inputs.values(), *source.weights.values()):
-            self._define(leaf, annotations.placements.get(leaf.name, MIRRORED))
+        self._known_blocks: dict[Hashable, tuple[BlockStrategy, list[_State]]] = {}
 
-    def run(self) -> Generator[tuple[Group, Placement | None], Placement, None]:
+    def run(self, source: Outline) -> Generator[tuple[Group, Placement | None], Placement, None]:
         """At a collective of an earlier axis, its members must agree on how this axis divides its tensor."""
-        for step in self._source.steps:
-            if isinstance(step, Compute):
-                for node in step.nodes:
-                    self._place(node)
-                continue
-            agreed = yield step.group, self._offer(step)
-            is_send = step.kind == "send"
-            source = MIRRORED if is_send and not step.source.nbytes else agreed
-            result = MIRRORED if is_send and not step.result.nbytes else agreed
-            self._placements.setdefault(step.source, [source])
-            self._use(step.source, source)
-            self._define(step.result, result)
-            self.decisions.append(Decision(step, OpStrategy([source], result)))
+        for leaf in (*source.program.inputs.values(), *source.program.weights.values()):
+            self._define(leaf, self._annotations.placements.get(leaf.name, MIRRORED))
+        for item in source.items(apart=self._annotations.handovers):
+            if isinstance(item, Node):
+                self._place(item)
+            elif isinstance(item, Block):
+                self._place_block(item)
+            else:
+                self._place_collective(item, (yield item.group, self._offer(item)))
 
-    def results(self) -> dict[int, Placement]:
+    def results(self, outputs: Mapping[int, Value]) -> dict[int, Placement]:
         """Where each output is to end up."""
-        made = {index: self._placement(value) for index, value in self._source.outputs.items()}
-        return {index: MIRRORED if each == PARTIAL else each for index, each in made.items()} | dict(
-            self._annotations.results
+        made = {index: self._placement(value) for index, value in outputs.items()}
+        reduced = {index: MIRRORED if each == PARTIAL else each for index, each in made.items()}
+        return {**reduced, **self._annotations.results}
+
+    def _place_block(self, block: Block) -> None:
+        stages, gathered = self._annotations.stages, self._annotations.gathered
+        before = tuple(map(self._state, block.inputs))
+        key = (
+            block.kind,
+            before,
+            tuple(map(stages.get, block.nodes)) if stages else (),
+            tuple([value.name in gathered for value in block.inputs]) if gathered else (),
         )
+        if key not in self._known_blocks:
+            inner = ForwardPropagation(self._annotations, self._members)
+            inner._restore(block.inputs, before)
+            for node in block.nodes:
+                inner._place(node)
+            decisions = [each for each in inner.decisions if isinstance(each, Decision)]
+            self._known_blocks[key] = BlockStrategy(block, decisions), list(map(inner._state, block.edges))
+        strategy, after = self._known_blocks[key]
+        self._restore(block.edges, after)
+        self.decisions.append(BlockDecision(block, strategy))
+
+    def _state(self, value: Value) -> _State:
+        return tuple(self._placements[value]), value in self._cut_or_partial
+
+    def _restore(self, values: Sequence[Value], states: Sequence[_State]) -> None:
+        for value, (placements, is_cut_or_partial) in zip(values, states, strict=True):
+            self._placements[value] = list(placements)
+            if is_cut_or_partial:
+                self._cut_or_partial.add(value)
+
+    def _place_collective(self, step: Collective, agreed: Placement) -> None:
+        is_send = step.kind == "send"
+        source = MIRRORED if is_send and not step.source.nbytes else agreed
+        result = MIRRORED if is_send and not step.result.nbytes else agreed
+        self._placements.setdefault(step.source, [source])
+        self._use(step.source, source)
+        self._define(step.result, result)
+        self.decisions.append(Decision(step, OpStrategy([source], result)))
 
     def _define(self, value: Value, placement: Placement) -> None:
         self._placements[value] = [placement]
@@ -246,8 +319,8 @@ def _has_empty_tensor(node: Node) -> bool:
 
 
 def propagate_backwards(
-    decisions: Sequence[Decision], outputs: Sequence[tuple[Value, Placement]], members: int
-) -> tuple[list[Decision], Mapping[Value, Placement]]:
+    decisions: Decisions, outputs: Iterable[tuple[Value, Placement]], members: int
+) -> tuple[Decisions, Mapping[Value, Placement]]:
     """Where every member would repeat a node, let each compute only what its own later steps read.
 
     Returns the new decisions, and for each value a placement that covers all of its uses.
@@ -257,16 +330,36 @@ def propagate_backwards(
     def need(value: Value, placement: Placement) -> None:
         needs[value] = covering(needs[value], placement, value.shape, members) if value in needs else placement
 
+    @functools.cache
+    def narrowed_block(strategy: BlockStrategy, wanted: tuple[Placement, ...]) -> tuple[BlockStrategy, list[Placement]]:
+        """Also what it then needs of each input."""
+        example = strategy.example
+        inner, inner_needs = propagate_backwards(strategy.decisions, zip(example.outputs, wanted, strict=True), members)
+        narrowed = BlockStrategy(example, [each for each in inner if isinstance(each, Decision)])
+        return narrowed, [inner_needs[value] for value in example.inputs]
+
     for value, placement in outputs:
         need(value, placement)
-    narrowed = []
+    narrowed: list[Decision | BlockDecision] = []
     for decision in reversed(decisions):
-        step, strategy = decision
-        if isinstance(step, Node) and strategy.result is MIRRORED and not strategy.needed_by:
-            wanted = needs.get(step.output, NOWHERE)
-            if wanted is not MIRRORED and not _has_empty_tensor(step):
-                decision = Decision(step, giving(step, wanted, members))
-        for value, placement in zip(decision.operands, decision.strategy.operands, strict=True):
+        placements: Sequence[Placement]
+        if isinstance(decision, BlockDecision):
+            block, operands = decision.block, decision.block.inputs
+            wanted = tuple([needs.get(value, NOWHERE) for value in block.outputs])
+            strategy, placements = narrowed_block(decision.strategy, wanted)
+            narrowed.append(BlockDecision(block, strategy))
+        else:
+            decision = _narrowed(decision, needs, members)
+            operands, placements = decision.operands, decision.strategy.operands
+            narrowed.append(decision)
+        for value, placement in zip(operands, placements, strict=True):
             need(value, placement)
-        narrowed.append(decision)
     return narrowed[::-1], needs
+
+
+def _narrowed(decision: Decision, needs: Mapping[Value, Placement], members: int) -> Decision:
+    step, strategy = decision
+    if not isinstance(step, Node) or strategy.result is not MIRRORED or strategy.needed_by:
+        return decision
+    wanted = needs.get(step.output, NOWHERE)
+    return decision if wanted is MIRRORED or _has_empty_tensor(step) else Decision(step, giving(step, wanted, members))

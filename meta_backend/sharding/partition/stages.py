@@ -7,7 +7,7 @@ import numpy as np
 
 from meta_backend.errors import PolicyError
 from meta_backend.ir.graph import Graph, Node, Role, Value
-from meta_backend.sharding.partition.annotations import Annotations
+from meta_backend.sharding.partition.annotations import Annotations, Handover
 from meta_backend.sharding.placement import Held, Placement, holders
 from meta_backend.sharding.program import Plan, WeightKey
 
@@ -91,6 +91,17 @@ def _able_stages(graph: Graph, held: Mapping[Value, frozenset[int]]) -> dict[int
     return able
 
 
+def _handovers(stages: Mapping[Node, int]) -> dict[Node, Handover]:
+    nodes, handovers = list(stages), {}
+    for at, (sender, receiver) in enumerate(itertools.pairwise(stages.values()), 1):
+        if sender != receiver:
+            read_later = {value for node in nodes[at:] for value in node.inputs}
+            live = [node.output for node in nodes[:at] if node.output in read_later and node.output.nbytes]
+            names = (value.name for node in reversed(nodes[:at]) for value in reversed(node.inputs))
+            handovers[nodes[at]] = Handover(sender, receiver, live, next(filter(None, names), ""))
+    return handovers
+
+
 def stages_of_weights(plan: Plan) -> dict[WeightKey, frozenset[int]]:
     """The stages that hold each weight. Tied embeddings are a table on the first and a matrix on the last."""
     width = len(plan.programs) // len(plan.group)
@@ -124,4 +135,4 @@ def assign_stages(
     for index, value in enumerate(graph.outputs):
         first_holder = min(held.get(value, ()), default=0)
         results[index] = Held(frozenset({made_at.get(value, first_holder)}))
-    return Annotations(fixed, results, stages)
+    return Annotations(fixed, results, stages, _handovers(stages))

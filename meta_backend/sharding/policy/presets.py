@@ -165,7 +165,7 @@ def gathered_at_once(graph: Graph, families: Mapping[Dimension, Family]) -> froz
     One kind begins the residual stream, which every later norm would gather. The other is small, and is broadcast
     over a large tensor, as the scale of a modulated norm is.
     """
-    normalised = {families[n.output, len(n.output.shape) - 1] for n in graph.nodes if isinstance(n.op, Norm)}
+    normalised = {families[n.inputs[0], len(n.output.shape) - 1] for n in graph.nodes if isinstance(n.op, Norm)}
 
     @functools.cache
     def most_bytes(family: Family) -> int:
