@@ -1,5 +1,7 @@
 """Finds the runs of nodes that a deep model repeats, so that what is worked out for one can be copied for the rest."""
 
+import itertools
+from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -41,35 +43,34 @@ def runs_of_nodes(nodes: Sequence[Node]) -> Iterator[Sequence[Node]]:
 
 def as_blocks(runs: Sequence[Sequence[Node]], read_elsewhere: Collection[Value]) -> list[Block]:
     """A block for each run. `read_elsewhere` has the values that something other than these runs reads."""
-    described = list(map(_structure, runs))
-    read = {*read_elsewhere, *(value for _, inputs, _ in described for value in inputs)}
+    edges = list(map(_edges, runs))
+    read = {*read_elsewhere, *(value for inputs, _ in edges for value in inputs)}
+    lengths = Counter(map(len, runs))
     kinds: dict[Hashable, int] = {}
     blocks = []
-    for nodes, (structure, inputs, made) in zip(runs, described, strict=True):
-        exported = tuple([at for at, value in enumerate(made) if value in read])
-        kind = kinds.setdefault((structure, exported), len(kinds))
-        blocks.append(Block(kind, nodes, inputs, [made[at] for at in exported]))
+    for at, (nodes, (inputs, made)) in enumerate(zip(runs, edges, strict=True)):
+        outputs = [value for value in made if value in read]
+        structure = _structure(nodes, inputs, made, outputs) if lengths[len(nodes)] > 1 else at
+        blocks.append(Block(kinds.setdefault(structure, len(kinds)), nodes, inputs, outputs))
     return blocks
 
 
-def _structure(nodes: Sequence[Node]) -> tuple[Hashable, list[Value], list[Value]]:
-    """All that there is to say of the nodes except their values' names, and the values that they read and make."""
-    numbers: dict[Value, int] = {}
-    structure: list[Hashable] = []
-    inputs, made = [], []
-    for node in nodes:
-        for value in node.inputs:
-            if value not in numbers:
-                numbers[value] = len(numbers)
-                inputs.append(value)
-                structure += value.shape, value.dtype, value.role, not value.name
-            structure.append(numbers[value])
-        structure.append(node.op)
-        for value in node.outputs:
-            numbers[value] = len(numbers)
-            made.append(value)
-            structure += value.dtype, not value.name
-    return tuple(structure), inputs, made
+def _edges(nodes: Sequence[Node]) -> tuple[list[Value], list[Value]]:
+    """The values that the nodes read from outside, and those that they make."""
+    made = dict.fromkeys([value for node in nodes for value in node.outputs])
+    return list(dict.fromkeys([value for node in nodes for value in node.inputs if value not in made])), list(made)
+
+
+def _structure(nodes: Sequence[Node], inputs: list[Value], made: list[Value], outputs: list[Value]) -> Hashable:
+    """All that there is to say of a block, with numbers for its values and without their names."""
+    numbers = dict(zip(inputs + made, itertools.count(), strict=False))
+    return (
+        tuple([node.op for node in nodes]),
+        tuple([len(node.inputs) for node in nodes]),
+        tuple([numbers[value] for node in nodes for value in node.inputs]),
+        tuple([numbers[value] for value in outputs]),
+        tuple([(value.shape, value.dtype, value.role, not value.name) for value in numbers]),
+    )
 
 
 class Substitution(dict[Value, Value]):

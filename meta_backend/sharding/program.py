@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -119,6 +119,10 @@ class Program:
             last.nodes += step.nodes
         else:
             self.steps.append(step)
+
+    @property
+    def nodes(self) -> Iterator[Node]:
+        return (node for step in self.steps if isinstance(step, Compute) for node in step.nodes)
 
     @property
     def comm_groups(self) -> set[CommGroup]:

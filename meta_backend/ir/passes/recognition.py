@@ -112,9 +112,9 @@ def recognise_rope(graph: Graph) -> Graph:
 
 
 def _as_rope(rewriter: Rewriter, node: Node) -> Tensor | None:
-    y = rewriter.tensor(node.output)
-    if dtype_of(y) is not F32:
+    if node.output.dtype is not F32 or len(node.inputs) != 2 or node.label not in ("add", "slice"):
         return None
+    y = rewriter.tensor(node.output)
     return _from_rotated_copy(rewriter, y) if isinstance(node.op, Elementwise) else _from_sides(rewriter, y)
 
 
@@ -230,7 +230,8 @@ def _as_attention(rewriter: Rewriter, node: Node) -> Tensor | None:
 
 def recognise_grouped_heads(graph: Graph) -> Graph:
     """Attention reads a key head for each group of queries, so keys and values need not be repeated for it."""
-    return rewrite(graph, _with_heads_grouped, Attention) if has(graph, Attention) and has(graph, Slice) else graph
+    repeats = (node for node in graph.nodes if isinstance(node.op, Slice) and any(not run.step for run in node.op.runs))
+    return rewrite(graph, _with_heads_grouped, Attention) if any(repeats) else graph
 
 
 def _with_heads_grouped(rewriter: Rewriter, node: Node) -> Tensor | None:

@@ -30,9 +30,12 @@ class Rewriter:
         return [Tensor(self.graph, value) for value in node.inputs]
 
     def maker(self, x: Tensor) -> Node | None:
-        for node in self.graph.nodes[self._indexed :]:
-            self._makers.update(dict.fromkeys(node.outputs, node))
-        self._indexed = len(self.graph.nodes)
+        nodes = self.graph.nodes
+        if self._indexed < len(nodes):
+            for node in nodes[self._indexed :]:
+                for value in node.outputs:
+                    self._makers[value] = node
+            self._indexed = len(nodes)
         return self._makers.get(value_of(x))
 
     def made_by(self, x: Tensor, kind: type[SomeOp]) -> tuple[SomeOp, list[Tensor]] | None:
@@ -42,8 +45,8 @@ class Rewriter:
 
     def arguments(self, x: Tensor, function: str) -> list[Tensor]:
         """The operands of the element-wise `function` that gives `x`. There are none if another op does."""
-        found = self.made_by(x, Elementwise)
-        return found[1] if found and found[0].function == function else []
+        node = self.maker(x)
+        return self.operands(node) if node and isinstance(node.op, Elementwise) and node.op.function == function else []
 
     def either_way(self, x: Tensor, function: str) -> list[tuple[Tensor, Tensor]]:
         """The same for a function of two operands that commute: both of their orders."""

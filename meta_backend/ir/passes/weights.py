@@ -20,6 +20,8 @@ def assign_roles(graph: Graph) -> Graph:
         return weights[dense.name, role]
 
     def with_roles(node: Node) -> Node:
+        if not any([value.role for value in node.inputs]):
+            return node
         inputs = list(node.inputs)
         for index, value in enumerate(inputs):
             if value.role is Role.DENSE:

@@ -4,6 +4,7 @@ Both directions remember what they made of a repeated block, given the placement
 """
 
 import functools
+import operator
 from collections.abc import Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -173,8 +174,12 @@ class ForwardPropagation:
                 self._adopt(node, strategy)
 
     def _cheapest(self, node: Node) -> OpStrategy:
-        strategies = list(self._strategies(node, node.op.rule(node)))
-        return min(strategies, key=functools.partial(self._cost, node)) if strategies[1:] else strategies[0]
+        priced = []
+        for strategy in self._strategies(node, node.op.rule(node)):
+            if not (cost := self._cost(node, strategy)):
+                return strategy
+            priced.append((cost, strategy))
+        return min(priced, key=operator.itemgetter(0))[1]
 
     def _is_gathered_at_once(self, node: Node) -> bool:
         return isinstance(node.op, Matmul | Conv) and node.inputs[1].name in self._annotations.gathered
@@ -301,9 +306,12 @@ class ForwardPropagation:
 
     def _cost(self, node: Node, strategy: OpStrategy) -> float:
         """Bytes that cross between devices, counting a partial sum as if it were reduced at once."""
-        reduction = 2 * node.output.nbytes if strategy.result == PARTIAL else 0
-        pairs = dict.fromkeys(zip(node.inputs, strategy.operands, strict=True))
-        return reduction + sum(find_route(x, self._placements[x], wanted, self._members).nbytes for x, wanted in pairs)
+        cost: float = 2 * node.output.nbytes if strategy.result is PARTIAL else 0
+        for value, wanted in dict.fromkeys(zip(node.inputs, strategy.operands, strict=True)):
+            placements = self._placements[value]
+            if wanted not in placements:
+                cost += find_route(value, placements, wanted, self._members).nbytes
+        return cost
 
 
 def _refuse_split_taps(filters: Value, split: Split) -> OpStrategy:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -89,15 +90,24 @@ def _options(usual: str, has_attention: bool, hardware: Hardware, grid: tuple[in
                 yield _Option(f"{outer} by {inner}, {size}", (outer, inner), axes)
 
 
-def _balanced(plan_for: Callable[[Sequence[float]], Plan], ratios: list[float], hardware: Hardware) -> list[float]:
+def _normalised(ratios: Sequence[float]) -> tuple[float, ...]:
+    """Shares that add up to 1, as `fit` makes them, so that it finds the plan that balancing has made."""
+    return tuple(ratios) if math.isclose(sum(ratios), 1) else tuple(ratio / sum(ratios) for ratio in ratios)
+
+
+def _balanced(
+    plan_for: Callable[[Sequence[float]], Plan], predicted: Callable[[Sequence[float]], Prediction], ratios: list[float]
+) -> list[float]:
     """Devices that exchange nothing should finish together, the way back to the driver included."""
     tried = []
     for _ in range(_BALANCING_ROUNDS):
-        plan = plan_for(ratios)
-        finishes = (prediction := predict(plan, hardware)).finishes
+        plan, prediction = plan_for(ratios), predicted(ratios)
         tried.append((prediction.seconds, ratios))
-        if any(map(len, plan.comm_groups)) or min(finishes) * _MARGIN >= max(finishes) or not min(finishes):
+        finishes = prediction.finishes
+        if any(map(len, plan.comm_groups)) or min(finishes) * _MARGIN >= max(finishes):
             break
+        if not all(any(node.flops for node in program.nodes) for program in plan.programs):
+            break  # the work does not divide, as a batch of one does not
         ratios = [ratio / finish for ratio, finish in zip(ratios, finishes, strict=True)]
     return min(tried)[1]
 
@@ -120,19 +130,27 @@ def fastest_layout(
             return planner.partition(layout.with_ratios(ratios))
 
         def plan_for(ratios: Sequence[float]) -> Plan:
-            return planned(tuple(ratios))
+            return planned(_normalised(ratios))
+
+        predictions: dict[tuple[float, ...], Prediction] = {}
+
+        def predicted(ratios: Sequence[float]) -> Prediction:
+            key = _normalised(ratios)
+            if key not in predictions:
+                predictions[key] = predict(plan_for(ratios), hardware)
+            return predictions[key]
 
         ratios = list(given_ratios or (speed.flops for speed in hardware.speeds))
         try:
             if option.only is not None:
                 ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
             elif not given_ratios and goal == "latency":
-                ratios = _balanced(plan_for, ratios, hardware)
+                ratios = _balanced(plan_for, predicted, ratios)
             shares = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
             plan = plan_for(shares)
             if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
                 raise PolicyError("it leaves a device without its share")
-            tried.append((Candidate(option.name, predict(plan, hardware)), layout.with_ratios(shares)))
+            tried.append((Candidate(option.name, predicted(shares)), layout.with_ratios(shares)))
         except (DeviceError, PolicyError) as error:
             tried.append((Candidate(option.name, None, str(error)), layout))
 
