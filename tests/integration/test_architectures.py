@@ -36,7 +36,9 @@ def assert_equal_fields(found, expected):
         assert max(relative_error(*pair) for pair in pairs) <= 1e-4, name
 
 
-@pytest.mark.parametrize(("devices", "policy"), [(1, "tensor"), (2, "tensor"), (3, "tensor"), (2, "heads")])
+@pytest.mark.parametrize(
+    ("devices", "policy"), [(1, "tensor"), (2, "tensor"), (3, "tensor"), (2, "heads"), (2, "sequence")]
+)
 @pytest.mark.parametrize("name", BUILDERS)
 def test_equals_transformers(meshes, saved, name, devices, policy):
     (model, folder), (ids, mask) = saved(name), sample_batch()

@@ -75,6 +75,13 @@ def test_heads_sends_half_as_much_and_shares_out_the_tokens_too(plan, small):
     assert made.placements["encoder.block.0.layer.0.SelfAttention.q.weight"].sizes() == (4 * 64, 2 * 64)
 
 
+def test_sequence_wins_for_a_long_prompt_and_exchanges_nothing_between_prompts(plan):
+    assert plan(*[CORE] * 3, gigabits=2.5, options=("--tokens", "2000"))["winner"] == "sequence"
+    one, two = (plan(CORE, CORE, options=("--policy", "sequence", "--batch", count)) for count in "12")
+    assert [step["kind"] for step in one["collectives"]] == ["all_to_all"] * 4 * 8
+    assert not two["collectives"]
+
+
 def test_the_text_says_that_it_is_a_prediction_and_a_bad_file_is_refused(small, tmp_path, capsys):
     command = ["plan", str(small), "--hardware", str(path := tmp_path / "h.toml")]
     path.write_text(f"version = 1\n[[hosts]]\ncount = 2\ndevices = [{CORE}]")

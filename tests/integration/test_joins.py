@@ -1,4 +1,4 @@
-"""A join along a split dimension leaves its parts where they are."""
+"""A join along a split dimension leaves its parts where they are, and so do the slices of a fused product."""
 
 import numpy as np
 import pytest
@@ -38,3 +38,20 @@ def test_a_join_of_uneven_and_empty_shards_exchanges_nothing(meshes, sizes):
     policy = {name: {"axis": 1, "ne": each} for name, each in zip(inputs, sizes, strict=True)}
     assert not kinds(plan_of(join, {}, inputs, policy, 3))
     assert (meshes(3).compile(join, {}, policy)(**inputs) == 2 * np.concatenate([*inputs.values(), inputs["a"]])).all()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_fused_quantized_weight_is_cut_in_segments_of_whole_blocks(meshes, transposed):
+    def gated(w, x):
+        gate, up = mb.ops.split(x @ (w["fused"] if transposed else w["fused"].T), 2, -1)
+        return mb.ops.linear(mb.ops.silu(gate) * up, w["down"])
+
+    rng = np.random.default_rng(0)
+    fused, fused_values = quantized(rng.normal(size=(64, 320) if transposed else (320, 64)) / 8, "Q8_0")
+    down, down_values = quantized(rng.normal(size=(8, 160)), "Q4_0")
+    x = rng.normal(size=(5, 64))
+    run = meshes(3).compile(gated, {"fused": fused, "down": down}, "tensor", precision="exact")
+    gate, up = np.split(x @ (fused_values if transposed else fused_values.T), 2, -1)
+    assert relative_error(run(x), gate / (1 + np.exp(-gate)) * up @ down_values.T) < 1e-5
+    assert "Moves: 1," in str(run.explain())
+    assert "all_reduce" in str(run.explain())

@@ -52,7 +52,7 @@ def test_flan_t5_equals_transformers(ray_meshes, name, devices):
 
 
 @pytest.mark.parametrize(
-    ("grid", "policy"), [(3, "heads"), ((2, 2), ("heads", "tensor")), ((2, 2), ("batch", "heads"))]
+    ("grid", "policy"), [(3, "heads"), (3, "sequence"), ((2, 2), ("heads", "tensor")), ((2, 2), ("batch", "heads"))]
 )
 def test_heads_with_fewer_tokens_than_devices_and_on_a_grid(meshes, small, grid, policy):
     encoder = mb.load(small, meshes(grid), policy)

@@ -218,6 +218,18 @@ def test_it_works_on_either_axis_of_a_grid(policy, moves):
     np.testing.assert_allclose(shares_of_work(plan), 0.25)
 
 
+def test_a_policy_file_can_name_it(tmp_path):
+    def moves(text, grid):
+        (path := tmp_path / "policy.toml").write_text(f"version = 1\n{text}")
+        return kinds(planned(lambda o, w, x: layer(o, w, "only", x), {"x": (2, 12, 8)}, grid, path))
+
+    assert moves("preset = 'sequence'", 2) == moves("preset = ['batch', 'sequence']", (2, 2)) == AROUND_ATTENTION
+    with pytest.raises(mb.PolicyError, match=r"has the preset 'sequenze'; give one of .*sequence"):
+        moves("preset = 'sequenze'", 2)
+    with pytest.raises(mb.PolicyError, match="both a preset and 'tensors'"):
+        moves("preset = 'sequence'\n[tensors]", 2)
+
+
 def mlp(o, w, x):
     return o.linear(o.relu(o.linear(x, w.of("up", 16, 8))), w.of("down", 8, 16))
 

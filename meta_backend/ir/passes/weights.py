@@ -20,7 +20,7 @@ def assign_roles(graph: Graph) -> Graph:
         return weights[dense.name, role]
 
     def with_roles(node: Node) -> Node:
-        if not any([value.role for value in node.inputs]):
+        if not any(value.role for value in node.inputs):
             return node
         inputs = list(node.inputs)
         for index, value in enumerate(inputs):

@@ -182,7 +182,10 @@ class ForwardPropagation:
         return min(priced, key=operator.itemgetter(0))[1]
 
     def _is_gathered_at_once(self, node: Node) -> bool:
-        return isinstance(node.op, Matmul | Conv) and node.inputs[1].name in self._annotations.gathered
+        if not isinstance(node.op, Matmul | Conv):
+            return False
+        weight = node.inputs[1]
+        return weight.name in self._annotations.gathered and isinstance(self._placement(weight), Split)
 
     def _can_share_rows(self, node: Node) -> bool:
         """A convolution exchanges halos anyway, so it also evens out the rows that strides have left uneven."""

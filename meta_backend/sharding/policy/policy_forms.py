@@ -43,8 +43,10 @@ class Answers:
         grid: tuple[int, ...],
         pinned: Mapping[str, Answer],
     ) -> None:
+        policy = _without_file(policy)
         self.by_axis = isinstance(policy, tuple | list)
         policies = self._one_for_each_axis("the policy", policy, grid) if self.by_axis else [policy]
+        policies = list(map(_without_file, policies))
         self.presets = [each if isinstance(each, str) and each in PRESETS else None for each in policies]
         if late := {"time", "layers"}.intersection(self.presets[1:]):
             raise PolicyError(f"`{late.pop()}` works on the first axis of a grid only; put it first")
@@ -90,12 +92,17 @@ def spread(name: str, choices: Choices, grid: tuple[int, ...]) -> tuple[Choice, 
     return (choices,) * len(grid)
 
 
+def _without_file(policy: Any) -> Any:
+    """What a policy file says, in place of its path."""
+    if not isinstance(policy, str | os.PathLike) or policy in PRESETS:
+        return policy
+    if not os.path.exists(policy):
+        nearest = "".join(f" (did you mean {m!r}?)" for m in difflib.get_close_matches(str(policy), PRESETS, n=1))
+        raise PolicyError(f"policy {str(policy)!r} is neither a file nor one of {', '.join(PRESETS)}{nearest}")
+    return read_policy_file(policy)
+
+
 def _split_function(policy: Any, weights: Mapping[str, TensorType], input_names: Collection[str]) -> SplitFunction:
-    if isinstance(policy, str | os.PathLike):
-        if not os.path.exists(policy):
-            nearest = "".join(f" (did you mean {m!r}?)" for m in difflib.get_close_matches(str(policy), PRESETS, n=1))
-            raise PolicyError(f"policy {str(policy)!r} is neither a file nor one of {', '.join(PRESETS)}{nearest}")
-        policy = read_policy_file(policy)
     if isinstance(policy, Mirrored):
         return lambda info, devices: MIRRORED
     if isinstance(policy, SplitRequest):
