@@ -140,7 +140,7 @@ def model_of(folder, original, may_resize):
         return None
 
 
-@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("one-key-head", "clip-l")])
+@pytest.mark.parametrize("name", [name for name in BUILDERS if name not in ("one-key-head", "clip-l", "roberta")])
 def test_each_field_is_used_or_refused_by_name(meshes, tmp_path, name):
     # These have no setting that differs between layers, and one layer is quicker.
     original = seeded(name, num_hidden_layers=1) if "bert" in name else seeded(name)

@@ -159,7 +159,7 @@ def test_a_connection_is_kept_between_requests_but_endless_headers_are_refused(s
     connection.close()
 
 
-def test_with_two_encoders_openais_name_is_refused_and_each_has_an_example(server):
+def test_with_several_encoders_openais_name_is_refused_and_each_has_an_example(server):
     refused = server.post("/v1/embeddings", {"model": "text-embedding-3-small", "input": "fox"})
     assert (refused.status, "this `name` in the config" in refused.json()["error"]["message"]) == (404, True)
     statuses = try_examples(server.url, {}, AUTHORISED)
