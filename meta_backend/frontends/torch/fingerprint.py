@@ -9,10 +9,9 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
-from meta_backend.frontends.torch.module_state import named_state
+from meta_backend.frontends.torch.module_state import bytes_of, named_state
 
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)
@@ -92,7 +91,7 @@ class _Describer:
         if isinstance(item, torch.Tensor):
             self._write(item.shape, item.stride(), item.dtype, item.device)
             if id(item) not in self._state and not item.is_meta:
-                self.digest.update(np.asarray(item.detach().cpu().contiguous().reshape(-1).view(torch.uint8)).data)
+                self.digest.update(bytes_of(item).data)
         elif isinstance(item, types.ModuleType):
             self._add_python_module(item)
         elif isinstance(item, type):

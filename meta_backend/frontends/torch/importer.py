@@ -137,8 +137,8 @@ class _Importer:
         if call.result in self._learned:
             self._narrowed = self._narrowed or (call if is_wide else None)
             return False
-        may_be_large = self._has_large_factor(call) or not self._wide_integers.isdisjoint(tensors)
-        if may_be_large and call.metas[0].dtype is torch.int64:
+        is_long = call.metas and call.metas[0].dtype is torch.int64
+        if is_long and (self._has_large_factor(call) or not self._wide_integers.isdisjoint(tensors)):
             self._wide_integers.add(call.result)
             return True
         is_narrowing = any(self._metas[ref][0].dtype in _WIDE or ref in self._wide_integers for ref in tensors)
@@ -146,7 +146,7 @@ class _Importer:
 
     def _has_large_factor(self, call: Call) -> bool:
         operands = substituted(call.arguments, self._known.get) if call.op == "aten.mul.Tensor" else []
-        factors = [torch.as_tensor(each) for each in operands if each is not None]
+        factors = [torch.as_tensor(each).long() for each in operands if each is not None]
         return any((each.abs() > _MOST_INTEGER_FACTOR).any() for each in factors)
 
     def _prepare_in_caller(self, ref: Ref, is_wide: bool = False) -> None:

@@ -133,5 +133,10 @@ def _view_of(name: str, tensor: torch.Tensor) -> ArrayTensor:
     tensor = tensor.detach().cpu()
     if tensor.dtype not in _STORED_AS:  # bfloat16 holds every FP8 number
         tensor = tensor.to(torch.bfloat16 if tensor.dtype.itemsize == 1 else torch.float32)
-    data = np.asarray(tensor.contiguous().reshape(-1).view(torch.uint8))
-    return ArrayTensor.from_bytes(data, tuple(tensor.shape), _STORED_AS[tensor.dtype])
+    return ArrayTensor.from_bytes(bytes_of(tensor), tuple(tensor.shape), _STORED_AS[tensor.dtype])
+
+
+def bytes_of(tensor: torch.Tensor) -> np.ndarray:
+    """They share the tensor's memory if that is on the CPU and in order."""
+    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()

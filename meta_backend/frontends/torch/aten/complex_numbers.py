@@ -34,6 +34,12 @@ def _add(first: Any, second: Any, alpha: complex) -> Complex:
     return Complex(a + c, b + d)
 
 
+def _magnitude(z: Complex) -> Tensor:
+    """The squares themselves could overflow."""
+    large, small = ops.maximum(abs(z.real), abs(z.imag)), ops.minimum(abs(z.real), abs(z.imag))
+    return large * ops.sqrt(1 + ops.square(ops.where(small == large, 1, small / large)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "view_as_complex": lambda x: Complex(x[..., 0], x[..., 1]),
     "view_as_real": lambda z: ops.stack([z.real, z.imag], -1),
@@ -43,7 +49,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mul.Tensor": _multiply,
     "add.Tensor": _add,
     "sub.Tensor": lambda first, second, alpha: _add(first, second, -alpha),
-    "abs": lambda z: ops.sqrt(z.real * z.real + z.imag * z.imag),
+    "abs": _magnitude,
 }
 COMPLEX_TABLE = {full_name(name): function for name, function in _FUNCTIONS.items()}
 

@@ -7,7 +7,15 @@ from typing import Any
 import numpy as np
 
 from meta_backend import ops
-from meta_backend.frontends.torch.aten.table import Known, Site, Unsupported, for_each_side, register_plain, translates
+from meta_backend.frontends.torch.aten.table import (
+    Known,
+    Site,
+    Unsupported,
+    for_each_side,
+    register_plain,
+    require_floats,
+    translates,
+)
 from meta_backend.ir.tensor import Tensor
 
 _CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: ops.conv1d, 2: ops.conv2d, 3: ops.conv3d}
@@ -20,8 +28,7 @@ _TRANSPOSED: dict[int, Callable[..., Tensor]] = {
 
 @translates("mm bmm matmul mv dot")
 def _matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
-    if not site.dtype.is_floating_point:
-        raise Unsupported("for integers")
+    require_floats(site)
     return a @ b
 
 
@@ -35,7 +42,8 @@ def _addmm(site: Site, term: Tensor, a: Tensor, b: Tensor, beta: float, alpha: f
 
 @translates("linear")
 def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = _matmul(site, x, weight) if weight.ndim == 1 else ops.linear(x, weight)
+    require_floats(site)
+    product = x @ weight if weight.ndim == 1 else ops.linear(x, weight)
     return product if bias is None else product + bias
 
 
@@ -43,6 +51,7 @@ def _linear(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tenso
 def _conv(
     site: Site, x: Tensor, filters: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any, groups: int
 ) -> Tensor:
+    require_floats(site)
     sides = filters.ndim - 2
     batch = x if x.ndim == filters.ndim else x[None]
     settings = [for_each_side(each, sides) for each in (stride, padding, dilation)]
@@ -54,6 +63,7 @@ def _convolution(
     site: Site, x: Tensor, filters: Tensor, bias: Tensor | None, stride: Any, padding: Any, dilation: Any,
     is_transposed: bool, output_padding: Any, groups: int,
 ) -> Tensor:  # fmt: skip
+    require_floats(site)
     if not is_transposed:
         return _conv(site, x, filters, bias, stride, padding, dilation, groups)
     sides = filters.ndim - 2

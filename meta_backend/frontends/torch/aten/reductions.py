@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from meta_backend import ops
@@ -39,6 +40,8 @@ def _mean(site: Site, x: Tensor, dims: Dims, *_: Any) -> Tensor:
 def _prod(site: Site, x: Tensor, dim: int, *_: Any) -> Tensor:
     """Each round multiplies one half by the other."""
     x = _in_result_type(site, x.reshape(x.shape or 1))
+    if not x.shape[dim]:
+        return ops.asarray(np.ones(site.shape), x)
     while (half := x.shape[dim] // 2) > 0:
         low, high, odd = ops.split(x, [half, 2 * half], dim)
         x = ops.concatenate([low * high, odd], dim)

@@ -19,6 +19,8 @@ from meta_backend.ir.tensor import Tensor, apply
 _MOST_TAPS = 6
 # Bicubic interpolation reads the most: four rows, or when it shrinks with antialiasing, four for each result.
 _WIDEST_FILTER = 4
+# PyTorch's antialiasing goes wrong on an image that is one pixel wide.
+_OTHER_SIDES = 2
 
 
 def _sides(site: Site) -> int:
@@ -52,15 +54,16 @@ def _avg_pool(site: Site, x: Tensor, size: Any, stride: Any, padding: Any, *rest
 
 
 def _resampled(site: Site, x: Tensor, along_side: Callable[[torch.Tensor, int], torch.Tensor]) -> Tensor:
-    """`along_side(probe, side)` runs the op on a probe whose other sides have a length of 1."""
+    """`along_side(probe, side)` runs the op on a probe whose other sides keep their length, which is `_OTHER_SIDES`."""
     sides = _sides(site)
     for side in reversed(range(sides)):
         dim = x.ndim - sides + side
         length, count = x.shape[dim], site.shape[dim]
 
-        def run(signals: np.ndarray, side: int = side) -> np.ndarray:
-            shape = [signals.shape[1] if each == side else 1 for each in range(sides)]
-            return along_side(torch.tensor(signals).reshape(-1, 1, *shape), side).reshape(len(signals), -1).numpy()
+        def run(signals: np.ndarray, side: int = side, count: int = count) -> np.ndarray:
+            probe = torch.tensor(signals).reshape(len(signals), 1, -1, *[1] * (sides - 1))
+            probe = probe.expand(-1, -1, -1, *[_OTHER_SIDES] * (sides - 1)).movedim(2, 2 + side).contiguous()
+            return along_side(probe, side).movedim(2 + side, 2).flatten(2).unflatten(2, (count, -1))[:, 0, :, 0].numpy()
 
         if "nearest" in str(site.op):
             x = ops.take(x, run(np.arange(length, dtype=np.float32)[None])[0].astype(int), dim)
@@ -105,7 +108,7 @@ def _only(side: int, values: Any, others: float) -> Any:
 @translates("adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def _adaptive_avg_pool(site: Site, x: Tensor, _: Any) -> Tensor:
     sizes = site.shape[-_sides(site) :]
-    return _resampled(site, x, lambda probe, side: site.in_torch(probe, _only(side, sizes, 1)))
+    return _resampled(site, x, lambda probe, side: site.in_torch(probe, _only(side, sizes, _OTHER_SIDES)))
 
 
 @translates(
@@ -119,6 +122,6 @@ def _interpolate(site: Site, x: Tensor, sizes: Any, *rest: Any) -> Tensor:
         raise Unsupported("for integers")
 
     def along_side(probe: torch.Tensor, side: int) -> torch.Tensor:
-        return site.in_torch(probe, _only(side, sizes, 1), *align_corners, _only(side, factors, 1.0))
+        return site.in_torch(probe, _only(side, sizes, _OTHER_SIDES), *align_corners, _only(side, factors, 1.0))
 
     return _resampled(site, x, along_side)

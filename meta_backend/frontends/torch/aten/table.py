@@ -64,6 +64,11 @@ def register_plain(functions: dict[str, Callable[..., Any]]) -> None:
         translates(names)(lambda site, *arguments, function=function: function(*arguments))
 
 
+def require_floats(site: Site) -> None:
+    if not site.dtype.is_floating_point:
+        raise Unsupported("for integers")
+
+
 def for_each_side(sizes: Any, sides: int) -> list[int]:
     """ATen lets one number stand for all the sides."""
     given = [sizes] if isinstance(sizes, int) else list(sizes)
