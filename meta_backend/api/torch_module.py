@@ -4,8 +4,7 @@ import functools
 import inspect
 import itertools
 import threading
-import warnings
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
@@ -14,13 +13,13 @@ import torch
 
 from meta_backend.api.progress import show_progress
 from meta_backend.api.weights import Shard, quantized_for
-from meta_backend.compat import torch_export
 from meta_backend.compat.torch import uncompiled
 from meta_backend.errors import InputError, PolicyError
 from meta_backend.frontends.torch import nesting
 from meta_backend.frontends.torch.capture_cache import CaptureCache, autocast_types
 from meta_backend.frontends.torch.importer import import_capture
 from meta_backend.frontends.torch.module_state import ModuleState
+from meta_backend.frontends.torch.reports import Warner, notes_on, refuse_training
 from meta_backend.frontends.torch.staged_call import StagedCall
 from meta_backend.io.checkpoints.model_source import Source
 from meta_backend.io.checkpoints.state_dict import open_state_dict
@@ -31,7 +30,6 @@ from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
 
 _QUIET_SECONDS = 3.0
-_USUAL_CAPTURES = 8
 _numbers = itertools.count()
 
 
@@ -111,7 +109,9 @@ class CompiledModule(torch.nn.Module):
         prepared = self._runner.prepare(args, kwargs, load=False)[0] if args or kwargs else self._runner.last
         if prepared is None:
             raise InputError("nothing has been planned yet; call the module first, or give explain its arguments")
-        return prepared.model.explanation(prepared.compiled((prepared.graph_stages or [0])[0]), _notes(prepared))
+        return prepared.model.explanation(
+            prepared.compiled((prepared.graph_stages or [0])[0]), notes_on(prepared.staged)
+        )
 
     def sleep(self) -> None:
         """Give the devices' memory back. The next call loads the weights again."""
@@ -158,7 +158,7 @@ class _Runner:
         self._checkpoint = None if weights is None else open_state_dict(weights)
         self._parameters = inspect.signature(module.forward).parameters
         self._lock = threading.RLock()
-        self._warned: set[str] = set()
+        self._warner = Warner(type(module).__name__)
         self.is_unloaded = False
         self._captures = CaptureCache(module)
         self._read_module()
@@ -237,7 +237,7 @@ class _Runner:
             progress("planning", 0, 0)
             imported = functools.partial(import_capture, capture, sizes, self._state, names=names)
             staged = imported(self.model.types)
-            self._refuse_training(staged)
+            refuse_training(self.module, staged)
             if not self._is_typed:
                 graphs = [stage.graph for stage in staged.stages]
                 self.model = self._new_model(quantized_for(graphs, self._state.weights, str(self._quantize)))
@@ -247,49 +247,5 @@ class _Runner:
             for compiled in [prepared.compiled(stage) for stage in prepared.graph_stages]:
                 if load:
                     self.model.load(compiled, progress)
-        self._warn(staged)
+        self._warner.warn(staged, self._captures.exports)
         return prepared
-
-    def _refuse_training(self, staged: StagedCall) -> None:
-        """A module that was left in training mode is fine, as long as that changes nothing."""
-        if any(each.training for each in self.module.modules()):
-            for call, lack, _ in staged.host_calls:
-                if lack.endswith(("in training", "with dropout")) or torch_export.is_dropout(call.op):
-                    raise InputError(
-                        f"{type(self.module).__name__} is in training mode, but a compiled module is for inference; "
-                        f"call its eval() first\n  at {call.line}"
-                    )
-
-    def _warn(self, staged: StagedCall) -> None:
-        messages = {
-            lack: f"{lack} has no translation, so it runs in PyTorch, in this process\n  at {call.line}"
-            for call, lack, _ in reversed(staged.host_calls)
-            if lack
-        }
-        if call := staged.narrowed:
-            messages["float64"] = f"the devices compute in float32 where the module asks for float64\n  at {call.line}"
-        if self._captures.exports > _USUAL_CAPTURES:
-            messages["captures"] = (
-                f"{type(self.module).__name__} has been captured {self._captures.exports} times, which is slow. Each "
-                "new value of an argument that is not a tensor needs a capture, so pass what changes as a tensor"
-            )
-        for cause in [cause for cause in reversed(messages) if cause not in self._warned]:
-            self._warned.add(cause)
-            warnings.warn(messages[cause], stacklevel=2)
-
-
-def _notes(prepared: _Prepared) -> list[str]:
-    calls = prepared.staged.host_calls
-    left = Counter((each.lack, each.call.line) for each in calls if each.lack)
-    notes = [f"Left in PyTorch: {lack}, {_times(count)}, at {line}" for (lack, line), count in left.items()]
-    if wide := [each.call for each in calls if each.is_wide]:
-        notes.append(f"Prepared from the inputs in 64 bits, by the caller: {len(wide)} ops, up to {wide[-1].line}")
-    if len(prepared.graph_stages) > 1:
-        notes.append(
-            f"The devices run {len(prepared.graph_stages)} graphs in turn. This is the one with the most work."
-        )
-    return notes
-
-
-def _times(count: int) -> str:
-    return "once" if count == 1 else f"{count} times"

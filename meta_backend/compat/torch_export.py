@@ -5,16 +5,27 @@ import functools
 import importlib
 import io
 import logging
+import os
 import re
+import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import sympy
 import torch
+from torch._export.passes import replace_autocast_with_hop_pass, replace_set_grad_with_hop_pass
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.fx.experimental import symbolic_shapes
 
+from meta_backend.compat.patching import patched
+
+LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
+"""The folders of PyTorch and of this package. A line in any other is the user's."""
+_LAYERS = str(Path(torch.nn.modules.__file__).parent)
+_EXPORT = str(Path(torch.export.__file__).parent)
+_WRAP_AUTOCAST = replace_autocast_with_hop_pass.replace_autocast_with_hop_pass
 _NOISY_LOGGERS = (
     "torch._subclasses.fake_tensor",
     "torch.fx.experimental.symbolic_shapes",
@@ -63,6 +74,19 @@ def call_op(op: Any, arguments: Sequence[Any]) -> Any:
     return op(*(value for formal, value in pairs if not formal.kwarg_only), **named)
 
 
+def writes_in_place(target: Any) -> bool:
+    return is_overload(target) and target._schema.is_mutable
+
+
+def makes_new_tensor(target: Any) -> bool:
+    """Whether an op's result never shares memory with an operand. A composite op's schema may not tell."""
+    if not is_overload(target) or "unsafe" in target._opname:
+        return False
+    is_composite = target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+    is_a_layer = target._opname in ("linear", "matmul", "conv1d", "conv2d", "conv3d") or "norm" in target._opname
+    return target.namespace == "aten" and not target._schema.returns[0].alias_info and (is_a_layer or not is_composite)
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
@@ -77,7 +101,49 @@ def decompositions(keeping: Collection[str]) -> Any:
 
 
 @contextlib.contextmanager
-def quietly() -> Iterator[None]:
+def export_settings() -> Iterator[None]:
+    """Each node records the user's innermost line, and not only those of functions called `forward`.
+
+    Regions under `no_grad` stay in line, since nothing here has gradients. So do those of `autocast`, if it is off.
+    """
+    with (
+        patched(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _innermost_users_frame),
+        patched(replace_set_grad_with_hop_pass, "replace_set_grad_with_hop_pass", _without_grad_regions),
+        patched(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", _without_idle_autocast),
+        _quietly(),
+    ):
+        yield
+
+
+def _innermost_users_frame(tracer: object, frames: traceback.StackSummary) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list(users_frames(frames)[-1:])
+
+
+def users_frames(frames: Sequence[traceback.FrameSummary]) -> list[traceback.FrameSummary]:
+    """Those within the module that are outside PyTorch and this package, or else those of PyTorch's own layers."""
+    start = max((at for at, frame in enumerate(frames) if frame.filename.startswith(_EXPORT)), default=0)
+    inside = [frame for frame in frames[start:] if not frame.filename.startswith(("<", contextlib.__file__))]
+    layers = [each for each in inside if each.filename.startswith(_LAYERS) and not each.name.endswith("call_impl")]
+    return [frame for frame in inside if not frame.filename.startswith(LIBRARIES)] or layers
+
+
+def _without_grad_regions(module: Any, signature: Any) -> tuple[Any, Any]:
+    for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
+        module.graph.erase_node(node)
+    return module, signature
+
+
+def _without_idle_autocast(module: Any, signature: Any) -> tuple[Any, Any]:
+    entries = module.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") or any(each.args[2] for each in entries):
+        return _WRAP_AUTOCAST(module, signature)
+    for node in (*module.graph.find_nodes(op="call_function", target=torch.amp._exit_autocast), *entries):
+        module.graph.erase_node(node)
+    return module, signature
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
     """A failed export logs its traceback and prints its graph, and a good one warns of PyTorch's own code."""
     loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
     levels = [logger.level for logger in loggers]

@@ -25,12 +25,13 @@ from meta_backend.frontends.torch.aten.table import full_name
 from meta_backend.frontends.torch.capture import Call, Capture, Meta, Ref, Sizes
 from meta_backend.frontends.torch.importer import import_capture
 from meta_backend.frontends.torch.module_state import ModuleState
+from meta_backend.frontends.torch.staged_call import Reason
 
 SAMPLES = int(os.environ.get("OPINFO_SAMPLES", 8)) or None
 OPS = sorted({*TABLE, *COMPLEX_TABLE})
 # What an entry may leave to PyTorch. The manual lists these.
 LIMITS = re.compile(
-    "for integers|for complex numbers|in training|with (dropout|a dilation|a mask|accumulate=True)"
+    "for integers|for complex numbers|in training|with (dropout|a dilation|a mask|a negative size|accumulate=True)"
     "|at positions that depend on data|eps must be zero or more"
 )
 # OpInfo calls these by other names, or reaches them only through a function that is named here.
@@ -194,7 +195,7 @@ def test_an_entry_equals_pytorch(name, calls, meshes):
         except (RuntimeError, IndexError):  # a twin's sample that this overload does not take
             continue
         found, host_calls = on_mesh(meshes(rng.choice([2, 3])), name, arguments, expected, rng)
-        if lacks := [each.lack for each in host_calls if each.lack]:
+        if lacks := [each.label for each in host_calls if each.reason is Reason.LACKING]:
             assert LIMITS.search(lacks[0]), (lacks, arguments)
             continue
         ran[any(each.numel() for each in tensors_in(expected)) and not host_calls] += 1

@@ -76,6 +76,12 @@ class Capture:
     conditions: list[Any]
     """What the module's code has assumed about the symbols."""
 
+    @property
+    def has_symbols(self) -> bool:
+        """Whether any size is still free. Code that needs one as a number, such as `len(x)`, fixes it."""
+        sizes = (size for call in self.calls for meta in call.metas for size in meta.shape or ())
+        return any(getattr(size, "free_symbols", None) for size in sizes)
+
     def sizes_for(self, shapes: tuple[Shape, ...]) -> Sizes | None:
         """None unless the module does the same for inputs of these shapes."""
         if shapes == self.example:

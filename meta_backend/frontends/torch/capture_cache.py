@@ -59,7 +59,7 @@ class CaptureCache:
         if varying and captures.can_vary:
             with contextlib.suppress(InputError):  # some code needs its sizes as numbers
                 found = capture_module(self._module, arguments, tensors, varying)
-            captures.can_vary = found is not None
+            captures.can_vary = found is not None and found.has_symbols
         capture = found or capture_module(self._module, arguments, tensors)
         self.exports += 1
         captures.items = [capture, *captures.items][:_MOST_CAPTURES]

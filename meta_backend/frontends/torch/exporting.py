@@ -3,8 +3,7 @@
 import re
 import threading
 import traceback
-from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -13,9 +12,8 @@ from torch.export.graph_signature import InputKind, OutputKind
 from meta_backend.compat import torch_export
 from meta_backend.errors import InputError
 from meta_backend.frontends.torch import nesting
-from meta_backend.frontends.torch.aten import TABLE
-from meta_backend.frontends.torch.aten.complex_numbers import COMPLEX_TABLE
 from meta_backend.frontends.torch.capture import Call, Capture, Meta, Ref
+from meta_backend.frontends.torch.rewriting import RESTATEMENTS, rewritten
 
 Dimensions = Collection[tuple[int, int]]
 """Each is the position of an input, and one of its dimensions."""
@@ -23,9 +21,6 @@ Dimensions = Collection[tuple[int, int]]
 # Exporting changes global state of PyTorch's, and the module itself for a moment.
 _EXPORTING = threading.RLock()
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*\n(?: +(?!File )(.*))?')
-_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parents[2]
-# These only restate what the capture has recorded about a tensor.
-_RESTATEMENTS = ("aten._assert_tensor_metadata.default",)
 _BY_STRIDES = ("aten.as_strided.default", "aten.as_strided_scatter.default", "aten.as_strided_copy.default")
 _USE_THE_BACKEND = 'or use torch.compile(module, backend="meta_backend"), which leaves such lines to PyTorch'
 
@@ -78,12 +73,11 @@ def capture_module(
     dims = tuple(
         {dim: torch.export.Dim.AUTO for index, dim in varying if index == position} for position in range(len(tensors))
     )
-    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), torch_export.quietly():
+    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), torch_export.export_settings():
         examples = tuple(torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors)
         try:
             program = torch.export.export(flat, examples, dynamic_shapes=(dims,) if varying else None, strict=False)
-            if not all(map(_needs_no_rewriting, program.graph.nodes)):
-                program = program.run_decompositions(torch_export.decompositions(keeping=TABLE.keys()))
+            program = rewritten(program)
         except InputError:
             raise
         except Exception as error:
@@ -91,26 +85,9 @@ def capture_module(
     return _captured(program, module, templates[-1], tuple(tuple(each.shape) for each in tensors))
 
 
-def _needs_no_rewriting(node: torch.fx.Node) -> bool:
-    """Rewriting removes in-place ops and decomposes rare ones, but takes longer than the export itself."""
-    if node.op != "call_function":
-        return node.op != "get_attr"
-    name = torch_export.op_name(node.target)
-    if name in TABLE or name in COMPLEX_TABLE or name in _RESTATEMENTS or not torch_export.is_overload(node.target):
-        return not name.startswith("higher_order")
-    # An op that reads no tensor, such as `arange`, is computed at import whatever it is.
-    return not any(isinstance(each.meta.get("val"), torch.Tensor) for each in node.all_input_nodes)
-
-
-def _users_line(frames: Iterable[tuple[str, Any, str | None]]) -> str:
-    """The innermost frame outside PyTorch, or else the innermost one."""
-    ours = [frame for frame in frames if not Path(frame[0]).is_relative_to(_LIBRARIES[1]) and frame[2]]
-    own = [frame for frame in ours if not Path(frame[0]).is_relative_to(_LIBRARIES[0])]
-    return "{}:{}: {}".format(*(own or ours)[-1]) if ours else ""
-
-
 def _explained(error: Exception, module: torch.nn.Module) -> InputError:
-    line = _users_line((each.filename, each.lineno, each.line) for each in traceback.extract_tb(error.__traceback__))
+    frames = torch_export.users_frames(traceback.extract_tb(error.__traceback__))
+    line = f"{frames[-1].filename}:{frames[-1].lineno}: {frames[-1].line}" if frames else ""
     place, kind = f"\n  at {line}" if line else "", type(module).__name__
     if torch_export.is_about_data(error):
         advice = f"Write the choice with torch.where, {_USE_THE_BACKEND}"
@@ -152,14 +129,15 @@ def _captured(program: Any, module: torch.nn.Module, template: nesting.Template,
             raise InputError(f"a call changes the module's {name!r}, but a compiled module is for inference; {advice}")
 
     calls = [_call(node) for node in nodes.values() if node.op == "call_function"]
-    calls = [call for call in calls if call.op not in _RESTATEMENTS]
+    calls = [call for call in calls if call.op not in RESTATEMENTS]
     symbols, conditions = torch_export.symbols_and_conditions([nodes[ref.name].meta["val"] for ref in inputs])
     return Capture(inputs, state, constants, calls, template, outputs, overwritten, example, symbols, conditions)
 
 
 def _call(node: torch.fx.Node) -> Call:
     name, value = torch_export.op_name(node.target), node.meta.get("val")
-    line = _users_line(_FRAME.findall(node.meta.get("stack_trace") or ""))
+    frame = _FRAME.search(node.meta.get("stack_trace") or "")
+    line = "{}:{}: {}".format(*frame.groups("")) if frame else "an unknown line"
     if name.startswith("higher_order"):
         raise InputError(f"torch.{name.split('.')[1]} is not supported. Write a choice with torch.where\n  at {line}")
     if name in _BY_STRIDES and not torch_export.is_plainly_laid_out(node.args[0].meta["val"]):

@@ -1,5 +1,6 @@
 """A digest of all that decides what a module does, by which another process can find its captures."""
 
+import dis
 import enum
 import hashlib
 import os
@@ -16,7 +17,8 @@ from meta_backend.frontends.torch.module_state import bytes_of, named_state
 _INSTALLED = tuple({sysconfig.get_path(name) + os.sep for name in ("stdlib", "platstdlib", "purelib", "platlib")})
 _PLAIN = (type(None), bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, torch.device)
 # A user's code that names one of these may do something else in the next process.
-_OUTSIDE = frozenset({"environ", "getenv", "argv", "open", "random", "time", "datetime", "globals", "eval", "getattr"})
+_OUTSIDE_MODULES = frozenset({"os", "sys", "pathlib", "time", "datetime", "random"})
+_OUTSIDE_BUILTINS = frozenset({"open", "input", "globals", "eval", "exec"})
 _BOOKKEEPING = frozenset({"__dict__", "__weakref__", "__doc__", "__annotations__", "_abc_impl", "__slotnames__"})
 _MOST_OBJECTS = 2_000_000
 
@@ -48,11 +50,20 @@ def _home_is_installed(name: str) -> bool:
     return name != "__main__" and name in sys.modules and _is_installed(getattr(sys.modules[name], "__file__", None))
 
 
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
+            yield from _instructions(constant)
+
+
+def _reads_outside(instruction: dis.Instruction) -> bool:
+    name = instruction.argval
+    if instruction.opname == "IMPORT_NAME":
+        return name in _OUTSIDE_MODULES or not _home_is_installed(name)
+    if instruction.opname == "LOAD_GLOBAL":
+        return name in _OUTSIDE_BUILTINS
+    return instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") and name == "random"
 
 
 class _Describer:
@@ -154,8 +165,14 @@ class _Describer:
             raise _Unknowable from None
         self.add((code, function.__defaults__, function.__kwdefaults__, cells))
         if not _is_installed(code.co_filename):
-            names = sorted(set(_names_in(code)))
-            is_importing = any(name in sys.modules and not _home_is_installed(name) for name in names)
-            if _OUTSIDE.intersection(names) or is_importing:
+            instructions = list(_instructions(code))
+            names = sorted({each.argval for each in instructions if each.opname == "LOAD_GLOBAL"})
+            reached = {name: function.__globals__[name] for name in names if name in function.__globals__}
+            homes = {_home_of(each) for each in (*reached.values(), *cells)}
+            if homes & _OUTSIDE_MODULES or any(map(_reads_outside, instructions)):
                 raise _Unknowable
-            self.add({name: function.__globals__[name] for name in names if name in function.__globals__})
+            self.add(reached)
+
+
+def _home_of(item: object) -> object:
+    return item.__name__ if isinstance(item, types.ModuleType) else getattr(item, "__module__", None)

@@ -20,10 +20,10 @@ from meta_backend.errors import InputError
 from meta_backend.frontends.torch.aten import TABLE
 from meta_backend.frontends.torch.aten.complex_numbers import Complex, translate_complex
 from meta_backend.frontends.torch.aten.layout import CASTS
-from meta_backend.frontends.torch.aten.table import Known, Site, Unsupported, full_name
+from meta_backend.frontends.torch.aten.table import READS_SHAPE, Known, Site, Unsupported, full_name
 from meta_backend.frontends.torch.capture import Call, Capture, Meta, Ref, Sizes, refs_in, substituted
 from meta_backend.frontends.torch.module_state import ModuleState
-from meta_backend.frontends.torch.staged_call import Feed, HostCall, Stage, StagedCall, run_in_torch
+from meta_backend.frontends.torch.staged_call import Feed, HostCall, Reason, Stage, StagedCall, run_in_torch
 from meta_backend.ir.dtypes import BOOL, F32, I32, DType, Shape, TensorType
 from meta_backend.ir.graph import Graph, Value
 from meta_backend.ir.passes import optimize
@@ -31,9 +31,6 @@ from meta_backend.ir.tensor import Tensor, value_of
 from meta_backend.ir.tracing import TracedWeights
 
 _GETITEM = torch_export.op_name(operator.getitem)
-# These read only the shape and the type of their first operand.
-_SHAPE_READERS = "empty_like full_like ones_like zeros_like new_empty new_full new_ones new_zeros fill.Scalar zero"
-_READS_SHAPE = frozenset(map(full_name, f"{_SHAPE_READERS} sym_size.int sym_numel".split()))
 _CASTS = frozenset(map(full_name, CASTS.split()))
 _WIDE = (torch.float64, torch.complex128)
 _HALVES = (torch.float16, torch.bfloat16)
@@ -96,7 +93,7 @@ class _Importer:
 
     def _place(self, call: Call) -> None:
         op, operands = torch_export.find_op(call.op), list(refs_in(call.arguments))
-        if call.op in _READS_SHAPE and (shape := self._shape(operands[0])) is not None:
+        if call.op in READS_SHAPE and (shape := self._shape(operands[0])) is not None:
             stand_in = Ref(f"the shape of {operands[0].name}")
             self._known[stand_in] = torch.empty(shape, dtype=self._metas[operands[0]][0].dtype)
             call, operands[0] = call._replace(arguments=[stand_in, *call.arguments[1:]]), stand_in
@@ -113,14 +110,18 @@ class _Importer:
             stage, results = self._on_devices[operands[0]]
             self._on_devices[call.result] = stage, results[call.arguments[1]]
         elif call.op == _GETITEM or not (call.metas or call.op == "aten._local_scalar_dense.default"):
-            self._run_in_caller(call, "")  # bookkeeping, such as a check
+            self._run_in_caller(HostCall(call, Reason.BOOKKEEPING))
+        elif any(ref not in self._known and self._shape(ref) is None for ref in operands):
+            self._run_in_caller(HostCall(call, Reason.FOLLOWING))
         elif self._needs_64_bits(call, operands):
-            self._prepare_in_caller(call.result, is_wide=True)
+            self._prepare_in_caller(call.result)
         else:
             try:
                 self._translate(call, operands)
-            except (Unsupported, InputError) as refusal:
-                self._run_in_caller(call, f"{call.op.removesuffix('.default')} {refusal}".strip())
+            except Unsupported as refusal:
+                self._run_in_caller(HostCall(call, Reason.LACKING, str(refusal)))
+            except InputError as refusal:
+                self._run_in_caller(HostCall(call, Reason.LACKING, f"({refusal})"))
 
     def _shape(self, ref: Ref) -> Shape | None:
         if ref in self._known:
@@ -149,7 +150,7 @@ class _Importer:
         factors = [torch.as_tensor(each).long() for each in operands if each is not None]
         return any((each.abs() > _MOST_INTEGER_FACTOR).any() for each in factors)
 
-    def _prepare_in_caller(self, ref: Ref, is_wide: bool = False) -> None:
+    def _prepare_in_caller(self, ref: Ref) -> None:
         """Compute a value in the caller, with all that it comes from. That spares a graph that only feeds it."""
         pending, needed = [ref], set()
         while pending:
@@ -159,14 +160,15 @@ class _Importer:
                 pending += refs_in(self._calls[each].arguments)
         for call in self._capture.calls if len(needed) > 1 else [self._calls[ref]]:
             if call.result in needed:
-                self._run_in_caller(call, "", is_wide)
+                self._run_in_caller(HostCall(call, Reason.WIDE))
 
-    def _run_in_caller(self, call: Call, lack: str, is_wide: bool = False) -> None:
+    def _run_in_caller(self, host_call: HostCall) -> None:
+        call = host_call.call
         ready = max(map(self._bring_to_caller, refs_in(call.arguments)), default=0)
         if torch_export.is_random(torch_export.find_op(call.op)):  # they draw their numbers in the module's order
             ready = self._last_random = max(ready, self._last_random)
         self._in_caller[call.result] = ready
-        self._host_calls.append((ready, HostCall(call, lack, is_wide)))
+        self._host_calls.append((ready, host_call))
 
     def _bring_to_caller(self, ref: Ref) -> int:
         """Returns how many graphs must run first."""
@@ -193,8 +195,8 @@ class _Importer:
 
     def _translate(self, call: Call, operands: list[Ref]) -> None:
         tensors = [ref for ref in operands if ref not in self._known]
-        if any(not self._metas[ref] or self._shape(ref) is None for ref in (call.result, *tensors)):
-            raise Unsupported("with sizes or numbers that depend on data" if call.op in TABLE else "")
+        if self._shape(call.result) is None:
+            raise Unsupported("with a mask" if call.op in TABLE else "")
         dtypes = [meta.dtype for ref in (call.result, *operands) for meta in self._metas.get(ref, ())]
         is_complex = any(dtype.is_complex for dtype in dtypes)
         if call.op not in TABLE and not is_complex:

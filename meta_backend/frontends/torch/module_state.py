@@ -20,7 +20,7 @@ from meta_backend.ir.dtypes import BF16, F16, F32
 
 _STORED_AS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 _SETTINGS = frozenset({bool, int, float, str})
-_SAMPLES = 4
+_SAMPLES, _WORD = 8, 4
 
 
 def named_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -60,7 +60,7 @@ class ModuleState:
                 self._constants[name] = self._tensors[name].detach().cpu()
         # An edit through `.data`, as when a LoRA is merged, leaves no other trace.
         flat = [each.data.reshape(-1) for each in self.weights.values() if isinstance(each, ArrayTensor)]
-        self._samples = [each[:: len(each) // _SAMPLES // 4 * 4 + 4] for each in flat]
+        self._samples = [_some_words(each) for each in flat if len(each) >= _WORD]
 
     def is_weight(self, name: str) -> bool:
         return self.canonical[name] in self.weights
@@ -107,6 +107,12 @@ class ModuleState:
             else:
                 self._constants[name] = torch.tensor(checkpoint.array(stored, tuple(tensor.shape)), dtype=tensor.dtype)
         return found
+
+
+def _some_words(data: np.ndarray) -> np.ndarray:
+    """A view of a few places in some bytes."""
+    words = data[: len(data) // _WORD * _WORD].view(np.uint32)
+    return words[:: len(words) // _SAMPLES + 1]
 
 
 def _require_data(absent: list[str], saved: list[str], checkpoint: Checkpoint | None) -> None:

@@ -1,5 +1,6 @@
 """One call of a module, as graphs for the devices with PyTorch's work before, between and after them."""
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,14 +18,26 @@ RunGraph = Callable[[int, dict[str, np.ndarray]], Sequence[np.ndarray]]
 """Runs the graph of the stage that has this number."""
 
 
+class Reason(enum.Enum):
+    """Why the caller runs a call."""
+
+    LACKING = "the table has no entry that takes it"
+    FOLLOWING = "the sizes or numbers that it takes depend on data"
+    WIDE = "it is part of some 64-bit arithmetic on the inputs"
+    BOOKKEEPING = "it computes no tensor, as a check does not"
+
+
 class HostCall(NamedTuple):
     """A call that PyTorch runs in the caller's process."""
 
     call: Call
-    lack: str
-    """What the devices cannot do, if that is why."""
-    is_wide: bool
-    """Whether it is part of some 64-bit arithmetic on the inputs."""
+    reason: Reason
+    detail: str = ""
+    """What is special about its arguments, such as "for integers"."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.call.op.removesuffix('.default')} {self.detail}".strip()
 
 
 class Feed(NamedTuple):

@@ -92,9 +92,9 @@ class Checkpoint:
         if name not in self.plain:
             return self.floats(name, self._stored(name, shape or ()).type.shape)
         raw, found, plain_type = self.plain[name]
-        if shape not in (None, found):
+        if shape not in (None, found) and (shape, found) != ((), (1,)):  # GGUF has no scalars
             raise self._wrong_shape(name, found, shape)
-        return np.frombuffer(read_bytes(raw), plain_type).reshape(found)
+        return np.frombuffer(read_bytes(raw), plain_type).reshape(found if shape is None else shape)
 
     def require(self, name: str, shape: tuple[int | None, ...], is_matrix: bool = False) -> Weight:
         """The weight `name`, which must have `shape`. None stands for any size. FP8 is widened, with its scale."""

@@ -32,6 +32,9 @@ def _matmul(site: Site, a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+register_plain({"outer": lambda a, b: a[:, None] * b})
+
+
 @translates("addmm baddbmm")
 def _addmm(site: Site, term: Tensor, a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     product = _matmul(site, a, b) if alpha == 1 else _matmul(site, a, b) * alpha

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from meta_backend import ops
-from meta_backend.frontends.torch.aten.table import Site, translates
+from meta_backend.frontends.torch.aten.table import Site, Unsupported, translates
 from meta_backend.ir.ops.layout import tile_to
 from meta_backend.ir.tensor import Tensor
 
@@ -139,6 +139,15 @@ def _padded(x: Tensor, sizes: Sequence[int], mode: str, fill: float = 0) -> Tens
 @translates("constant_pad_nd")
 def _constant_pad(site: Site, x: Tensor, sizes: Sequence[int], fill: float) -> Tensor:
     return _padded(x, sizes, "constant", fill if site.dtype.is_floating_point else int(fill))
+
+
+@translates("pad")
+def _pad(site: Site, x: Tensor, sizes: Sequence[int], mode: str, fill: float | None) -> Tensor:
+    if mode == "constant":
+        return _constant_pad(site, x, sizes, fill or 0)
+    if mode == "circular" and min(sizes) < 0:
+        raise Unsupported("with a negative size")
+    return _padded(x, sizes, {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}[mode])
 
 
 @translates("reflection_pad1d reflection_pad2d reflection_pad3d", only_moves=True)

@@ -183,6 +183,7 @@ register_plain(
         "ceil": lambda x: -_floor(-x),
         "trunc": _trunc,
         "round": _round,
+        "square": ops.square,
         "sqrt": ops.sqrt,
         "rsqrt": ops.rsqrt,
         "exp": ops.exp,

@@ -48,6 +48,11 @@ def full_name(name: str) -> str:
     return f"aten.{name}" if "." in name else f"aten.{name}.default"
 
 
+_FILLS = "empty_like full_like ones_like zeros_like new_empty new_full new_ones new_zeros fill.Scalar zero"
+READS_SHAPE = frozenset(map(full_name, f"{_FILLS} sym_size.int sym_numel".split()))
+"""The ops that read only the shape and the type of their operand, and so need no entry."""
+
+
 def translates(names: str, only_moves: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """Registers a function for the overloads that `names` lists, with spaces between them."""
 
