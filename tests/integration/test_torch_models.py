@@ -3,6 +3,7 @@
 Each preset runs on two devices or on three. With ALL_MESHES=1 it runs on one, two and three.
 """
 
+import functools
 import itertools
 import os
 
@@ -59,17 +60,17 @@ def cases():
             yield from zip(itertools.repeat(name), ["auto", *presets], itertools.chain([1], itertools.cycle([3, 2])))
 
 
-@pytest.fixture(scope="module")
-def model(request):
+@functools.lru_cache(1)
+def loaded(name):
     torch.manual_seed(0)
-    module, arguments = MODELS[request.param][0]()
+    module, arguments = MODELS[name][0]()
     with torch.no_grad():
         return module, arguments, module(**arguments)
 
 
-@pytest.mark.parametrize(("model", "preset", "devices"), list(cases()), indirect=["model"], scope="module")
+@pytest.mark.parametrize(("model", "preset", "devices"), list(cases()))
 def test_a_real_model_equals_eager_pytorch(meshes, model, preset, devices):
-    module, arguments, expected = model
+    module, arguments, expected = loaded(model)
     fast = meshes(devices).compile_torch(module, preset)
     assert_alike(fast(**arguments), expected)
     assert runs_wholly_on_devices(fast)

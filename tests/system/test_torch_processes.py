@@ -19,7 +19,8 @@ with torch.device("meta"):
     module = torch.nn.Sequential(*(torch.nn.Linear(width, width, bias=False) for _ in range(layers)))
 with mb.Mesh("2xcpu", executor=sys.argv[4]) as mesh:
     before = psutil.Process().memory_info().rss
-    y = mesh.compile_torch(module, "tensor", weights=path)(torch.arange(float(width))[None])
+    fast = mesh.compile_torch(module, "tensor", weights=path)
+    y = fast(torch.arange(float(width))[None])
     peak = int(pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024
     maps = [pathlib.Path(f"/proc/{pid}/maps").read_text() for pid in mesh._pids()]
     held = [usage.memory_bytes for usage in mesh._usage()]
@@ -57,6 +58,7 @@ def test_4_gb_of_weights_never_enter_the_caller_and_a_second_process_needs_no_ca
     found, growth, held, torch_on_devices, exports = run(path, LAYERS, WIDTH, "ray")
     np.testing.assert_array_equal(found[:: WIDTH // 64], np.roll(np.arange(0, WIDTH, WIDTH // 64), LAYERS))
     assert path.stat().st_size > 4e9 and min(held) > 2e9
+    print(growth)
     assert growth < 300e6
     assert not torch_on_devices and exports == 1
 

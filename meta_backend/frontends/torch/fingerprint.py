@@ -37,7 +37,7 @@ def fingerprint(module: torch.nn.Module, *others: object) -> str | None:
     try:
         describer.add((module, others, torch.__version__, sys.version))
         describer.add_library(torch.nn.functional)
-    except (_Unknowable, RecursionError):
+    except Exception:  # any object may refuse to be looked into
         return None
     return describer.digest.hexdigest()
 
@@ -125,11 +125,7 @@ class _Describer:
             self._add_as_pickle_would(item)
 
     def _add_as_pickle_would(self, item: object) -> None:
-        try:
-            recipe = item.__reduce_ex__(4)
-        except Exception:
-            raise _Unknowable from None
-        self.add([list(each) if isinstance(each, Iterator) else each for each in recipe])
+        self.add([list(each) if isinstance(each, Iterator) else each for each in item.__reduce_ex__(4)])
 
     def _add_python_module(self, module: types.ModuleType) -> None:
         self._write(module.__name__)
@@ -159,10 +155,7 @@ class _Describer:
 
     def _add_function(self, function: types.FunctionType) -> None:
         code = function.__code__
-        try:
-            cells = [cell.cell_contents for cell in function.__closure__ or ()]
-        except ValueError:
-            raise _Unknowable from None
+        cells = [cell.cell_contents for cell in function.__closure__ or ()]
         self.add((code, function.__defaults__, function.__kwdefaults__, cells))
         if not _is_installed(code.co_filename):
             instructions = list(_instructions(code))

@@ -13,6 +13,7 @@ RESTATEMENTS = frozenset({"aten._assert_tensor_metadata.default"})
 """These only say again what a capture records about a tensor."""
 _USUAL_IN_PLACE = "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor clamp_ relu_ leaky_relu_ hardtanh_ silu_ sigmoid_"
 _IN_PLACE = frozenset(map(full_name, _USUAL_IN_PLACE.split()))
+_DROPOUTS = frozenset(map(full_name, ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"]))
 _TAKEN = frozenset({*TABLE, *COMPLEX_TABLE, *READS_SHAPE, *RESTATEMENTS})
 
 
@@ -21,6 +22,9 @@ def rewritten(program: Any) -> Any:
     for node in program.graph.nodes:
         if _name(node) == "aten.detach_.default" or (_name(node) in _IN_PLACE and _overwrites_its_own_tensor(node)):
             node.target = torch_export.find_op(_name(node).replace("_.", "."))
+        elif _name(node) in _DROPOUTS and not node.args[2]:
+            # In inference it gives its operand itself, but PyTorch's rewriting would take that for a copy.
+            node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
     varying = {node for node in program.graph.find_nodes(op="placeholder") if _is_data(node, program)}
     for node in program.graph.nodes:
         if not varying.isdisjoint(node.all_input_nodes) and _name(node) not in READS_SHAPE:

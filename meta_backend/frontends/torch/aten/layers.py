@@ -85,6 +85,25 @@ def _layer_norm(
     return ops.layer_norm(x.flatten(-len(shape)), _flat(gain), _flat(bias), eps).reshape(x.shape)
 
 
+def _statistics(rows: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """What a norm's native form also returns: the mean of each row, and the reciprocal of its deviation."""
+    return ops.mean(rows, -1), ops.rsqrt(ops.var(rows, -1) + eps)
+
+
+@translates("native_layer_norm")
+def _native_layer_norm(site: Site, x: Tensor, shape: Sequence[int], *rest: Any) -> list[Tensor]:
+    kept = x.shape[: -len(shape)] + (1,) * len(shape)
+    statistics = [each.reshape(kept) for each in _statistics(x.flatten(-len(shape)), rest[-1])]
+    return [_layer_norm(site, x, shape, *rest), *statistics]
+
+
+@translates("native_group_norm")
+def _native_group_norm(site: Site, x: Tensor, gain: Tensor | None, bias: Tensor | None, *rest: Any) -> list[Tensor]:
+    batch, channels, area, groups, eps = rest
+    rows = x.reshape(batch, groups, channels // groups * area)
+    return [ops.group_norm(x, groups, gain, bias, eps), *_statistics(rows, eps)]
+
+
 @translates("rms_norm")
 def _rms_norm(site: Site, x: Tensor, shape: Sequence[int], gain: Tensor | None, eps: float | None) -> Tensor:
     eps = float(np.finfo(np.float32).eps) if eps is None else eps

@@ -91,6 +91,7 @@ def _var(site: Site, x: Tensor, dims: Dims, correction: float | None, *_: Any) -
     return (ops.sum(squares, chosen, keepdims=True) / freedom).reshape(site.shape)
 
 
+translates("var.dim")(lambda site, x, dims, is_unbiased, keepdim: _var(site, x, dims, int(is_unbiased)))
 translates("var_mean.correction")(lambda site, x, dims, *rest: (_var(site, x, dims, *rest), _mean(site, x, dims)))
 
 
