@@ -142,7 +142,8 @@ class CompiledModule(torch.nn.Module):
                 f"only forward is compiled, so {name} would run in PyTorch; call it on the original, or compile a "
                 "module whose forward calls it"
             )
-        return found
+        # Callers send their inputs to a module's `device`.
+        return torch.device("cpu") if isinstance(found, torch.device) and found.type == "meta" else found
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UnpicklableError

@@ -7,6 +7,7 @@ import io
 import logging
 import os
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Collection, Iterator, Sequence
@@ -110,6 +111,8 @@ def export_settings() -> Iterator[None]:
         patched(torch.fx.proxy.TracerBase, "_filter_traceback_frames", _innermost_users_frame),
         patched(replace_set_grad_with_hop_pass, "replace_set_grad_with_hop_pass", _without_grad_regions),
         patched(replace_autocast_with_hop_pass, "replace_autocast_with_hop_pass", _without_idle_autocast),
+        # It reads a mask's data only to choose a kernel, and the mask itself gives the same result.
+        patched(torch.nn.modules.transformer, "_detect_is_causal_mask", lambda mask, told=None, size=None: bool(told)),
         _quietly(),
     ):
         yield
@@ -147,7 +150,7 @@ def _quietly() -> Iterator[None]:
     """A failed export logs its traceback and prints its graph, and a good one warns of PyTorch's own code."""
     loggers = [logging.getLogger(name) for name in _NOISY_LOGGERS]
     levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+    with warnings.catch_warnings(), contextlib.redirect_stderr(printed := io.StringIO()):
         warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
         try:
             for logger in loggers:
@@ -156,6 +159,7 @@ def _quietly() -> Iterator[None]:
         finally:
             for logger, level in zip(loggers, levels, strict=True):
                 logger.setLevel(level)
+    print(printed.getvalue(), end="", file=sys.stderr)  # the module's own warnings
 
 
 def is_about_data(error: Exception) -> bool:

@@ -221,7 +221,22 @@ def test_training_mode_that_changes_nothing_is_fine_but_gradients_are_not(mesh):
         fast(x)
 
 
+def test_a_module_that_was_made_in_inference_mode(mesh):
+    with torch.inference_mode():
+        module = nn.Sequential(nn.Linear(4, 4), nn.Mish(inplace=True), nn.LayerNorm(4))
+    check(mesh.compile_torch(module), module, torch.randn(3, 4))
+
+
+def test_pytorchs_own_transformer_with_a_causal_mask(mesh):
+    module, mask = nn.Transformer(8, 2, 1, 1, 16, batch_first=True).eval(), torch.full((4, 4), -torch.inf).triu(1)
+    check(mesh.compile_torch(module, "tensor"), module, torch.randn(2, 5, 8), torch.randn(2, 4, 8), tgt_mask=mask)
+
+
 def test_mistakes_are_named(mesh):
+    with pytest.raises(mb.InputError, match="lazy layers"):
+        mesh.compile_torch(nn.LazyLinear(3))
+    with pytest.raises(mb.InputError, match="TorchScript"):
+        mesh.compile_torch(torch.jit.script(mlp()))
     fast = mesh.compile_torch(nn.Embedding(5, 4))
     for arguments, message in [
         ((torch.tensor([5]),), "input holds 5, but the table only has rows 0 to 4"),

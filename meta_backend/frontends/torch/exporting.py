@@ -73,7 +73,9 @@ def capture_module(
     dims = tuple(
         {dim: torch.export.Dim.AUTO for index, dim in varying if index == position} for position in range(len(tensors))
     )
-    with _EXPORTING, torch.inference_mode(False), torch.no_grad(), torch_export.export_settings():
+    # Weights that were made in inference mode can be looked into only there.
+    in_inference = any(each.is_inference() for each in module.parameters())
+    with _EXPORTING, torch.inference_mode(in_inference), torch.no_grad(), torch_export.export_settings():
         examples = tuple(torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors)
         try:
             program = torch.export.export(flat, examples, dynamic_shapes=(dims,) if varying else None, strict=False)

@@ -18,7 +18,7 @@ from meta_backend import ops
 from meta_backend.compat import torch_export
 from meta_backend.errors import InputError
 from meta_backend.frontends.torch.aten import TABLE
-from meta_backend.frontends.torch.aten.complex_numbers import Complex, translate_complex
+from meta_backend.frontends.torch.aten.complex_numbers import COMPLEX_TABLE, Complex, translate_complex
 from meta_backend.frontends.torch.aten.layout import CASTS
 from meta_backend.frontends.torch.aten.table import READS_SHAPE, Known, Site, Unsupported, full_name
 from meta_backend.frontends.torch.capture import Call, Capture, Meta, Ref, Sizes, refs_in, substituted
@@ -199,7 +199,7 @@ class _Importer:
             raise Unsupported("with a mask" if call.op in TABLE else "")
         dtypes = [meta.dtype for ref in (call.result, *operands) for meta in self._metas.get(ref, ())]
         is_complex = any(dtype.is_complex for dtype in dtypes)
-        if call.op not in TABLE and not is_complex:
+        if call.op not in TABLE and call.op not in COMPLEX_TABLE:
             raise Unsupported
         if any(self._in_caller.get(ref, 0) >= len(self._stages) and ref not in self._on_devices for ref in tensors):
             self._stages.append(Stage())

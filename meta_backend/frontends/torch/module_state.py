@@ -37,6 +37,10 @@ class ModuleState:
 
     def __init__(self, module: torch.nn.Module, checkpoint: Checkpoint | None) -> None:
         self._module, self._tensors = module, dict(named_state(module))
+        if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+            raise InputError("TorchScript cannot be captured; give the module that it was made from")
+        if any(map(torch.nn.parameter.is_lazy, self._tensors.values())):
+            raise InputError("the module has lazy layers with no weights yet; call it once in PyTorch first")
         first_names: dict[int, str] = {}
         self.canonical = {name: first_names.setdefault(id(each), name) for name, each in self._tensors.items()}
         """For each name, the first one of the same tensor."""

@@ -67,7 +67,7 @@ def translate_complex(name: str, site: Site, arguments: Sequence[Any]) -> Any:
     if name in COMPLEX_TABLE:
         return COMPLEX_TABLE[name](*arguments)
     is_integer = isinstance(arguments[0], Tensor) and arguments[0].dtype != "float32"
-    if not (name in TABLE and TABLE[name].only_moves and site.dtype.is_complex) or is_integer:
+    if not (TABLE[name].only_moves and site.dtype.is_complex) or is_integer:
         raise Unsupported("for complex numbers")
     real, imag = (TABLE[name].translate(site, *_one_part(list(arguments), index)) for index in range(2))
     return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
