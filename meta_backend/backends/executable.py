@@ -1,8 +1,11 @@
 """A program lowered for one device. Python runs between its steps, never between its ops."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+import os
+import threading
 import time
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import NamedTuple
@@ -23,6 +26,13 @@ from meta_backend.ir.blocks import Block, Substitution, as_blocks
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.ir.primitives.fused import MixedPrecision
 from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
+
+# Each call of ggml's releases the GIL, so devices that are threads of one process lower faster in turn than together.
+_ONE_AT_A_TIME = threading.Lock()
+# A child must not inherit the lock from a thread that it lacks.
+os.register_at_fork(
+    before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
+)
 
 
 class Timing(NamedTuple):
@@ -114,10 +124,12 @@ class _Lowered:
         for value in program.inputs.values():
             if value.nbytes:
                 b.define(value, b.input(value.shape, value.dtype))
-        self._spans = [
-            list(map(self._lower, step.nodes)) if isinstance(step, Compute) else [self._reserve(step)]
-            for step in program.steps
-        ]
+        # A GPU's lowering may wait for its device, which may in turn wait for another.
+        with _ONE_AT_A_TIME if backend.host is backend else contextlib.nullcontext():
+            self._spans = [
+                list(map(self._lower, step.nodes)) if isinstance(step, Compute) else [self._reserve(step)]
+                for step in program.steps
+            ]
         for value in program.outputs.values():
             gg.set_output(ggml.view_source(b.tensors[value]) or b.tensors[value])
         b.upload_constants()
@@ -178,7 +190,7 @@ class _Lowered:
         added = [each for each in added if each not in b.idle_nodes]
         if b.backend.host is not b.backend and not all(map(b.backend.supports, added)):
             return _Span(node, on_host=on_host(b, node, Executable))
-        return _Span(node, added, b.launches)
+        return _Span(node, tuple(added), tuple(b.launches))
 
     def _timing(self, span: _Span, start: float, seconds: float) -> Timing:
         node, weights = span.step, self._builder.weights

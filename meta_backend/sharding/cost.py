@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from typing import NamedTuple
 
 from meta_backend.ir.graph import Node
@@ -71,6 +71,15 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
     ranks, on_host = range(len(plan.programs)), Counter(hardware.hosts)
     clocks, compute, moving = ([0.0 for _ in ranks] for _ in range(3))
 
+    known: dict[Hashable, float] = {}
+
+    def collective_seconds(step: Collective) -> float:
+        """Every member asks, in every block."""
+        key = step.kind, step.group, step.split, step.counts, step.whole.nbytes
+        if key not in known:
+            known[key] = _collective_seconds(step, hardware)
+        return known[key]
+
     def walk(rank: int) -> Generator[tuple[Group, float], float, None]:
         program, host = plan.programs[rank], hardware.hosts[rank]
         speed, is_gpu = hardware.speeds[rank], hardware.is_accelerator[rank]
@@ -79,8 +88,9 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
         )
         for step in program.steps:
             if isinstance(step, Collective):
-                seconds, here = _collective_seconds(step, hardware), sum(hardware.hosts[r] == host for r in step.group)
-                if plan.inner and here < len(step.group):  # the groups beside it use the same link
+                seconds = collective_seconds(step)
+                if plan.inner and (here := sum(hardware.hosts[r] == host for r in step.group)) < len(step.group):
+                    # The groups beside it use the same link.
                     seconds *= on_host[host] / here
                 clocks[rank] = (yield step.group, clocks[rank]) + seconds
                 moving[rank] += seconds

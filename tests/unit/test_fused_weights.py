@@ -6,6 +6,7 @@ import reference_ops
 from support import kinds, plan_of, relative_error
 
 import meta_backend as mb
+from meta_backend.ir.graph import Role
 from meta_backend.ir.primitives import Transpose
 from meta_backend.sharding.program import Compute
 from meta_backend.sharding.simulate import simulate
@@ -59,6 +60,10 @@ def slices_of_the_weight(o, w, x):
     return [by_head(o.linear(*part)) for part in parts]
 
 
+def slices_of_the_weight_for_one_input(o, w, x):
+    return [by_head(o.linear(x, *part)) for part in zip(o.split(w["qkv"], 3), o.split(w["bias"], 3), strict=True)]
+
+
 def slices_of_the_weight_and_the_product(o, w, x):
     parts = zip((x, x * 2), o.split(w["qkv"], [WIDTH]), o.split(w["bias"], [WIDTH]), strict=True)
     q, kv = (o.linear(*part) for part in parts)
@@ -84,7 +89,7 @@ def planned(block, shapes, policy, grid):
 
 
 FORMS = [chunks, grouped, grouped_by_heads, chunks_of_chunks, timm, multihead_attention, neox, gpt2]
-FORMS += [slices_of_the_weight, slices_of_the_weight_and_the_product]
+FORMS += [slices_of_the_weight, slices_of_the_weight_for_one_input, slices_of_the_weight_and_the_product]
 
 
 @pytest.mark.parametrize("devices", [2, 3, 5])
@@ -107,6 +112,11 @@ def test_heads_cuts_them_alike(unpack):
 def test_unpacking_takes_no_transpose(unpack):
     (program,) = planned(*attention_from(unpack), "tensor", 1).programs
     assert not [node for step in program.steps for node in step.nodes if isinstance(node.op, Transpose)]
+
+
+def test_a_weight_whose_slices_share_an_input_stays_as_it_is_stored():
+    plan = planned(*attention_from(slices_of_the_weight_for_one_input), "tensor", 2)
+    assert [role for name, role in plan.programs[0].weights if name == "qkv"] == [Role.MATMUL]
 
 
 def test_two_axes_cut_each_segment():

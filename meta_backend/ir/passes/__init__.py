@@ -10,7 +10,7 @@ from meta_backend.ir.passes.recognition import (
     recognise_rope,
 )
 from meta_backend.ir.passes.rewriter import Pass
-from meta_backend.ir.passes.weights import assign_roles
+from meta_backend.ir.passes.weights import assign_roles, multiply_before_slicing
 
 PASSES: tuple[Pass, ...] = (
     fold_constants,
@@ -20,6 +20,7 @@ PASSES: tuple[Pass, ...] = (
     recognise_attention,
     recognise_grouped_heads,
     simplify_layouts,
+    multiply_before_slicing,
     remove_dead_code,
     assign_roles,
 )

@@ -46,6 +46,9 @@ def _in_order(rewriter: Rewriter, x: Tensor, order: Order) -> Tensor:
 
 def _is_product(rewriter: Rewriter, x: Tensor, dim: int) -> bool:
     """Whether `dim` has the outputs of a matmul or a convolution, with or without a bias."""
+    reshaped = rewriter.made_by(x, Reshape)
+    if reshaped and dim == x.ndim - 1 and (source := reshaped[1][0]).shape[-1:] == x.shape[-1:]:
+        return _is_product(rewriter, source, source.ndim - 1)
     for term in (x, *rewriter.arguments(x, "add")):
         node = rewriter.maker(term)
         if node and isinstance(node.op, Matmul | Conv) and term.shape == x.shape:

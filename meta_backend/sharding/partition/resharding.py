@@ -2,9 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
-from meta_backend.ir.dtypes import resized
+from meta_backend.ir.dtypes import Shape, resized
 from meta_backend.ir.graph import Node, Op, Value, make_node
 from meta_backend.ir.primitives import Reshape, Slice, Transpose
 from meta_backend.ir.ranges import Ranges, length_of, located, within
@@ -12,6 +12,15 @@ from meta_backend.ir.runs import Run, runs_over
 from meta_backend.sharding.partition.routes import find_route
 from meta_backend.sharding.placement import MIRRORED, PARTIAL, Cut, Group, Held, Placement, Split, local_shapes
 from meta_backend.sharding.program import Collective, CollectiveKind, Program, Reason
+
+
+def _runs_of_equal_pieces(sizes: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """The start and stop of each run, and its number of pieces. One transpose moves them all, however many they are."""
+    start = 0
+    for size, equal in itertools.groupby(filter(None, sizes)):
+        count = len(list(equal))
+        yield start, start + count * size, count
+        start += count * size
 
 
 class Resharder:
@@ -117,13 +126,10 @@ class Resharder:
         counts: Sequence[Sequence[int]],
         reason: Reason,
     ) -> list[Value]:
-        results = []
+        results, label, table = [], self.labels[value], tuple(map(tuple, counts))
         for member, (program, source) in enumerate(zip(self.programs, sources, strict=True)):
             results.append(Value(resized(source.shape, 0, sum(row[member] for row in counts)), value.dtype))
-            label = self.labels[value]
-            program.steps.append(
-                Collective(kind, self.group, source, results[-1], None, label, reason, tuple(map(tuple, counts)))
-            )
+            program.steps.append(Collective(kind, self.group, source, results[-1], None, label, reason, table))
         return results
 
     def _exchange_halos(self, value: Value, held: Split, wanted: Cut, reason: Reason) -> list[Value]:
@@ -150,28 +156,48 @@ class Resharder:
 
     def _all_to_all(self, value: Value, held: Split, wanted: Cut, reason: Reason) -> list[Value]:
         """Each member cuts its part along the wanted dimension, and each joins what it gets along the held one."""
-        own = self.parts[value][held]
-
-        def piece_shape(owner: int, user: int) -> tuple[int, ...]:
-            return resized(own[owner].shape, wanted.dim, wanted.sizes()[user])
-
-        counts = [[math.prod(piece_shape(owner, user)) for user in self._members] for owner in self._members]
+        own, size = self.parts[value][held], value.shape[wanted.dim]
+        counts = [[math.prod(part.shape) // size * rows for rows in wanted.sizes()] for part in own]
         packed = []
-        for owner in self._members:
-            pieces = [self._rows(owner, [own[owner]], wanted.dim, wanted.ranges(user)) for user in self._members]
-            flat = [self._emit(owner, Reshape((count,)), x) for x, count in zip(pieces, counts[owner], strict=True)]
-            packed.append(self._join(owner, flat, 0))
+        for owner, part in enumerate(own):
+            by_user = self._rows(owner, [part], wanted.dim, sum(wanted.pieces, ()))
+            packed.append(self._packed(owner, by_user, wanted.dim, wanted.sizes()))
         parts = []
-        in_order = located(sum(map(held.ranges, self._members), ()), ((0, value.shape[held.dim]),))
+        in_order = located(sum(held.pieces, ()), ((0, value.shape[held.dim]),))
         for user, arrived in enumerate(self._exchange("all_to_all", value, packed, counts, reason)):
-            ends = itertools.pairwise(itertools.accumulate((row[user] for row in counts), initial=0))
-            flat = [self._rows(user, [arrived], 0, ((start, stop),) if stop > start else ()) for start, stop in ends]
-            pieces = [self._emit(user, Reshape(piece_shape(owner, user)), x) for owner, x in enumerate(flat)]
-            parts.append(self._rows(user, [self._join(user, pieces, held.dim)], held.dim, in_order))
+            shape = resized(value.shape, wanted.dim, wanted.sizes()[user])
+            by_owner = self._unpacked(user, arrived, shape, held.dim, held.sizes())
+            parts.append(self._rows(user, [by_owner], held.dim, in_order))
         return parts
 
+    def _packed(self, member: int, x: Value, dim: int, sizes: Sequence[int]) -> Value:
+        """The pieces of those sizes along `dim`, each flattened, end to end."""
+        if not x.nbytes:
+            return Value((0,), x.dtype)
+        outer, flat = math.prod(x.shape[:dim]), []
+        for start, stop, count in _runs_of_equal_pieces(sizes):
+            run = self._rows(member, [x], dim, ((start, stop),))
+            flat.append(self._swapped(member, run, outer, count, (math.prod(run.shape),)))
+        return self._join(member, flat, 0)
+
+    def _unpacked(self, member: int, flat: Value, shape: Shape, dim: int, sizes: Sequence[int]) -> Value:
+        """The tensor of that shape which `_packed` turns into `flat`."""
+        if not flat.nbytes:
+            return Value(shape, flat.dtype)
+        outer, per_row, runs = math.prod(shape[:dim]), math.prod(shape) // shape[dim], []
+        for start, stop, count in _runs_of_equal_pieces(sizes):
+            run = self._rows(member, [flat], 0, ((start * per_row, stop * per_row),))
+            runs.append(self._swapped(member, run, count, outer, resized(shape, dim, stop - start)))
+        return self._join(member, runs, dim)
+
+    def _swapped(self, member: int, x: Value, first: int, second: int, shape: Shape) -> Value:
+        """`x` as [first, second, the rest], with those two swapped, in a new shape."""
+        if first > 1 and second > 1:
+            x = self._emit(member, Reshape((first, second, math.prod(x.shape) // (first * second))), x)
+            x = self._emit(member, Transpose((1, 0, 2)), x)
+        return self._emit(member, Reshape(shape), x)
+
     def _join(self, member: int, pieces: Sequence[Value], dim: int) -> Value:
-        pieces = [piece for piece in pieces if piece.shape[dim]] or pieces[:1]
         if len(pieces) == 1:
             return pieces[0]
         halves = [self._join(member, half, dim) for half in (pieces[: len(pieces) // 2], pieces[len(pieces) // 2 :])]
