@@ -10,6 +10,7 @@
 
 /* The keys and values of a chunk hold about this many floats together. */
 #define CHUNK_FLOATS 65536
+#define ITEMS_PER_THREAD 8
 
 typedef struct {
     float *keys, *values, *bias, *mask, *queries, *sums, *scores, *tops, *totals;
@@ -36,7 +37,26 @@ typedef struct {
     attention_block block;
     int64_t batch, head, start, keys;
     const float *mask; /* at the block's first query and first key */
+    bool is_last_chunk;
+    bool has_next_head; /* whether this thread goes on to the same block of the next head */
 } task;
+
+INLINE void prefetch_floats(const float *x, int64_t count) {
+    for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) __builtin_prefetch(x + i, 0, 2);
+}
+
+/* A head's rows are too far apart for the hardware to see them coming. So each row that is softened asks
+ * for the place of its result, and for the same row of the next head's operands. */
+INLINE void prefetch_row(const attention_job *job, const task *t, int64_t row) {
+    const int64_t query = (t->batch * job->queries + t->block.first_query + row) * job->heads + t->head;
+    prefetch_floats(job->out + query * job->value_width, job->value_width);
+    if (!t->has_next_head) return;
+    prefetch_floats(job->query + (query + 1) * job->width, job->width);
+    if (job->group > 1 || row >= t->keys) return;
+    const int64_t key = (t->batch * job->keys + t->block.first_key + row) * job->heads + t->head + 1;
+    prefetch_floats(job->key + key * job->width, job->width);
+    prefetch_floats(job->value + key * job->value_width, job->value_width);
+}
 
 static void gather_queries(const attention_job *job, const buffers *b, const task *t) {
     const int64_t stride = job->heads * job->width, rows = round_up(t->block.queries, F32_TOKENS);
@@ -45,7 +65,6 @@ static void gather_queries(const attention_job *job, const buffers *b, const tas
     for (int64_t row = 0; row < rows; row++) {
         const float *query = first + min64(row, t->block.queries - 1) * stride;
         for (int64_t i = 0; i < b->width; i += LANES) {
-            /* Rows are too far apart for the hardware to see them coming. */
             __builtin_prefetch(query + 4 * stride + i);
             *(vf *)(b->queries + row * b->width + i) = load_some(query + i, job->width - i) * scale;
         }
@@ -61,7 +80,7 @@ static void gather_keys(const attention_job *job, const buffers *b, int64_t row,
     for (int64_t j = 0; j < padded; j++) {
         const int64_t at = row + min64(j, keys - 1) * heads;
         const float *value = job->value + at * job->value_width;
-        for (int64_t i = 0; i < d; i += LANES) __builtin_prefetch(job->key + at * d + i, 0, 2);
+        prefetch_floats(job->key + at * d, d);
         for (int64_t i = 0; i < b->value_width; i += LANES) {
             __builtin_prefetch(value + 4 * heads * job->value_width + i);
             *(vf *)(b->values + (i / PANEL * b->chunk + j) * PANEL + i % PANEL) = load_some(value + i, j < keys ? job->value_width - i : 0);
@@ -137,6 +156,7 @@ static void attend(const attention_job *job, const buffers *b, const task *t, in
         f32_tile(b->keys + j * depth, b->queries + first * b->width, b->width, STEP, depth, b->scores + j, b->pitch, true);
     for (int64_t i = 0, row = first; i < count; i++, row++) {
         float *scores = b->scores + i * b->pitch;
+        if (t->is_last_chunk) prefetch_row(job, t, row);
         if (job->relative_keys) add_relative_keys(job, b->queries + row * b->width, scores, position + i, from, to);
         if (job->mask_strides[2]) {
             const float *mask = t->mask + row * job->mask_strides[2] + t->start;
@@ -159,26 +179,39 @@ static void write_results(const attention_job *job, const buffers *b, const task
     }
 }
 
+/* The keys that the buffers hold. Heads of one group share them. */
+typedef struct { int64_t row, keys; } gathered;
+
+static void run_task(const attention_job *job, const buffers *b, task t, gathered *held) {
+    const int64_t key_heads = job->heads / job->group, *strides = job->mask_strides;
+    int64_t keys = t.block.keys;
+    if (job->mask) t.mask = job->mask + t.batch * strides[0] + t.head * strides[1] + t.block.first_query * strides[2] + t.block.first_key;
+    while (t.mask && !strides[2] && keys > 1 && t.mask[keys - 1] == -INFINITY) keys--; /* such as a prompt's padding */
+
+    gather_queries(job, b, &t);
+    for (; t.start < keys; t.start += b->chunk) {
+        const int64_t row = (t.batch * job->keys + t.block.first_key + t.start) * key_heads + t.head / job->group;
+        t.keys = min64(b->chunk, keys - t.start);
+        t.is_last_chunk = t.start + t.keys == keys;
+        if (row != held->row || t.keys != held->keys) gather_keys(job, b, row, t.keys);
+        *held = (gathered){row, t.keys};
+        gather_biases(job, b, &t);
+        for (int64_t first = 0; first < t.block.queries; first += F32_TOKENS) attend(job, b, &t, first);
+    }
+    write_results(job, b, &t);
+}
+
 MB_OP(mb_attention, attention_job) {
     const buffers b = lay_out(job, (float *)(job->scratch->base + ith * job->scratch->stride));
-    const int64_t key_heads = job->heads / job->group, *strides = job->mask_strides;
-    int64_t gathered_row = -1, gathered_keys = 0;
-    for (int64_t item; (item = next_item(&job->next, job->batch * job->n_blocks * job->heads, nth)) >= 0;) {
-        task t = {job->blocks[item / job->heads % job->n_blocks], item / job->heads / job->n_blocks, item % job->heads, 0, 0, NULL};
-        int64_t keys = t.block.keys;
-        if (job->mask) t.mask = job->mask + t.batch * strides[0] + t.head * strides[1] + t.block.first_query * strides[2] + t.block.first_key;
-        while (t.mask && !strides[2] && keys > 1 && t.mask[keys - 1] == -INFINITY) keys--; /* such as a prompt's padding */
-
-        gather_queries(job, &b, &t);
-        for (; t.start < keys; t.start += b.chunk) {
-            const int64_t row = (t.batch * job->keys + t.block.first_key + t.start) * key_heads + t.head / job->group;
-            t.keys = min64(b.chunk, keys - t.start);
-            if (row != gathered_row || t.keys != gathered_keys) gather_keys(job, &b, row, t.keys);
-            gathered_row = row;
-            gathered_keys = t.keys;
-            gather_biases(job, &b, &t);
-            for (int64_t first = 0; first < t.block.queries; first += F32_TOKENS) attend(job, &b, &t, first);
+    /* An item is a run of one block's heads, short enough that each thread gets several. */
+    const int64_t blocks = job->batch * job->n_blocks, runs = min64(ceil_div(ITEMS_PER_THREAD * nth, blocks), job->heads);
+    gathered held = {-1, 0};
+    for (int64_t item; (item = next_item(&job->next, blocks * runs, nth)) >= 0;) {
+        const int64_t block = item / runs, run = item % runs, stop = job->heads * (run + 1) / runs;
+        task t = {.block = job->blocks[block % job->n_blocks], .batch = block / job->n_blocks};
+        for (t.head = job->heads * run / runs; t.head < stop; t.head++) {
+            t.has_next_head = t.head + 1 < stop;
+            run_task(job, &b, t, &held);
         }
-        write_results(job, &b, &t);
     }
 }

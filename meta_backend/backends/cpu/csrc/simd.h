@@ -53,15 +53,26 @@ INLINE vf larger(vf a, vf b) {
 }
 
 INLINE float lane_sum(vf x) {
-    float sum = 0;
-    UNROLL for (int i = 0; i < LANES; i++) sum += x[i];
-    return sum;
+#if LANES == 16
+    return _mm512_reduce_add_ps(x);
+#else
+#if LANES == 8
+    x += _mm256_permute2f128_ps(x, x, 1);
+#endif
+    return (x[0] + x[2]) + (x[1] + x[3]);
+#endif
 }
 
 INLINE float lane_max(vf x) {
-    float top = x[0];
-    UNROLL for (int i = 1; i < LANES; i++) top = x[i] > top ? x[i] : top;
-    return top;
+#if LANES == 16
+    return _mm512_reduce_max_ps(x);
+#else
+#if LANES == 8
+    x = larger(x, _mm256_permute2f128_ps(x, x, 1));
+#endif
+    const float even = x[0] > x[2] ? x[0] : x[2], odd = x[1] > x[3] ? x[1] : x[3];
+    return even > odd ? even : odd;
+#endif
 }
 
 INLINE bool any_lane(vi mask) {
