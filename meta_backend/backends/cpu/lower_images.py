@@ -8,8 +8,10 @@ from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.epilogues import set_epilogue
 from meta_backend.backends.cpu.native import CpuBuilder, native
 from meta_backend.compat.ggml import Pointer
-from meta_backend.ir.graph import Node
-from meta_backend.ir.primitives.fused import ImageConv
+from meta_backend.ir.dtypes import F32
+from meta_backend.ir.graph import Node, Value, make_node
+from meta_backend.ir.primitives import Conv
+from meta_backend.ir.primitives.fused import ImageConv, Projections
 
 # What a work item keeps in L2: the patches of a direct convolution, or Winograd's sums.
 _CACHED_FLOATS = 1 << 18
@@ -18,6 +20,7 @@ _MOST_UNITS = 64
 # Taking one vector to a point or from it costs about as much as this many multiplications.
 _TRANSFORM_COST = 8
 _LANES = 16
+_POINTWISE = Conv((1, 1), ((0, 0), (0, 0)), (1, 1))
 
 
 class Schedule(NamedTuple):
@@ -90,10 +93,33 @@ def image_conv_job(node: Node, op: ImageConv, schedule: Schedule) -> kernels.Ima
     return job
 
 
-def image_conv(b: CpuBuilder, node: Node, op: ImageConv) -> Pointer:
-    (x, filters, *extras), library = node.inputs, kernels.library()
+def _convolve(b: CpuBuilder, node: Node, op: ImageConv, panels: int, x: Pointer, result: Value) -> Pointer:
+    library = kernels.library()
     job = image_conv_job(node, op, choose_schedule(node, op, library.mb_panel_rows(), b.backend.threads))
-    job.panels = b.backend.image_panels(b.weights[filters], filters.shape).ctypes.data
+    job.panels = panels
     job.scratch = b.backend.scratch(library.mb_image_conv_scratch(ctypes.byref(job)))
-    read = set_epilogue(b, job.epilogue, op.epilogue, extras, node.output)
-    return native(b, "image_conv", job, node.output, read, x=b.tensors[x])
+    read = set_epilogue(b, job.epilogue, op.epilogue, node.inputs[2:], result)
+    return native(b, "image_conv", job, result, read, x=x)
+
+
+def image_conv(b: CpuBuilder, node: Node, op: ImageConv) -> Pointer:
+    x, filters, *_ = node.inputs
+    panels = b.backend.image_panels(b.weights[filters], filters.shape)
+    return _convolve(b, node, op, panels.ctypes.data, b.tensors[x], node.output)
+
+
+def has_panels_of_filters(matrix: Value) -> bool:
+    """Whether a matmul's panels of `matrix` are also those of 1 x 1 filters: F32, and with no padding."""
+    library, depth = kernels.library(), matrix.shape[1]
+    unpadded = F32.nbytes((library.mb_panel_rows(), depth))
+    return matrix.dtype is F32 and library.mb_panel_bytes(F32.ggml_type, depth) == unpadded
+
+
+def projections_as_convs(b: CpuBuilder, node: Node, op: Projections) -> None:
+    """Weights that need no decoding gain nothing from large blocks of tokens, so those need not be packed first."""
+    x, weights, extras = op.split(node.inputs)
+    row = Value((1, 1, math.prod(x.shape[:-1]), x.shape[-1]), F32)
+    for weight, epilogue, operands, output in zip(weights, op.epilogues, extras, node.outputs, strict=True):
+        conv = ImageConv(_POINTWISE, epilogue)
+        as_conv = make_node(conv, row, Value((*weight.shape, 1, 1), F32), *operands)
+        b.define(output, _convolve(b, as_conv, conv, b.weights[weight].address, b.tensors[x], output))

@@ -4,7 +4,7 @@ import ctypes
 import math
 
 from meta_backend.backends import jobs
-from meta_backend.backends.cpu import blas, kernels
+from meta_backend.backends.cpu import blas, kernels, lower_images
 from meta_backend.backends.cpu.epilogues import set_epilogue
 from meta_backend.backends.cpu.kernels import library
 from meta_backend.backends.cpu.native import CpuBuilder, native, native_node
@@ -65,7 +65,16 @@ def _blas_linear(b: CpuBuilder, node: Node) -> Pointer:
 
 
 def projections(b: CpuBuilder, node: Node, op: Projections) -> None:
-    """For weights in panels. The results lie one after another in one tensor."""
+    """For weights in panels."""
+    _, weights, _ = op.split(node.inputs)
+    if not op.gate and all(map(lower_images.has_panels_of_filters, weights)):
+        lower_images.projections_as_convs(b, node, op)
+    else:
+        _projections_by_engine(b, node, op)
+
+
+def _projections_by_engine(b: CpuBuilder, node: Node, op: Projections) -> None:
+    """The results lie one after another in one tensor."""
     x, weights, extras = op.split(node.inputs)
     kernel = b.weights[weights[0]].kernel
     assert kernel and kernel.engine

@@ -40,12 +40,15 @@ static const void *unpack(int type, const uint8_t *chunk, int groups, void *scra
     return out;
 }
 
-static void tile(int type __attribute__((unused)), const void *weights, const void *activations, int groups,
-                 float *sums, bool first) {
-    f32_tile(weights, activations, STEP, STEP * F32_TOKENS, groups * GROUP, sums, PANEL, first);
+_Static_assert(FETCHED_LINES == GROUP / STEP, "the tile fetches one line in each step");
+
+static void tile(const void *weights, const void *activations, int tokens, int groups, float *sums, bool first, const void *ahead) {
+#define ROWS(count) f32_rows(count, weights, activations, STEP, STEP * F32_TOKENS, groups * GROUP, sums, PANEL, first, true, ahead)
+    if (tokens <= F32_TOKENS / 2) ROWS(F32_TOKENS / 2);
+    else ROWS(F32_TOKENS);
 }
 
 engine engine_f32 = {
     .tile_tokens = F32_TOKENS, .block_tokens = 288, .block_panels = 16, .chunk = 256, .token_bytes = 4 * GROUP,
-    .supports = supports, .pack = pack, .unpack = unpack, .tile = tile,
+    .supports = supports, .pack = pack, .unpack = unpack, .fetching_tile = tile,
 };

@@ -21,6 +21,7 @@ enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU, LEAKY_RELU, SN
 /* Depths are handled in groups of this many elements, padded with zeros. */
 #define GROUP 32
 #define MAX_PARTS 4
+#define FETCHED_LINES 4
 
 /* Scratch memory: thread i owns `stride` bytes from base + i * stride. */
 typedef struct { char *base; int64_t stride; } workspace;
@@ -40,6 +41,8 @@ typedef struct {
     const void *(*unpack)(int type, const uint8_t *chunk, int groups, void *out);
     /* sums[token][row] += activations x weights; = if `first`. */
     void (*tile)(int type, const void *weights, const void *activations, int groups, float *sums, bool first);
+    /* Instead of `tile`: the same for only `tokens` tokens, and fetching FETCHED_LINES lines from `ahead` on for each group. */
+    void (*fetching_tile)(const void *weights, const void *activations, int tokens, int groups, float *sums, bool first, const void *ahead);
     void (*begin)(void);
     void (*end)(void);
 } engine;

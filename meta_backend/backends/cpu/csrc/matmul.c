@@ -78,12 +78,17 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
             const int64_t next_k = p + 1 < count ? k : min64(k + e->chunk, job->depth);
             const uint8_t *ahead = next->data + panel_bytes(next->part->type, next_k);
             const uint8_t *stop = next->data + panel_bytes(next->part->type, min64(next_k + e->chunk, job->depth));
-            const int64_t lines = e->reads_ahead && weights != unpacked ? 0 : ceil_div(stop - ahead, CACHE_LINE * tiles);
+            const int64_t by_tile = e->fetching_tile ? groups * FETCHED_LINES : 0;
+            const int64_t lines = e->reads_ahead && weights != unpacked ? 0 : ceil_div(stop - ahead, CACHE_LINE * tiles) - by_tile;
 
             for (int64_t tile = 0; tile < tiles; tile++) {
+                const char *activations = packed_at(job->packed, e, all_tiles, k, groups, first_tile + tile);
+                const int64_t tokens = min64(e->tile_tokens, job->tokens - (first_tile + tile) * e->tile_tokens);
+                float *out = sums + (p * tiles + tile) * e->tile_tokens * PANEL;
                 for (int64_t i = 0; i < lines && ahead < stop; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
-                e->tile(type, weights, packed_at(job->packed, e, all_tiles, k, groups, first_tile + tile), groups,
-                        sums + (p * tiles + tile) * e->tile_tokens * PANEL, k == 0);
+                if (e->fetching_tile) e->fetching_tile(weights, activations, tokens, groups, out, k == 0, ahead < stop ? ahead : weights);
+                else e->tile(type, weights, activations, groups, out, k == 0);
+                ahead += by_tile * CACHE_LINE;
             }
         }
     }

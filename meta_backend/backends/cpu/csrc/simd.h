@@ -198,21 +198,28 @@ INLINE void transpose_square(vf *rows) {
 #define STEP 8
 
 /* out[t][0..PANEL) (+)= sum over k of a[t * a_token + k / STEP * a_step + k % STEP] * panel[k][0..PANEL).
- * The depth is a multiple of STEP. */
-INLINE void f32_tile(const float *panel, const float *a, int64_t a_token, int64_t a_step, int64_t depth,
-                     float *out, int64_t out_token, bool first) {
+ * The depth is a multiple of STEP. If it `fetches`, each step asks for one more cache line from `ahead` on. */
+INLINE void f32_rows(int tokens, const float *panel, const float *a, int64_t a_token, int64_t a_step, int64_t depth,
+                     float *out, int64_t out_token, bool first, bool fetches, const char *ahead) {
     vf sums[F32_TOKENS][2] = {0};
-    for (; depth > 0; depth -= STEP, a += a_step)
+    for (; depth > 0; depth -= STEP, a += a_step) {
+        if (fetches) __builtin_prefetch(ahead, 0, 2), ahead += CACHE_LINE;
         UNROLL for (int k = 0; k < STEP; k++, panel += PANEL) {
             vf left = *(const vf *)panel, right = *(const vf *)(panel + LANES);
-            UNROLL for (int t = 0; t < F32_TOKENS; t++) {
+            UNROLL for (int t = 0; t < tokens; t++) {
                 vf x = splat(a[t * a_token + k]);
                 MULTIPLY_ADD(sums[t][0], x, left);
                 MULTIPLY_ADD(sums[t][1], x, right);
             }
         }
-    UNROLL for (int t = 0; t < F32_TOKENS; t++) {
+    }
+    UNROLL for (int t = 0; t < tokens; t++) {
         vf *row = (vf *)(out + t * out_token);
         UNROLL for (int v = 0; v < 2; v++) row[v] = first ? sums[t][v] : row[v] + sums[t][v];
     }
+}
+
+INLINE void f32_tile(const float *panel, const float *a, int64_t a_token, int64_t a_step, int64_t depth,
+                     float *out, int64_t out_token, bool first) {
+    f32_rows(F32_TOKENS, panel, a, a_token, a_step, depth, out, out_token, first, false, NULL);
 }
