@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meta_backend.backends.across_steps import across_steps
 from meta_backend.backends.backend import Backend, Context, Work
 from meta_backend.backends.builder import Builder
 from meta_backend.backends.ggml.common import tensors_needed
@@ -93,6 +94,7 @@ def prepared(program: Program, lowering: Lowering, kernels: Kernels) -> Program:
 
     The passes see one step of each kind, and the others get copies.
     """
+    program = functools.reduce(across_steps, lowering.program_passes, program)
     runs = [step.nodes for step in program.steps if isinstance(step, Compute)]
     moved = [step.source for step in program.steps if isinstance(step, Collective)]
     known: dict[Hashable, tuple[Block, list[Node]]] = {}

@@ -26,6 +26,8 @@ class Lowering(NamedTuple):
     supports: Callable[[Node], bool]
     """Whether a primitive can stay. Any other is decomposed, or else runs on the host."""
     passes: Callable[[Kernels], Sequence[Pass]]
+    program_passes: Sequence[Pass] = ()
+    """These come first, and see all of a program's steps as one graph."""
 
     def prepare(self, graph: Graph, kernels: Kernels) -> Graph:
         """One compute step in the form in which its nodes are lowered one by one."""

@@ -9,18 +9,20 @@ import reference_ops
 from op_cases import CASES, Case
 from random_programs import RandomProgram
 from random_signals import RandomSignalNetwork
-from support import relative_error
+from support import plan_of, relative_error
 from traced import graph_of, types_of
 
 import meta_backend as mb
 from meta_backend.backends.cpu.lowering import CPU_LOWERING
 from meta_backend.backends.cuda.lowering import CUDA_LOWERING
+from meta_backend.backends.executable import prepared
 from meta_backend.backends.ggml.lowering import GGML_LOWERING
 from meta_backend.backends.matmul_kernels import KERNELS
 from meta_backend.ir.dtypes import BF16
 from meta_backend.ir.graph import Role
 from meta_backend.ir.interpreter import run_graph
 from meta_backend.ir.passes import PASSES
+from meta_backend.ir.passes.channels_last import move_channels_last
 from meta_backend.ir.passes.legalization import legalize
 from meta_backend.ir.tracing import record
 from meta_backend.ir.verifier import verify
@@ -45,7 +47,10 @@ def check_every_pass(function, weights, inputs, expected):
     for each in PASSES:
         check(graph := each(graph), each)
     for lowering, kernel in BACKENDS:
-        check(lowered := legalize(graph, lowering.supports), "legalize")
+        lowered = graph
+        for each in lowering.program_passes:
+            check(lowered := each(lowered), each)
+        check(lowered := legalize(lowered, lowering.supports), "legalize")
         for each in lowering.passes(kernels_for(graph, kernel)):
             check(lowered := each(lowered), each)
     return graph
@@ -180,7 +185,8 @@ def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_t
 
 def test_on_a_cpu_images_keep_their_channels_last_and_convolutions_take_in_what_follows():
     weights, inputs, expected = image_block.seeded(channels=4, height=6, width=8)
-    graph = CPU_LOWERING.prepare(check_every_pass(image_block.block, weights, inputs, [expected]), {})
+    traced = check_every_pass(image_block.block, weights, inputs, [expected])
+    graph = CPU_LOWERING.prepare(move_channels_last(traced), {})
     on_images = [node.label for node in graph.nodes if node.inputs and np.prod(node.inputs[0].shape) >= 2 * 4 * 6 * 8]
     assert Counter(on_images) == {"conv2d": 3, "sum": 2, "subtract + multiply + silu": 1, "pool": 1, "slice": 1}
     assert labels(graph)["transpose"] == 2
@@ -191,3 +197,12 @@ def test_on_a_cpu_images_keep_their_channels_last_and_convolutions_take_in_what_
         ((), None),
         ((), None),
     ]
+
+
+def test_channels_stay_last_across_the_collectives_of_a_split_by_rows():
+    weights, inputs, _ = image_block.seeded(channels=4, height=32, width=8)
+    plan = plan_of(image_block.block, weights, inputs, {"x": mb.split(2)}, 2)
+    program = prepared(plan.programs[0], CPU_LOWERING, {})
+    assert plan.collectives and program.comm_groups == plan.programs[0].comm_groups
+    whole_images = [node for node in program.nodes if node.label == "transpose" and min(node.output.shape[1:]) > 2]
+    assert [node.output.shape[-1] == 3 for node in whole_images] == [True, False]

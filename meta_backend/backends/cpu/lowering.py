@@ -55,7 +55,6 @@ def _supports(node: Node) -> bool:
 def _passes(kernels: Kernels) -> list[Pass]:
     engines = {weight: kernel.engine for weight, kernel in kernels.items()}
     return [
-        move_channels_last,
         functools.partial(fuse_projections, kernel_of=engines.get),
         fuse_convolutions,
         fuse_epilogues,
@@ -64,4 +63,4 @@ def _passes(kernels: Kernels) -> list[Pass]:
     ]
 
 
-CPU_LOWERING = Lowering(_OPS, _supports, _passes)
+CPU_LOWERING = Lowering(_OPS, _supports, _passes, [move_channels_last])

@@ -5,13 +5,14 @@ either layout, until it cancels against the next convolution's.
 """
 
 import dataclasses
+import functools
 
-from meta_backend.ir.graph import Graph, Node
-from meta_backend.ir.passes.cleanup import merge_duplicates, remove_dead_code
+from meta_backend.ir.graph import Graph, Node, Value
+from meta_backend.ir.passes.cleanup import remove_dead_code
 from meta_backend.ir.passes.rewriter import Rewriter, rewrite
 from meta_backend.ir.primitives import Cast, Conv, Elementwise, Pool, Reduce, Slice, Transpose
 from meta_backend.ir.primitives.fused import Epilogue, ImageConv
-from meta_backend.ir.tensor import Tensor, apply
+from meta_backend.ir.tensor import Tensor, apply, value_of
 
 _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
@@ -20,9 +21,9 @@ def move_channels_last(graph: Graph) -> Graph:
     """Turn each 2-D convolution of one group by stored filters into an ImageConv."""
     if not any(map(_is_image_conv, graph.nodes)):
         return graph
-    graph = rewrite(graph, _with_channels_last, (Conv, Elementwise, Cast, Pool, Reduce, Slice, Transpose))
-    graph = rewrite(graph, _as_reshape, Transpose)
-    return remove_dead_code(merge_duplicates(graph))
+    rule = functools.partial(_with_channels_last, {})
+    graph = rewrite(graph, rule, (Conv, Elementwise, Cast, Pool, Reduce, Slice, Transpose))
+    return remove_dead_code(rewrite(graph, _as_reshape, Transpose))
 
 
 def _is_image_conv(node: Node) -> bool:
@@ -32,36 +33,38 @@ def _is_image_conv(node: Node) -> bool:
     return op.groups(node) == 1 and node.inputs[1].role is not None
 
 
-def _with_channels_last(rewriter: Rewriter, node: Node) -> Tensor | None:
+def _with_channels_last(copies: dict[Value, Tensor], rewriter: Rewriter, node: Node) -> Tensor | None:
+    """`copies` remembers the operands that have been transposed, so that each is only once."""
+
+    def moved(x: Tensor) -> Tensor:
+        if (source := _source(rewriter, x)) is not None:
+            return source
+        if value_of(x) not in copies:
+            copies[value_of(x)] = x.reshape((1,) * (len(_TO_LAST) - x.ndim) + x.shape).transpose(_TO_LAST)
+        return copies[value_of(x)]
+
     op, operands = node.op, rewriter.operands(node)
     if isinstance(op, Conv):
         if not _is_image_conv(node):
             return None
-        return apply(ImageConv(op, Epilogue()), _moved(rewriter, operands[0]), operands[1]).transpose(_TO_FIRST)
+        return apply(ImageConv(op, Epilogue()), moved(operands[0]), operands[1]).transpose(_TO_FIRST)
 
     images = [x for x in operands if _source(rewriter, x) is not None]
     if not images or len(node.output.shape) != len(_TO_LAST):
         return None
     if isinstance(op, Transpose):
-        return _moved(rewriter, images[0]).transpose([_TO_FIRST[dim] for dim in op.dims])
+        return moved(images[0]).transpose([_TO_FIRST[dim] for dim in op.dims])
     if isinstance(op, Pool | Reduce | Slice):
         op = dataclasses.replace(op, dim=_TO_FIRST[op.dim])
     elif all(x.shape != node.output.shape for x in images):
         return None  # a small operand does not decide the layout of a large one
-    return apply(op, *(_moved(rewriter, x) for x in operands)).transpose(_TO_FIRST)
+    return apply(op, *map(moved, operands)).transpose(_TO_FIRST)
 
 
 def _source(rewriter: Rewriter, x: Tensor) -> Tensor | None:
     """The tensor with its channels last that `x` is the transpose of."""
     found = rewriter.made_by(x, Transpose)
     return found[1][0] if found and found[0].dims == _TO_FIRST else None
-
-
-def _moved(rewriter: Rewriter, x: Tensor) -> Tensor:
-    """`x` with its channels last. One of fewer dimensions is broadcast."""
-    if (source := _source(rewriter, x)) is not None:
-        return source
-    return x.reshape((1,) * (len(_TO_LAST) - x.ndim) + x.shape).transpose(_TO_LAST)
 
 
 def _as_reshape(rewriter: Rewriter, node: Node) -> Tensor | None:
