@@ -4,8 +4,8 @@ import ctypes
 import math
 import mmap
 import weakref
-from collections.abc import Callable, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
@@ -18,8 +18,12 @@ from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.dtypes import F32, I32, DType, Shape, TensorType
-from meta_backend.ir.graph import Role
+from meta_backend.ir.graph import Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
+from meta_backend.sharding.program import Program
+
+if TYPE_CHECKING:
+    from meta_backend.backends.weights import Stored
 
 _ALL_THREADS = -1
 _OWN_PAGES_BYTES = 64 << 10
@@ -166,6 +170,9 @@ class Backend:
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
         """[out, taps, in] as this device's convolution wants it."""
         return np.ascontiguousarray(filters.swapaxes(0, 1))
+
+    def lay_out(self, program: Program, weights: Mapping[Value, "Stored"]) -> None:
+        """Arrange the weights whose layout depends on how a program reads them. The program has had its passes."""
 
     def can_look_up(self, table: TensorType) -> bool:
         return ggml_supports(self.device, table, Role.TABLE)

@@ -78,7 +78,9 @@ class Executable:
         stored = {value: weights[key] for key, value in program.weights.items() if value.nbytes}
         kernels = {value: weight.kernel for value, weight in stored.items() if weight.kernel}
         self._backend = backend
-        self._lower = functools.partial(_Lowered, backend, prepared(program, backend.lowering, kernels), stored, peers)
+        program = prepared(program, backend.lowering, kernels)
+        backend.lay_out(program, stored)
+        self._lower = functools.partial(_Lowered, backend, program, stored, peers)
         self._lowered: _Lowered | None = None
         self.comm_groups = program.comm_groups
 

@@ -27,8 +27,8 @@ class Stored:
     backend: Backend
     owner: object
     """The memory lives as long as this does."""
-    copies: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
-    """A dense weight in the layouts that kernels have asked for, by the layout's name."""
+    layouts: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
+    """A dense weight in the layouts that programs have asked for, by the layout's name."""
 
 
 def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:

@@ -39,6 +39,22 @@ def test_images_under_each_split(meshes, policy):
     assert relative_error(meshes(3).compile(image_block.block, weights, policy)(**inputs), expected) < 3e-6
 
 
+@pytest.mark.parametrize("ranks", [(4, 1, 4, 1), (1, 4, 1), (4, 5, 4)], ids=str)
+def test_filters_stay_right_for_the_programs_that_read_them_as_they_are(ranks):
+    def by_rank(w, x):
+        if x.ndim == 1:
+            return w["filters"] * x
+        return mb.ops.conv2d(x, w["filters"]) if x.ndim == 4 else mb.ops.conv2d(x[0], w["filters"]) + w["filters"].sum()
+
+    filters = np.random.default_rng(0).standard_normal((37, 50, 3, 3), np.float32)
+    convolved = filters.sum((1, 2, 3)).reshape(1, -1, 1, 1)
+    cases = {1: ((1,), filters), 4: ((1, 50, 3, 3), convolved), 5: ((1, 1, 50, 3, 3), convolved + filters.sum())}
+    with mb.Mesh("cpu", executor="inline") as mesh:
+        run = mesh.compile(by_rank, {"filters": filters})
+        for shape, expected in map(cases.get, ranks):
+            assert relative_error(run(np.ones(shape)), expected) < 2e-6
+
+
 def test_a_halo_wider_than_a_shard_is_all_that_is_computed_twice():
     def two_layers(w, x):
         return convolutions.conv1d(convolutions.conv1d(x, w["a"], None, (3, 3)), w["a"], None, (27, 27), dilation=9)

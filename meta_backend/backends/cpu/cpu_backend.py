@@ -1,45 +1,34 @@
 """ggml's CPU backend, whose threads also run our C ops."""
 
-import contextlib
 import ctypes
 import math
 import mmap
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import psutil
 
 from meta_backend.backends.backend import Backend, Context, ggml_supports
 from meta_backend.backends.cpu import kernels
-from meta_backend.backends.cpu.filters import arrange, arrange_for_images, image_panels_shape
+from meta_backend.backends.cpu.filters import arrange
+from meta_backend.backends.cpu.image_filters import lay_out_filters
 from meta_backend.backends.cpu.lowering import CPU_LOWERING
+from meta_backend.backends.cpu.pages import advise, zeroed_pages
 from meta_backend.backends.matmul_kernels import Kernel
 from meta_backend.backends.weights import Stored, rounded_chunk
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
-from meta_backend.errors import DeviceError
 from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.ir.dtypes import F32, Shape, TensorType
-from meta_backend.ir.graph import Role
-
-
-def zeroed_pages(nbytes: int) -> np.ndarray:
-    """Page-aligned memory that goes back to the system as soon as it is dropped."""
-    try:
-        mapping = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
-    except OSError:
-        raise DeviceError(f"out of memory for {nbytes:,} more bytes; use a quantized file or a smaller batch") from None
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(mapping, np.uint8)
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.graph import Role, Value
+from meta_backend.sharding.program import Program
 
 
 def _prefer_huge_pages(buffer: Pointer | None) -> None:
     """Kernels walk down columns of activations, which with small pages is a TLB miss on every row."""
     if buffer and hasattr(mmap, "MADV_HUGEPAGE"):
-        start, size = gg.backend_buffer_get_base(buffer), gg.backend_buffer_get_size(buffer)
-        ctypes.CDLL(None).madvise(ctypes.c_size_t(start & -mmap.PAGESIZE), ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+        advise(gg.backend_buffer_get_base(buffer), gg.backend_buffer_get_size(buffer), mmap.MADV_HUGEPAGE)
 
 
 class CpuBackend(Backend):
@@ -108,14 +97,8 @@ class CpuBackend(Backend):
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
         return arrange(kernels.library(), filters)
 
-    def image_panels(self, stored: Stored, shape: Shape) -> np.ndarray:
-        """Dense filters in the layout of the convolution of images. It is made once, and lasts as long as they do."""
-        if "image panels" not in stored.copies:
-            layout = image_panels_shape(kernels.library(), shape)
-            panels = zeroed_pages(F32.nbytes(layout)).view(np.float32).reshape(layout)
-            arrange_for_images(self.read(stored.address, np.empty(shape, np.float32)), panels)
-            stored.copies["image panels"] = panels
-        return stored.copies["image panels"]
+    def lay_out(self, program: Program, weights: Mapping[Value, Stored]) -> None:
+        lay_out_filters(program, weights)
 
     def scratch(self, bytes_per_thread: int) -> Pointer:
         """The address of the workspace, grown if need be. That address stays the same."""

@@ -40,3 +40,10 @@ def arrange_for_images(filters: np.ndarray, panels: np.ndarray) -> None:
     for panel, first in zip(panels, range(0, len(filters), panels.shape[-1]), strict=True):
         own = filters[first : first + panels.shape[-1]]
         panel[..., : len(own)] = own.transpose(2, 3, 1, 0)
+
+
+def restore_from_panels(panels: np.ndarray, filters: np.ndarray) -> None:
+    """The inverse of `arrange_for_images`."""
+    for panel, first in zip(panels, range(0, len(filters), panels.shape[-1]), strict=True):
+        own = filters[first : first + panels.shape[-1]]
+        own[...] = panel[..., : len(own)].transpose(3, 2, 0, 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.epilogues import set_epilogue
+from meta_backend.backends.cpu.image_filters import PANELS
 from meta_backend.backends.cpu.native import CpuBuilder, native
 from meta_backend.compat.ggml import Pointer
 from meta_backend.ir.dtypes import F32
@@ -104,7 +105,7 @@ def _convolve(b: CpuBuilder, node: Node, op: ImageConv, panels: int, x: Pointer,
 
 def image_conv(b: CpuBuilder, node: Node, op: ImageConv) -> Pointer:
     x, filters, *_ = node.inputs
-    panels = b.backend.image_panels(b.weights[filters], filters.shape)
+    panels = b.weights[filters].layouts[PANELS]
     return _convolve(b, node, op, panels.ctypes.data, b.tensors[x], node.output)
 
 
