@@ -1,6 +1,7 @@
 """What a new shape costs a deep model, from tracing to the lowered programs, by stage and by depth."""
 
 import argparse
+import gc
 import pickle
 import time
 from collections import defaultdict
@@ -21,6 +22,7 @@ from testbed.deep_model import seeded_inputs, seeded_weights, transformer
 
 
 def timed(times, stage, function, *arguments):
+    gc.collect()  # or a stage would pay for the garbage of those before it
     start = time.perf_counter()
     result = function(*arguments)
     times[stage].append(time.perf_counter() - start)
