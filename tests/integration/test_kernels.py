@@ -397,7 +397,7 @@ def test_convolution_of_images(build, unit):
         extents = (np.array(taps) - 1) * dilation + 1
         padding = rng.integers(extents[:, None], size=(2, 2))
         sides = np.maximum(rng.integers(1, 20, 2), extents - padding.sum(1))
-        channels, out = rng.integers(1, 20 if seed % 4 else 300), rng.integers(1, 100)
+        channels, out = rng.integers(1, 20 if seed % 4 else 300), 400 if seed == 9 else rng.integers(1, 100)
         x = rng.standard_normal((rng.integers(1, 4), *sides, channels), np.float32)
         filters = rng.standard_normal((out, channels, *taps), np.float32)
         conv = Conv(tuple(stride), tuple(map(tuple, padding)), tuple(dilation))

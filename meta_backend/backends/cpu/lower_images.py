@@ -67,9 +67,8 @@ def _winograd_schedules(node: Node, unit: int, panels: int, panel_rows: int, thr
     for blocks in range(fewest_blocks, min(fewest_blocks + threads, units + 1)):
         panel_floats = (unit + 2) ** 2 * math.ceil(units / blocks) * panel_rows
         fewest_shares = math.ceil(panels / max(round(_CACHED_FLOATS / panel_floats), 1))
-        schedules += [
-            Schedule(unit, blocks, shares) for shares in range(fewest_shares, min(fewest_shares + threads, panels + 1))
-        ]
+        most_shares = min(fewest_shares + math.ceil(threads / blocks), panels)
+        schedules += [Schedule(unit, blocks, shares) for shares in range(fewest_shares, most_shares + 1)]
     return schedules
 
 
@@ -109,11 +108,11 @@ def image_conv(b: CpuBuilder, node: Node, op: ImageConv) -> Pointer:
     return _convolve(b, node, op, panels.ctypes.data, b.tensors[x], node.output)
 
 
-def has_panels_of_filters(matrix: Value) -> bool:
-    """Whether a matmul's panels of `matrix` are also those of 1 x 1 filters: F32, and with no padding."""
+def suits_convolution(matrix: Value) -> bool:
+    """Whether a matmul's panels are also those of 1 x 1 filters, and so shallow that many tokens fit the cache."""
     library, depth = kernels.library(), matrix.shape[1]
-    unpadded = F32.nbytes((library.mb_panel_rows(), depth))
-    return matrix.dtype is F32 and library.mb_panel_bytes(F32.ggml_type, depth) == unpadded
+    is_unpadded = library.mb_panel_bytes(F32.ggml_type, depth) == F32.nbytes((library.mb_panel_rows(), depth))
+    return matrix.dtype is F32 and is_unpadded and depth * _FEWEST_PIXELS <= _CACHED_FLOATS
 
 
 def projections_as_convs(b: CpuBuilder, node: Node, op: Projections) -> None:

@@ -67,7 +67,7 @@ def _blas_linear(b: CpuBuilder, node: Node) -> Pointer:
 def projections(b: CpuBuilder, node: Node, op: Projections) -> None:
     """For weights in panels."""
     _, weights, _ = op.split(node.inputs)
-    if not op.gate and all(map(lower_images.has_panels_of_filters, weights)):
+    if not op.gate and all(map(lower_images.suits_convolution, weights)):
         lower_images.projections_as_convs(b, node, op)
     else:
         _projections_by_engine(b, node, op)

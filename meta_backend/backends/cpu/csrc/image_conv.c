@@ -81,11 +81,26 @@ static void finish_panel(const image_conv_job *job, work_item item, int64_t colu
     }
 }
 
+/* With fewer panels than this in a piece, staging its patches on a second thread costs more than waiting would. */
+#define PIECE_PANELS 6
+
+/* The items from `whole` on are cut into `pieces`, so that threads finish together even if one is slower. */
+static work_item piece_at(const image_conv_job *job, int64_t index, int64_t whole, int64_t pieces) {
+    if (index < whole) return work_item_at(job, index);
+    work_item item = work_item_at(job, whole + (index - whole) / pieces);
+    const int64_t piece = (index - whole) % pieces, first = item.panels * piece / pieces;
+    item.first_panel += first;
+    item.panels = item.panels * (piece + 1) / pieces - first;
+    return item;
+}
+
 static void convolve_directly(image_conv_job *job, float *sums, int nth) {
     const int64_t depth = depth_of(job);
     float *staged = sums + ceil_div(all_units(job), job->blocks) * PANEL;
-    for (int64_t index, staged_unit = -1; (index = next_item(&job->next, job->blocks * job->shares, nth)) >= 0;) {
-        const work_item item = work_item_at(job, index);
+    const int64_t items = job->blocks * job->shares, whole = max64(items - nth, 0);
+    const int64_t pieces = nth > 1 ? max64(all_panels(job) / job->shares / PIECE_PANELS, 1) : 1;
+    for (int64_t index, staged_unit = -1; (index = next_item(&job->next, whole + (items - whole) * pieces, nth)) >= 0;) {
+        const work_item item = piece_at(job, index, whole, pieces);
         if (item.first_unit != staged_unit) stage_patches(job, item, staged);
         staged_unit = item.first_unit;
         for (int64_t p = item.first_panel; p < item.first_panel + item.panels; p++)
