@@ -14,9 +14,10 @@ import torch
 from meta_backend.api.progress import show_progress
 from meta_backend.api.weights import Shard, quantized_for
 from meta_backend.compat.torch import uncompiled
+from meta_backend.compat.torch_export import HOST, autocast_types
 from meta_backend.errors import InputError, PolicyError
 from meta_backend.frontends.torch import nesting
-from meta_backend.frontends.torch.capture_cache import CaptureCache, autocast_types
+from meta_backend.frontends.torch.capture_cache import CaptureCache
 from meta_backend.frontends.torch.importer import import_capture
 from meta_backend.frontends.torch.module_state import ModuleState
 from meta_backend.frontends.torch.reports import Warner, notes_on, refuse_training
@@ -143,7 +144,7 @@ class CompiledModule(torch.nn.Module):
                 "module whose forward calls it"
             )
         # Callers send their inputs to a module's `device`.
-        return torch.device("cpu") if isinstance(found, torch.device) and found.type == "meta" else found
+        return HOST if isinstance(found, torch.device) and found.type == "meta" else found
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         raise UnpicklableError

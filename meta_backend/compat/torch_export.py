@@ -22,6 +22,7 @@ from torch.fx.experimental import symbolic_shapes
 
 from meta_backend.compat.patching import patched
 
+HOST = torch.device("cpu")
 LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
 """The folders of PyTorch and of this package. A line in any other is the user's."""
 _LAYERS = str(Path(torch.nn.modules.__file__).parent)
@@ -88,6 +89,12 @@ def makes_new_tensor(target: Any) -> bool:
     return target.namespace == "aten" and not target._schema.returns[0].alias_info and (is_a_layer or not is_composite)
 
 
+def autocast_types() -> tuple[torch.dtype | None, ...]:
+    """The type that autocast now gives on each kind of torch's devices, or None where it is off."""
+    kinds = ("cpu", "cuda")
+    return tuple(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in kinds)
+
+
 def is_random(op: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
 
@@ -138,7 +145,7 @@ def _without_grad_regions(module: Any, signature: Any) -> tuple[Any, Any]:
 
 def _without_idle_autocast(module: Any, signature: Any) -> tuple[Any, Any]:
     entries = module.graph.find_nodes(op="call_function", target=torch.amp._enter_autocast)
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda") or any(each.args[2] for each in entries):
+    if any(autocast_types()) or any(each.args[2] for each in entries):
         return _WRAP_AUTOCAST(module, signature)
     for node in (*module.graph.find_nodes(op="call_function", target=torch.amp._exit_autocast), *entries):
         module.graph.erase_node(node)

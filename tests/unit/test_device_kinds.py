@@ -19,6 +19,8 @@ KIND_OR_DEVICE = re.compile(rf"({'|'.join(KINDS)})(:\d*)?")
 OTHER_MEANINGS = {
     "compat/cuda_libraries.py": {"cuda"},  # the name of a library
     "compat/ggml.py": {"cuda"},  # the name of a library
+    "compat/torch.py": {"cpu"},  # torch's device
+    "compat/torch_export.py": {"cpu", "cuda"},  # torch's devices
     "integrations/torch_encoder.py": {"cpu"},  # torch's device
     "runtime/cgroups.py": {"cpu"},  # a cgroup controller
     "runtime/cores.py": {"cpu"},  # a folder in /sys

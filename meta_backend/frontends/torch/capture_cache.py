@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from meta_backend.compat.torch_export import autocast_types
 from meta_backend.errors import InputError
 from meta_backend.frontends.torch.aten import TABLE
 from meta_backend.frontends.torch.capture import Capture, Sizes
@@ -77,12 +78,6 @@ class CaptureCache:
             digest = fingerprint(self._module, signature, hashlib.sha256(repr(sorted(TABLE)).encode()).digest())
             self._by_signature[signature] = _Captures(_folder() / f"{digest[:32]}.pickle" if digest else None)
         return self._by_signature[signature]
-
-
-def autocast_types() -> tuple[torch.dtype | None, ...]:
-    return tuple(
-        torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None for kind in ("cpu", "cuda")
-    )
 
 
 def _folder() -> Path:

@@ -52,7 +52,7 @@ class _Flat(torch.nn.Module):
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What is on the meta device appears to be on the CPU, or it could not meet the inputs."""
         state = (*self.module.named_parameters(), *self.module.named_buffers())
-        if moved := {name: tensor.to("cpu") for name, tensor in state if tensor.device.type == "meta"}:
+        if moved := {name: tensor.to(torch_export.HOST) for name, tensor in state if tensor.device.type == "meta"}:
             return torch.func.functional_call(self.module, moved, args, kwargs)
         return self.module(*args, **kwargs)
 
@@ -155,4 +155,4 @@ def _plain(argument: Any) -> Any:
     if isinstance(argument, tuple | list):
         return [_plain(each) for each in argument]
     # Whatever the caller computes, it computes on its CPU.
-    return torch.device("cpu") if isinstance(argument, torch.device) else argument
+    return torch_export.HOST if isinstance(argument, torch.device) else argument

@@ -91,7 +91,7 @@ class StagedCall:
                 return given.get(ref, values[ref])
             # The caller may change a result in place, which must not reach the next call's constants.
             is_shared = ref in self.constants or not any(ref in stage.results for stage in self.stages)
-            return values[ref].to(inputs[0].device if inputs else "cpu", copy=is_shared)
+            return values[ref].to(inputs[0].device if inputs else torch_export.HOST, copy=is_shared)
 
         return substituted(self.capture.outputs, leaf)
 
