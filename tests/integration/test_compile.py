@@ -64,7 +64,7 @@ def test_bias_and_residual_are_added_once(meshes):
 
 
 def test_partial_sums_are_reduced_in_f32(meshes):
-    run = meshes(2).compile(matmul, {"w": np.ones((1, 2), np.float16)}, {"w": mb.split(1)})
+    run = meshes(2).compile(matmul, {"w": np.ones((1, 2), np.float16)}, {"w": mb.split(1)}, precision="exact")
     assert run(np.array([[70000.0, -69999.0]])) == 1
 
 
