@@ -102,6 +102,7 @@ def test_plan_loads_neither_ray_nor_ggml_and_downloads_no_weights(tmp_path):
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 1e6
     assert re.search(r"block\.\{0\.\.11\}\.layer\.1\.DenseReluDense\.wo\.weight .* split dim 1: 8 x 256", done.stdout)
     assert re.search(r"reduce_scatter .*\{0\.\.11\}.*o\.weight +12 +786\.4 kB", done.stdout)
+    assert "but every device would hold all the weights" in done.stdout
 
 
 def test_devices(capsys):

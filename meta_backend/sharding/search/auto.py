@@ -19,6 +19,8 @@ from meta_backend.sharding.search.capacity import Limit, fit
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
 _MARGIN = 1.05
+# `sequence` keeps the whole model on every device, so it has to beat `tensor` by more.
+_SEQUENCE_MARGIN = 1.15
 _BALANCING_ROUNDS = 3
 # On one host, less work than this takes about as long as the call itself, however it is split.
 _LEAST_FLOPS = 1e8
@@ -167,6 +169,11 @@ def fastest_layout(
     fitting = sorted((each for each in tried if each[0].prediction), key=lambda each: seconds(each[0]))
     if not fitting:
         raise DeviceError(next(candidate.problem for candidate, _ in tried if candidate.name == "tensor"))
+    passed_over = ""
+    times = {candidate.name: seconds(candidate) for candidate, _ in fitting}
+    if fitting[0][0].name == "sequence" and times.get("tensor", math.inf) <= _SEQUENCE_MARGIN * times["sequence"]:
+        passed_over = f"; sequence takes {times['sequence'] * 1e3:,.1f} ms, but every device would hold all the weights"
+        del fitting[0]
     is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
     winner, layout = tried[0] if is_usual_close else fitting[0]
     rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
@@ -177,7 +184,7 @@ def fastest_layout(
             f"for {goal}, {winner.name} is {standing}, with {_milliseconds(winner, seconds(winner))}; "
             f"{rival.name} takes {_milliseconds(rival, seconds(rival))}"
         )
-    layout = dataclasses.replace(layout, reason=reason, predicted=winner.prediction)
+    layout = dataclasses.replace(layout, reason=reason + passed_over, predicted=winner.prediction)
     return LayoutChoice(layout, [candidate for candidate, _ in tried], winner)
 
 
