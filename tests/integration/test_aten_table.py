@@ -102,8 +102,9 @@ def calls():
     recorder, dtypes = Recorder(), (torch.float32, torch.int64, torch.bool, torch.complex64)
     for info, dtype in itertools.product(infos, dtypes):
         if dtype in info.supported_dtypes("cpu") and not info.name.startswith(("masked.", "special.")):
-            torch.manual_seed(0)
-            samples = list(info.sample_inputs("cpu", dtype))
+            torch.default_generator.manual_seed(0)
+            # `sample_inputs` gives the same, but spends minutes inspecting the stack.
+            samples = list(info.sample_inputs_func(info, "cpu", dtype, requires_grad=False))
             for sample in random.Random(0).sample(samples, min(3 * (SAMPLES or len(samples)), len(samples))):
                 # A composite op is dispatched whole in inference mode, and otherwise as its parts.
                 for mode in (torch.inference_mode, torch.no_grad):

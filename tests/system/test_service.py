@@ -51,28 +51,35 @@ models = [
 
 class ServerOfThree(Server):
     @contextlib.contextmanager
-    def frozen(self):
-        """The encoder's replica is stopped, with a request on its way there, so that later ones queue."""
-        replica = self.processes_of_t5()[0]
+    def suspended(self, model):
+        replica = self.replica_of(model)
         replica.suspend()
         try:
-            with self.begin("/v1/encode", {"input": "fox"}):
-                assert eventually(lambda: self.metric("running_requests", model="t5") == 1)
-                yield
+            yield
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 replica.resume()
 
+    @contextlib.contextmanager
+    def frozen(self):
+        """The encoder's replica is stopped, with a request on its way there, so that later ones queue."""
+        with self.suspended("t5"), self.begin("/v1/encode", {"input": "fox"}):
+            assert eventually(lambda: self.metric("running_requests", model="t5") == 1)
+            yield
+
+    def replica_of(self, model):
+        (replica,) = self.program.family(f"{['t5', 'john', 'codec'].index(model)}-{model}")
+        return replica
+
     def processes_of_t5(self):
         """Its replica and its two devices, which are the only two that share memory."""
-        (replica,) = self.program.family("0-t5")
         shared = {}
         for device in self.program.family("ray::DeviceActor"):
             lines = Path(f"/proc/{device.pid}/maps").read_text().splitlines()
             for inode in {line.split()[4] for line in lines if "meta-backend" in line and " rw-s " in line}:
                 shared.setdefault(inode, []).append(device)
         (pair,) = [devices for devices in shared.values() if len(devices) == 2]
-        return [replica, *pair]
+        return [self.replica_of("t5"), *pair]
 
 
 @pytest.fixture(scope="module")
@@ -461,12 +468,15 @@ AUDIO_JOBS = {
 def test_short_audio_is_answered_before_the_long_audio_ahead_of_it(ready, route):
     (model, long, short), path = AUDIO_JOBS[route], f"/v1/audio/{route}"
     assert ready.post(path, short).status == 200
-    with contextlib.ExitStack() as callers:
-        for _ in range(5):
-            callers.enter_context(ready.begin(path, long))
-        assert eventually(lambda: ready.metric("queue_length", model=model) == 1)
-        assert eventually(lambda: ready.metric("running_requests", model=model) == 4)
-        assert ready.post(path, short).status == 200
+    with contextlib.ExitStack() as callers, ThreadPoolExecutor(1) as pool:
+        with ready.suspended(model):  # or a long one could end before the short one is sent
+            for _ in range(5):
+                callers.enter_context(ready.begin(path, long))
+            assert eventually(lambda: ready.metric("queue_length", model=model) == 1)
+            assert eventually(lambda: ready.metric("running_requests", model=model) == 4)
+            answer = pool.submit(ready.post, path, short)
+            assert eventually(lambda: ready.metric("running_requests", model=model) == 5)
+        assert answer.result().status == 200
         assert ready.metric("queue_length", model=model) == 1  # so none of the first four has ended
     assert eventually(lambda: ready.metric("running_requests", model=model) == 0)
 
