@@ -20,16 +20,11 @@ function(add_kernels isa)
                                         ${arg_FLAGS})
   target_link_libraries(${isa} PRIVATE m)
   if(MB_SANITIZE)
-    target_compile_options(${isa} PRIVATE -O1 -g1 -fsanitize=address)
+    target_compile_options(${isa} PRIVATE -Og -g1 -fsanitize=address)
     target_link_options(${isa} PRIVATE -fsanitize=address)
   endif()
   install(TARGETS ${isa} LIBRARY DESTINATION meta_backend/backends/cpu)
 endfunction()
-
-if(MB_SANITIZE AND CMAKE_C_COMPILER_ID STREQUAL GNU)
-  # The same checks, as calls: inline, they double the time that this unrolled file takes to compile.
-  set_source_files_properties(${csrc}/conv.c PROPERTIES COMPILE_OPTIONS --param=asan-instrumentation-with-call-threshold=0)
-endif()
 
 add_kernels(generic)
 
