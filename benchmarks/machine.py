@@ -23,6 +23,10 @@ def has_bf16():
     return bool({"avx512_bf16", "amx_bf16", "bf16"} & {*_cpu_field("flags").split(), *_cpu_field("Features").split()})
 
 
+def has_vnni():
+    return bool({"avx512_vnni", "avx_vnni"} & set(_cpu_field("flags").split()))
+
+
 def core_peaks(cores):
     """GFLOPS by kind of arithmetic: of one core alone, and of each while all are busy. Measured on x86-64 only."""
     alone, together = {}, {}

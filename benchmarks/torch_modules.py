@@ -71,7 +71,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=modules.MODELS, default=list(modules.MODELS))
     parser.add_argument("--contenders", nargs="*", choices=modules.CONTENDERS, default=list(modules.CONTENDERS))
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
     print(cpu_name())
     for model in arguments.models:

@@ -9,6 +9,8 @@ import warnings
 
 import torch
 
+from benchmarks.machine import has_vnni
+
 THREADS = 2
 MODELS = {
     "bert": "google-bert/bert-base-uncased",
@@ -95,7 +97,9 @@ def onnx_runtime(model, folder, int8=False):
 
     path, feeds = _exported(model, folder)
     if int8:
-        quantize_dynamic(path, path := folder / "int8.onnx", op_types_to_quantize=["MatMul"], per_channel=True)
+        # Without VNNI, its sums saturate unless the weights have 7 bits.
+        settings = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": not has_vnni()}
+        quantize_dynamic(path, path := folder / "int8.onnx", **settings)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
