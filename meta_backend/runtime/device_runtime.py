@@ -16,9 +16,6 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime.host_memory import return_freed_memory
 from meta_backend.sharding.program import Program, WeightKey
 
-# An inline device shares the user's heap, where giving memory back can take 0.2 s. Small weights are not worth that.
-_WORTH_RETURNING_BYTES = 1 << 20
-
 
 @dataclass
 class Request:
@@ -47,7 +44,6 @@ class Borrowed:
 class _Model:
     weights: dict[WeightKey, Stored] = field(default_factory=dict)
     executables: dict[int, Executable] = field(default_factory=dict)
-    loaded_bytes: int = 0
 
 
 class Runtime:
@@ -58,24 +54,21 @@ class Runtime:
     def load(
         self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
     ) -> None:
-        held = self._models[model]
         for key, part in parts.items():
-            if isinstance(part, Borrowed):
-                held.weights[key] = self._models[part.model].weights[part.key]
-                continue
             ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
-            held.weights[key] = store(self._backend, part, key[1], ranking)
-            held.loaded_bytes += part.type.dtype.nbytes(part.type.shape)
-        if held.loaded_bytes >= _WORTH_RETURNING_BYTES:
-            return_freed_memory()
+            self._models[model].weights[key] = (
+                self._models[part.model].weights[part.key]
+                if isinstance(part, Borrowed)
+                else store(self._backend, part, key[1], ranking)
+            )
+        return_freed_memory()
 
     def unload(self, model: int) -> None:
-        held_bytes = self._models.pop(model, _Model()).loaded_bytes + self._backend.arena_bytes()
+        self._models.pop(model, None)
         if self._backend.host is not self._backend:
             gc.collect()  # a GPU program's launches refer back to it, and so to its weights
         self._backend.release_arena()
-        if held_bytes >= _WORTH_RETURNING_BYTES:
-            return_freed_memory()
+        return_freed_memory()
 
     def close(self) -> None:
         """Free every model, and then the device."""
