@@ -1,5 +1,7 @@
 """The lowering for GPUs that have only ggml's kernels, run on ggml's CPU backend."""
 
+import gc
+
 import numpy as np
 import pytest
 import value_checks
@@ -24,6 +26,9 @@ def mesh():
         gg.backend_cpu_set_n_threads(backend.handle, 1)
         return backend
 
+    # A GPU collects garbage at each unload, which would walk all that earlier tests have left.
+    gc.collect()
+    gc.freeze()
     with pytest.MonkeyPatch.context() as patch:
         # The probe runs in a process of its own, where it would rank the CPU's kernels and not this backend's.
         patch.setattr(Probe, "outcomes", lambda self, cases: {key: {"ggml": 2.0, "ggml-f32": 1.0} for key in cases})
