@@ -19,12 +19,17 @@ def _cpu_field(name):
     return found[1] if found else ""
 
 
+def _cpu_flags():
+    """Linux calls them flags on x86, and features on Arm."""
+    return {*_cpu_field("flags").split(), *_cpu_field("Features").split()}
+
+
 def has_bf16():
-    return bool({"avx512_bf16", "amx_bf16", "bf16"} & {*_cpu_field("flags").split(), *_cpu_field("Features").split()})
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & _cpu_flags())
 
 
 def has_vnni():
-    return bool({"avx512_vnni", "avx_vnni"} & set(_cpu_field("flags").split()))
+    return bool({"avx512_vnni", "avx_vnni"} & _cpu_flags())
 
 
 def core_peaks(cores):
@@ -49,7 +54,7 @@ def core_peaks(cores):
 
 
 def cpu_name():
-    sets = ", ".join(name for flag, name in _FLAGS.items() if flag in _cpu_field("flags").split())
+    sets = ", ".join(name for flag, name in _FLAGS.items() if flag in _cpu_flags())
     return f"{_cpu_field('model name')} (family {_cpu_field('cpu family')} model {_cpu_field('model')}; {sets})"
 
 

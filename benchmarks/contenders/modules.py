@@ -99,7 +99,9 @@ def onnx_runtime(model, folder, int8=False):
     if int8:
         # Without VNNI, its sums saturate unless the weights have 7 bits.
         settings = {"op_types_to_quantize": ["MatMul"], "per_channel": True, "reduce_range": not has_vnni()}
-        quantize_dynamic(path, path := folder / "int8.onnx", **settings)
+        quantized = folder / "int8.onnx"
+        quantize_dynamic(path, quantized, **settings)
+        path = quantized
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
     session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])

@@ -103,7 +103,7 @@ def calls():
     for info, dtype in itertools.product(infos, dtypes):
         if dtype in info.supported_dtypes("cpu") and not info.name.startswith(("masked.", "special.")):
             torch.default_generator.manual_seed(0)
-            # `sample_inputs` gives the same, but spends minutes inspecting the stack.
+            # `sample_inputs` wraps this function, and spends minutes reseeding and inspecting the stack.
             samples = list(info.sample_inputs_func(info, "cpu", dtype, requires_grad=False))
             for sample in random.Random(0).sample(samples, min(3 * (SAMPLES or len(samples)), len(samples))):
                 # A composite op is dispatched whole in inference mode, and otherwise as its parts.

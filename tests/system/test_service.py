@@ -68,7 +68,8 @@ class ServerOfThree(Server):
             yield
 
     def replica_of(self, model):
-        (replica,) = self.program.family(f"{['t5', 'john', 'codec'].index(model)}-{model}")
+        place_in_config = ["t5", "john", "codec"].index(model)
+        (replica,) = self.program.family(f"{place_in_config}-{model}")
         return replica
 
     def processes_of_t5(self):
