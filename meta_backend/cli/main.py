@@ -41,11 +41,33 @@ def _policy(text: str) -> str | list[str]:
     return text.split(",") if "," in text and not os.path.exists(text) else text
 
 
+def _size(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"([0-9]{1,9})(?:[x\u00d7]([0-9]{1,9}))?", text.lower())):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size; give WIDTHxHEIGHT, such as 1024x768")
+    return int(found[1]), int(found[2] or found[1])
+
+
+def _named_encoder(text: str) -> str | tuple[str, str]:
+    found = re.fullmatch(r"(text_encoder\w*)=(.*)", text)
+    return (found[1], found[2]) if found and not os.path.exists(text) else text
+
+
+def _scaled_lora(text: str) -> tuple[str, float]:
+    source, _, scale = text.rpartition(":")
+    if source and not os.path.exists(text):
+        with contextlib.suppress(ValueError):
+            return source, float(scale)
+    return text, 1.0
+
+
 _SPLITTING = ("--devices", "--address", "--wait", "--grid", "--policy", "--ratios", "--memory")
 _LOADING = ("--component", "--layers", "--quantize")
+_PARTS = ("--denoiser", "--text-encoder", "--vae")
+_PICTURE = ("--size", "--frames", "--steps", "--guidance")
 _MODEL_HELP = "a hub name, a Hugging Face folder, or a GGUF or safetensors file"
 _AUDIO_OUTPUT_HELP = "a .wav, .flac, .mp3, .ogg or .opus file, or - for WAV on stdout"
 _EXAMPLES = {
+    "generate": 'black-forest-labs/FLUX.1-dev "a red fox in snow" --denoiser flux1-dev-Q4_K_S.gguf -o fox.png',
     "encode": 'google/flan-t5-small "a red fox in snow" --devices 2xcpu -o fox.npy',
     "speak": 'en_US-john-medium "Hello there." -o hello.wav',
     "encode-audio": "Qwen/Qwen3-TTS-Tokenizer-12Hz hello.wav -o codes.npy",
@@ -76,6 +98,26 @@ _OPTIONS: dict[str, dict] = {
     },
     "--layers": {"type": _indices, "metavar": "K,K", "help": "these hidden states, such as -2; no later layer runs"},
     "--quantize": {"metavar": "TYPE", "help": "quantize a file of floats as it loads, such as to q8_0 or q4_k"},
+    "--precision": {"choices": ("default", "exact"), "default": "default", "help": "exact: F32 arithmetic"},
+    "--pipeline": {"action": "store_true", "help": "the whole of a diffusers pipeline, and not its text encoder"},
+    "--denoiser": {"metavar": "FILE", "help": "a GGUF or safetensors file in place of the transformer or the UNet"},
+    "--text-encoder": {
+        "type": _named_encoder,
+        "action": "append",
+        "metavar": "[NAME=]FILE",
+        "help": "in place of the encoder that it fits, or of NAME, such as text_encoder_2; may be repeated",
+    },
+    "--vae": {"metavar": "FILE", "help": "in place of the VAE"},
+    "--lora": {
+        "type": _scaled_lora,
+        "action": "append",
+        "metavar": "FILE[:SCALE]",
+        "help": "a LoRA, such as ink.safetensors:0.8; may be repeated",
+    },
+    "--size": {"type": _size, "metavar": "WxH", "help": "such as 1024x768 (default: the pipeline's)"},
+    "--frames": {"type": int, "metavar": "N", "help": "of a video (default: the pipeline's)"},
+    "--steps": {"type": int, "metavar": "N", "help": "of denoising (default: the pipeline's)"},
+    "--guidance": {"type": float, "metavar": "G", "help": "how closely to follow the prompt (default: the pipeline's)"},
     "--json": {"action": "store_true", "help": "print JSON instead of tables"},
 }
 
@@ -92,6 +134,18 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
         for option in shared:
             parser.add_argument(option, **_OPTIONS[option])
         return parser
+
+    generate = command("generate", "Make pictures with a diffusers pipeline.", *_PARTS, "--lora", *_PICTURE)
+    generate.add_argument("model", metavar="MODEL", help="a diffusers pipeline: a hub name or a folder")
+    generate.add_argument("prompt", metavar="PROMPT", nargs="?", help="what to show")
+    generate.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png file")
+    generate.add_argument("--negative-prompt", metavar="TEXT", help="what not to show")
+    generate.add_argument("--seed", type=int, metavar="N", help="of the first picture (default: a random one)")
+    generate.add_argument("--count", type=int, default=1, metavar="N", help="pictures, as FILE-1.png and on")
+    generate.add_argument("--image", metavar="FILE", help="a PNG, JPEG or WebP file to start from")
+    generate.add_argument("--strength", type=float, metavar="X", help="how much of that image to change, up to 1")
+    for option in ("--quantize", "--precision", *_SPLITTING, "--threads"):
+        generate.add_argument(option, **_OPTIONS[option])
 
     encode = command("encode", "Encode prompts and save their hidden states.", *_LOADING, *_SPLITTING, "--threads")
     encode.add_argument("model", metavar="MODEL", help=_MODEL_HELP)
@@ -112,7 +166,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     encode.add_argument("--pad-to", type=int, metavar="N", help="pad or truncate to N tokens (default: the longest)")
     encode.add_argument("--no-mask-padding", action="store_true", help="attend to padding, as FLUX and SD3 do")
     encode.add_argument("--zero-padding", action="store_true", help="give padding zero hidden states, as Wan does")
-    encode.add_argument("--precision", choices=("default", "exact"), default="default", help="exact: F32 arithmetic")
+    encode.add_argument("--precision", **_OPTIONS["--precision"])
     encode.add_argument("--kernel", metavar="NAME", help="pin a matmul kernel; `meta-backend devices` lists them")
     encode.add_argument(
         "--check", action="store_true", help="also run one batch on one device, and print the difference"
@@ -132,6 +186,9 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     plan.add_argument(
         "--batch", type=int, metavar="N", help="prompts in each call (default: 1, or many for throughput)"
     )
+
+    for option in ("--pipeline", *_PARTS, *_PICTURE):
+        plan.add_argument(option, **_OPTIONS[option])
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
 
@@ -159,16 +216,18 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
 
     serve = command("serve", "Serve models over HTTP.", *_LOADING, "--devices", "--policy", "--threads")
     fetch = command("fetch", "Download models ahead of time, and print their pinned names.", "--component")
+    for option in ("--pipeline", *_PARTS, "--lora"):
+        fetch.add_argument(option, **_OPTIONS[option])
     for parser in (serve, fetch):
         parser.add_argument(
-            "models", metavar="MODEL", nargs="*", help="an encoder, a voice or the codec; NAME@REVISION"
+            "models", metavar="MODEL", nargs="*", help="a pipeline, an encoder, a voice or the codec; NAME@REVISION"
         )
         parser.add_argument("--config", metavar="FILE", help="a TOML file of models and limits, instead of MODEL")
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="beyond loopback, set META_BACKEND_API_KEY")
     serve.add_argument("--port", type=int, default=8000, metavar="P", help="0 for any free one (default: 8000)")
     serve.add_argument("--allow-no-key", action="store_true", help="answer anyone who can reach the port")
     serve.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: start one on loopback)")
-    parsers = (encode, speak, to_codes, to_audio, serve, fetch, plan, devices)
+    parsers = (generate, encode, speak, to_codes, to_audio, serve, fetch, plan, devices)
     return {parser.prog.split()[1]: parser for parser in parsers}
 
 

@@ -9,9 +9,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from meta_backend.cli.display import print_table, size
+from meta_backend.cli.display import duration, print_table, size
+from meta_backend.cli.pipeline import means_pipeline
+from meta_backend.cli.pipeline_report import pipeline_report
 from meta_backend.cli.plan_report import make_report
+from meta_backend.errors import DeviceError
 from meta_backend.io.outputs.output_file import check_writable, write_atomically
+from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.explain.names import folded, pattern
 
@@ -25,18 +29,57 @@ _SOURCES = {
 def run(arguments: argparse.Namespace) -> None:
     if arguments.svg:
         check_writable(Path(arguments.svg), (".svg",))
-    report, plan = make_report(arguments)
+    parse_device_specs(arguments.devices)  # refused before anything is downloaded
+    is_pipeline = means_pipeline(arguments, arguments.model)
+    report, plan = pipeline_report(arguments) if is_pipeline else make_report(arguments)
     for warning in report["warnings"]:
         warnings.warn(warning, stacklevel=1)
-    if arguments.svg:
-        names = [device["name"] for device in report["devices"]]
-        picture = Explanation(plan, names, report["policy"], report["reason"] or "").svg()
+    if arguments.svg and plan:
+        drawn = report["parts"][report["denoiser"]] if is_pipeline else report
+        names = [device["name"] for device in drawn["devices"]]
+        picture = Explanation(plan, names, drawn["policy"], drawn["reason"] or "").svg()
         write_atomically(Path(arguments.svg), lambda path: path.write_text(picture, "utf-8"))
     if arguments.json:
         print(json.dumps(report, indent=1))
+    elif is_pipeline:
+        _print_pipeline(report)
     else:
         _print(report)
         _print_prediction(report["prediction"])
+    if is_pipeline and report["fits"] is False:
+        problems = (f"{name}: {part['problem']}" for name, part in report["parts"].items() if "problem" in part)
+        raise DeviceError(next(problems))
+
+
+def _print_pipeline(report: dict[str, Any]) -> None:
+    frames = f", {report['frames']} frames" if report["frames"] else ""
+    work = f"{report['width']}x{report['height']}{frames}, {report['steps']} steps"
+    print(f"{report['model']} ({report['pipeline']}) on {len(report['devices'])} devices, {work}\n")
+    rows = []
+    for name, part in report["parts"].items():
+        if "problem" in part:
+            rows.append((name, size(part["weight_bytes"]), "", "", "", part["calls"], "no"))
+            continue
+        needs = " + ".join(size(each["weight_bytes"] + each["activation_bytes"]) for each in part["devices"])
+        fits = "yes" if report["memory_is_known"] else "?"
+        rows.append(
+            (name, size(part["weight_bytes"]), part["policy"], needs, duration(part["seconds"]), part["calls"], fits)
+        )
+    print_table(("part", ">weights", "policy", "memory by device", ">one call", ">calls", "fits"), rows)
+    if report["fits"] is False:
+        return
+
+    if report["take_turns"] is None:
+        print("The devices' memory is not known; give --memory or --measure to see whether the parts fit.")
+    elif report["take_turns"]:
+        print("The parts take turns in memory, so each picture loads their weights again.")
+    else:
+        print("All the parts fit in memory together.")
+    step, picture = duration(report["step_seconds"]), duration(report["picture_seconds"])
+    print(f"A step takes {step}, and a picture {picture} once the weights are loaded.")
+    denoiser = report["parts"][report["denoiser"]]
+    print(f"\nFor one call of the {report['denoiser']}:", end="")
+    _print_prediction(denoiser["prediction"])
 
 
 def _print_prediction(prediction: dict[str, Any]) -> None:

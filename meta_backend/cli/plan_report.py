@@ -1,44 +1,62 @@
 """What `meta-backend plan` finds, as the data of its JSON."""
 
 import argparse
-from collections.abc import Sequence
-from typing import Any
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.kinds import KINDS, kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.ir.dtypes import Shape, TensorType
-from meta_backend.ir.graph import Role
+from meta_backend.ir.graph import Graph, Role
 from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
+from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.search.auto import Candidate
 from meta_backend.sharding.search.capacity import Limit
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
-from meta_backend.tasks.model_spec import ModelSpec, SpecOptions, Workload
+from meta_backend.tasks.model_spec import SpecOptions, Workload
 from meta_backend.tasks.registry import open_model
 
 _MOST_PROMPTS = 4096
 
 
-def _setting(arguments: argparse.Namespace, spec: ModelSpec) -> tuple[Workload, MeshConfig, Hardware, list[Limit]]:
-    def work_for(devices: Sequence[str]) -> Workload:
-        return spec.workload(devices, arguments.tokens, arguments.batch, arguments.policy == "auto:throughput")
+class Plannable(Protocol):
+    """A model's spec, or a part of a pipeline."""
 
+    @property
+    def types(self) -> Mapping[str, TensorType]: ...
+
+    @property
+    def input_names(self) -> Collection[str]: ...
+
+
+class Devices(NamedTuple):
+    """Those that the flags describe, or that were started to be measured."""
+
+    config: MeshConfig
+    profile: Callable[[Graph, Mapping[str, TensorType]], tuple[Hardware, list[Limit]]]
+    """Gives their speed at a graph with these weights, and their memory."""
+
+
+@contextlib.contextmanager
+def devices_for(arguments: argparse.Namespace) -> Iterator[Devices]:
     if arguments.measure or arguments.address:
         if arguments.hardware:
             raise InputError("--hardware describes devices instead of measuring them; leave out one or the other")
         from meta_backend.cli.mesh import start_mesh
 
         with start_mesh(arguments) as mesh:
-            work = work_for(mesh.devices)
-            return work, mesh._config, *mesh._profile(work_of(work.typical, spec.types), KernelOptions())
+            yield Devices(mesh._config, lambda graph, types: mesh._profile(work_of(graph, types), KernelOptions()))
+        return
     if arguments.hardware:
         if not is_auto(arguments.devices):
             raise InputError("--hardware lists the devices itself; leave out --devices")
@@ -50,21 +68,30 @@ def _setting(arguments: argparse.Namespace, spec: ModelSpec) -> tuple[Workload, 
         hardware = assumed(names, [kind_of(name) for name in names], host_numbers)
         memory = None
     config = MeshConfig.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
-    return work_for(hardware.names), config, hardware, config.limits([0] * len(hardware.names))
+    yield Devices(config, lambda graph, types: (hardware, config.limits([0] * len(hardware.names))))
 
 
 def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     if arguments.batch is not None and not 1 <= arguments.batch <= _MOST_PROMPTS:
         raise InputError(f"--batch is {arguments.batch}; it must be from 1 to {_MOST_PROMPTS}")
-    parse_device_specs(arguments.devices)  # refused before anything is downloaded
     options = SpecOptions(arguments.component, layers=arguments.layers, quantize=arguments.quantize)
     spec = open_model(arguments.model, options, headers_only=True)
     flags = {name: getattr(arguments, name) for name in ("layers", "quantize", "tokens", "batch")}
     spec.check_options(arguments.model, flags, "--{}")
 
-    work, config, hardware, limits = _setting(arguments, spec)
+    with devices_for(arguments) as (config, profile):
+        work = spec.workload(config.names, arguments.tokens, arguments.batch, arguments.policy == "auto:throughput")
+        hardware, limits = profile(work.typical, spec.types)
+    report, plan = model_report(spec, work, arguments.policy, config, hardware, limits)
+    return {"version": 1, "model": arguments.model, **report}, plan
+
+
+def model_report(
+    model: Plannable, work: Workload, policy: Any, config: MeshConfig, hardware: Hardware, limits: Sequence[Limit]
+) -> tuple[dict[str, Any], Plan]:
+    """Raises DeviceError if the model does not fit."""
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.speeds)
-    layout = spec.layout(arguments.policy, config.grid)
+    layout = Layout.of(policy, model.types, model.input_names, config.grid)
     layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
     if winner is None:
         winner = Candidate(layout.preset or "the policy", predict(partition(work.typical, layout), hardware))
@@ -74,12 +101,10 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
         first, *others = (_described(each.placements[name], value.shape) for each, _ in plan.along_axes(0))
-        entry = {"name": name, "type": spec.types.get(name, value).dtype.name, "shape": value.shape, **first}
+        entry = {"name": name, "type": model.types.get(name, value).dtype.name, "shape": value.shape, **first}
         tensors.append(entry | {"further_axes": others} if others else entry)
-    given = arguments.policy if isinstance(arguments.policy, str) else ",".join(arguments.policy)
+    given = policy if isinstance(policy, str) else ",".join(policy)
     report = {
-        "version": 1,
-        "model": arguments.model,
         "policy": layout.preset or given,
         "grid": plan.grid,
         "warnings": [] if layout.preset else disagreements(plan),

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meta_backend.errors import InputError
 from meta_backend.io.checkpoints.model_source import Source
 
+EXAMPLE_PROMPT = "a red fox in snow"
 MOST_SIDE = 8192
 MOST_STEPS = 1000
 MOST_PICTURES = 1000

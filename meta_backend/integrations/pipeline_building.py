@@ -37,15 +37,20 @@ def part_class(folder: PipelineFolder, name: str) -> Any:
     return _named_class(folder, library, class_name, name)
 
 
-def weightless_module(kind: Any, config: Mapping[str, Any]) -> Any:
-    """Its parameters have their shapes, and all lie on a single zero."""
+def meta_module(kind: Any, config: Mapping[str, Any]) -> Any:
+    """Its parameters are on the meta device. Its buffers are real, since no file holds some of them."""
     with accelerate.init_empty_weights(include_buffers=False):
-        module = kind.from_config(dict(config))
+        return kind.from_config(dict(config)).eval()
+
+
+def weightless_module(kind: Any, config: Mapping[str, Any]) -> Any:
+    """Its parameters all lie on a single zero, so a pipeline takes it for a module on the CPU."""
+    module = meta_module(kind, config)
     zero = torch.zeros(())
     for layer in module.modules():
         for name, parameter in list(layer.named_parameters(recurse=False)):
             setattr(layer, name, torch.nn.Parameter(zero.expand(parameter.shape), requires_grad=False))
-    return module.eval()
+    return module
 
 
 def build_pipeline(folder: PipelineFolder, models: Mapping[str, Any]) -> Any:

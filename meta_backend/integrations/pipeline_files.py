@@ -22,7 +22,7 @@ except ImportError as error:
 
 from meta_backend.integrations.dry_run import BlankEncoder, DryRun, dry_run, vae_scale
 from meta_backend.integrations.encoder_files import EncoderSources, find_encoders, named_sources
-from meta_backend.integrations.image_request import ImageDefaults, ImageRequest, Lora
+from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageDefaults, ImageRequest, Lora
 from meta_backend.integrations.lora_files import check_lora, lora_path
 from meta_backend.integrations.part_files import PartFiles, open_part
 from meta_backend.integrations.pipeline_building import build_pipeline, part_class, pipeline_class, weightless_module
@@ -33,7 +33,6 @@ from meta_backend.io.checkpoints.model_source import Source, locate, open_checkp
 from meta_backend.models.text.recognition import check_declared
 
 MOST_LORAS = 16
-EXAMPLE_PROMPT = "a red fox in snow"
 _DRAWN_SEEDS = 2**32  # short enough to type, and exact in any reader of JSON
 _LARGEST_MULTIPLE = 64
 _MARKERS = (PIPELINE_INDEX, CONFIG)

@@ -1,0 +1,88 @@
+"""What `meta-backend plan` finds for a whole pipeline, as the data of its JSON."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from meta_backend.backends.kinds import kind_of
+from meta_backend.cli.pipeline import open_pipeline
+from meta_backend.cli.plan_report import devices_for, model_report
+from meta_backend.errors import DeviceError
+from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageRequest
+from meta_backend.io.tensors.quantizing import check_quantize
+from meta_backend.runtime.devices import parse_device_specs
+from meta_backend.sharding.program import Plan
+from meta_backend.sharding.search.capacity import Limit, require_fit
+
+
+def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan | None]:
+    """The report, and the denoiser's plan if it fits. Each part is planned as if it had the devices to itself."""
+    check_quantize(arguments.quantize)
+    files = open_pipeline(arguments, arguments.model, download=False)
+    from meta_backend.integrations.part_workloads import part_workloads
+
+    width, height = arguments.size or (None, None)
+    prompt = EXAMPLE_PROMPT if files.defaults.takes_prompt else None
+    options = {name: getattr(arguments, name) for name in ("steps", "guidance", "frames")}
+    request = files.check(ImageRequest(prompt, width=width, height=height, **options))
+    run = files.dry_run(request)
+
+    parts: dict[str, dict[str, Any]] = {}
+    plans: dict[str, Plan] = {}
+    with devices_for(arguments) as (config, profile):
+        for name, part in part_workloads(files, run, arguments.quantize):
+            hardware, limits = profile(part.work.typical, part.types)
+            limits = limits or _host_limits(arguments, config.names)
+            policy = arguments.policy if name == files.denoiser else "auto"
+            try:
+                found, plans[name] = model_report(part, part.work, policy, config, hardware, limits)
+                found["seconds"] = next(each["seconds"] for each in found["prediction"]["candidates"] if each["chosen"])
+            except DeviceError as error:
+                weight_bytes = sum(value.nbytes for value in part.work.graph.weights.values())
+                found = {"weight_bytes": weight_bytes, "problem": str(error)}
+            parts[name] = found | {"calls": part.calls}
+
+    all_fit = len(plans) == len(parts)
+    is_known = {rank for limit in limits for rank in limit.ranks} == set(range(len(config.names)))
+    report = {
+        "version": 1,
+        "model": arguments.model,
+        "pipeline": files.class_name,
+        "width": request.width,
+        "height": request.height,
+        "frames": request.frames,
+        "steps": run.steps,
+        "guidance": request.guidance,
+        "devices": list(config.names),
+        "warnings": [warning for part in parts.values() for warning in part.get("warnings", ())],
+        "memory_is_known": is_known,
+        "fits": all_fit if is_known or not all_fit else None,
+        "take_turns": _must_take_turns(plans, limits) if all_fit and is_known else None,
+        "step_seconds": parts[files.denoiser]["seconds"] * len(run.step) if files.denoiser in plans else None,
+        "picture_seconds": sum(part["seconds"] * part["calls"] for part in parts.values()) if all_fit else None,
+        "denoiser": files.denoiser,
+        "parts": parts,
+    }
+    return report, plans.get(files.denoiser)
+
+
+def _host_limits(arguments: argparse.Namespace, names: Sequence[str]) -> list[Limit]:
+    """CPUs of this host share its memory, which is known without starting them."""
+    is_elsewhere = arguments.hardware or any(spec.host for spec in parse_device_specs(arguments.devices))
+    if is_elsewhere or any(kind_of(name).is_accelerator for name in names):
+        return []
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    return [Limit("cpu (free memory)", range(len(names)), free)]
+
+
+def _must_take_turns(plans: Mapping[str, Plan], limits: Sequence[Limit]) -> bool:
+    """Together, the parts need all their weights, and the activations of the one that is running."""
+    weights = [sum(each) for each in zip(*(plan.weight_bytes() for plan in plans.values()), strict=True)]
+    try:
+        for plan in plans.values():
+            require_fit(weights, [program.peak_activation_bytes() for program in plan.programs], limits)
+    except DeviceError:
+        return True
+    return False
