@@ -223,6 +223,8 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
             "models", metavar="MODEL", nargs="*", help="a pipeline, an encoder, a voice or the codec; NAME@REVISION"
         )
         parser.add_argument("--config", metavar="FILE", help="a TOML file of models and limits, instead of MODEL")
+    for option in ("--pipeline", *_PARTS, "--lora", "--size", "--steps", "--guidance"):
+        serve.add_argument(option, **_OPTIONS[option])
     serve.add_argument("--host", default="127.0.0.1", metavar="H", help="beyond loopback, set META_BACKEND_API_KEY")
     serve.add_argument("--port", type=int, default=8000, metavar="P", help="0 for any free one (default: 8000)")
     serve.add_argument("--allow-no-key", action="store_true", help="answer anyone who can reach the port")

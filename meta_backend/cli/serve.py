@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from meta_backend.cli.service_config import service_config
 from meta_backend.errors import InputError, MetaBackendError
-from meta_backend.service.files import fetch_model
+from meta_backend.service.files import pin_model
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> None:
         # A cluster's nodes have files of their own.
         if not arguments.address and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
             for model in config.models:
-                model.source = fetch_model(model)  # pinned, so that later replicas load the same weights
+                pin_model(model)
         from meta_backend.service.standalone import run_server
     except ModuleNotFoundError as error:
         raise MetaBackendError(

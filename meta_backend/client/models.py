@@ -36,7 +36,7 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, t
         A `RemoteEncoder`, a `RemoteVoice` or a `RemoteCodec`, with the calls of the local model.
 
     Raises:
-        InputError: The url, the key or the model's name is wrong.
+        InputError: The url, the key or the model's name is wrong, or the model is a whole pipeline.
         DeviceError: The server cannot be reached, or stays busy.
 
     Example:
@@ -58,6 +58,8 @@ def connect(url: str, model: str | None = None, *, api_key: str | None = None, t
         raise
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{connection.url} is not a meta-backend server, or is a newer one; check the url") from None
+    if card.kind == "pipeline":
+        raise InputError(f"{name} makes pictures; call `images.generate` of OpenAI's client at {connection.url}/v1")
     kind: Any = {"encoder": RemoteEncoder, "voice": RemoteVoice, "codec": RemoteCodec}[card.kind]
     return kind(connection, name, card)
 

@@ -12,18 +12,24 @@ from ray.serve.handle import DeploymentHandle
 from starlette.exceptions import HTTPException
 
 from meta_backend.errors import DeviceError, MetaBackendError
-from meta_backend.service import audio_routes, page_routes, status_routes, text_routes
+from meta_backend.service import audio_routes, image_routes, page_routes, status_routes, text_routes
 from meta_backend.service.config import ServiceConfig, field_path
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.guard import ASSETS, Guard, api_key
 from meta_backend.service.refusal import Refusal, invalid, unavailable
 from meta_backend.service.supervision import Supervision
 
+_JSON_ROUTES = ("/v1/encode", "/v1/embeddings", "/v1/audio/speech", "/v1/audio/decode", "/v1/images/generations")
 _FORMS = {
     "input": "text, a list of texts, a list of token ids or a list of such lists, and not empty",
     "attention_mask": "a list of 0 and 1, or a list of such lists",
     "chat": "true, false, or an object of texts, numbers and booleans",
     "voice": 'a speaker\'s name or number, or an object like {"id": NAME}',
+}
+_ADVICE = {
+    "quality": "for another quality, give steps",
+    "background": "the pictures have no transparency",
+    "partial_images": "a picture is sent only when it is finished",
 }
 _CODES = {"missing": "missing_required_parameter", "extra_forbidden": "unknown_parameter"}
 
@@ -54,6 +60,7 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
     for router in (
         text_routes.router,
         audio_routes.router,
+        image_routes.router,
         status_routes.router,
         status_routes.probes,
         page_routes.router,
@@ -61,9 +68,7 @@ def create_app(config: ServiceConfig, handles: Sequence[DeploymentHandle]) -> Fa
         app.include_router(router)
     for kind in (Refusal, MetaBackendError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _refuse)
-    body_limits = dict.fromkeys(
-        ("/v1/encode", "/v1/embeddings", "/v1/audio/speech", "/v1/audio/decode"), limits.json_bytes
-    )
+    body_limits = dict.fromkeys(_JSON_ROUTES, limits.json_bytes)
     app.add_middleware(Supervision, gateway=gateway, body_limits=body_limits | {"/v1/audio/encode": limits.audio_bytes})
     open_paths = ("/healthz", "/readyz", *page_routes.OPEN_PATHS)
     app.add_middleware(Guard, key=key, allow_no_key=config.allow_no_key, open_paths=open_paths)
@@ -89,4 +94,5 @@ def _invalid_body(fault: dict[str, Any]) -> Refusal:
     field = str(location[0])
     if field in _FORMS and location[1:]:  # pydantic would name only the first member of the union
         return invalid(field, f"{field} must be {_FORMS[field]}")
-    return invalid(field, f"{field_path(location)}: {fault['msg']}", _CODES.get(fault["type"], "invalid_value"))
+    advice = f"; {_ADVICE[field]}" if field in _ADVICE else ""
+    return invalid(field, f"{field_path(location)}: {fault['msg']}{advice}", _CODES.get(fault["type"], "invalid_value"))

@@ -9,13 +9,13 @@ from collections.abc import AsyncGenerator, Mapping
 from typing import Any
 
 import numpy as np
-import orjson
 import soxr
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from meta_backend.io import audio_file
 from meta_backend.service.arrays import BINARY
+from meta_backend.service.events import EVENTS, event
 from meta_backend.service.refusal import BrokenStream, invalid
 
 MEDIA_TYPES = {
@@ -27,7 +27,6 @@ MEDIA_TYPES = {
     "opus": "audio/ogg",
     "aac": "audio/aac",
 }
-EVENTS = "text/event-stream"
 _STREAMED = ("wav", "pcm", "f32")  # the others are encoded from the whole audio
 _OPENAI_RATE = 24000
 # OpenAI's clients take raw PCM to be at its rate. Opus lacks Piper's 22,050 Hz, and AAC lacks other voices' rates.
@@ -109,9 +108,6 @@ async def _resampled(pieces: Pieces, rate: int, wanted: int) -> Pieces:
 
 
 async def _events(chunks: Chunks, usage: Mapping[str, int]) -> Chunks:
-    def event(**fields: Any) -> bytes:
-        return b"data: " + orjson.dumps(fields) + b"\n\n"
-
     async for chunk in chunks:
         for start in range(0, len(chunk), _EVENT_BYTES):
             yield event(type="speech.audio.delta", audio=base64.b64encode(chunk[start : start + _EVENT_BYTES]).decode())

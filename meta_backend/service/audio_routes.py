@@ -11,7 +11,8 @@ from fastapi import APIRouter, Request, Response
 from meta_backend.errors import InputError
 from meta_backend.io import audio_file
 from meta_backend.service import arrays, schemas
-from meta_backend.service.audio_answers import EVENTS, MEDIA_TYPES, audio_answer
+from meta_backend.service.audio_answers import MEDIA_TYPES, audio_answer
+from meta_backend.service.events import EVENTS
 from meta_backend.service.gateway import TheGateway
 from meta_backend.service.refusal import UnknownSpeaker, checking, invalid
 from meta_backend.service.served import ServedModel

@@ -10,12 +10,16 @@ import pydantic
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from meta_backend.errors import InputError
+from meta_backend.integrations import image_request
 from meta_backend.io.checkpoints.model_source import split_revision
 from meta_backend.runtime.devices import is_auto, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
+from meta_backend.service.image_size import check_size, parse_size
 
 FORMAT_VERSION = 1
 _FILE_SUFFIXES = (".gguf", ".safetensors", ".sft", ".onnx")
+_PIPELINE_KEYS = ("denoiser", "vae", "text_encoders", "loras", "size", "steps", "guidance")
+_ENCODER_KEYS = ("component", "tokenizer", "layers", "kernel", "batch_tokens")
 
 
 class _Section(pydantic.BaseModel, extra="forbid", strict=True):
@@ -32,15 +36,45 @@ class Limits(_Section):
     request_tokens: PositiveInt = 1 << 19
     speech_characters: PositiveInt = 10_000
     audio_seconds: PositiveFloat = 600
+    image_pixels: PositiveInt = 2048 * 2048
+    image_side: PositiveInt = Field(default=4096, le=image_request.MOST_SIDE)
+    image_steps: PositiveInt = Field(default=100, le=image_request.MOST_STEPS)
+    image_count: PositiveInt = Field(default=10, le=image_request.MOST_PICTURES)
+    image_prompt_characters: PositiveInt = Field(default=32_000, le=image_request.MOST_PROMPT_CHARACTERS)
     queue: PositiveInt = 128
     request_seconds: PositiveFloat = 600
     start_seconds: PositiveFloat = 1800
     drain_seconds: PositiveFloat = 25
 
 
+class _File(_Section):
+    """In a config, a text stands for a table that has only `source`."""
+
+    source: str = Field(min_length=1)
+
+
+class EncoderFile(_File):
+    component: str | None = None
+    """The encoder that it replaces. By default it is the only one that it fits."""
+
+
+class LoraFile(_File):
+    scale: float = Field(1.0, allow_inf_nan=False)
+
+
 class ModelConfig(_Section):
     source: str = Field(min_length=1)
     name: str = Field("", pattern=r"^[^\x00-\x1f?#%]*$")
+    kind: Literal["pipeline"] | None = None
+    """Without it, the files tell the kind, and a pipeline stands for its text encoder."""
+
+    denoiser: str | None = Field(None, min_length=1)
+    vae: str | None = Field(None, min_length=1)
+    text_encoders: list[EncoderFile] = []
+    loras: list[LoraFile] = []
+    size: str | None = None
+    steps: PositiveInt | None = None
+    guidance: float | None = Field(None, ge=0, le=image_request.MOST_GUIDANCE)
 
     component: str | None = None
     tokenizer: str | None = None
@@ -80,6 +114,21 @@ class ModelConfig(_Section):
         self.name = self.name or _default_name(self.source)
         return self
 
+    @pydantic.model_validator(mode="after")
+    def _of_one_kind(self) -> Self:
+        given = self.model_dump(exclude_defaults=True)
+        for key in _ENCODER_KEYS:
+            if key in given and self.is_pipeline:
+                raise ValueError(f"{key} does not apply to a whole pipeline; leave it out")
+        for key in _PIPELINE_KEYS:
+            if key in given and not self.is_pipeline:
+                raise ValueError(f'{key} is for a whole pipeline; add kind = "pipeline"')
+        return self
+
+    @property
+    def is_pipeline(self) -> bool:
+        return self.kind == "pipeline"
+
     @property
     def spec_options(self) -> dict[str, Any]:
         return self.model_dump(include={"component", "tokenizer", "layers", "quantize", "precision"})
@@ -99,6 +148,19 @@ class ServiceConfig(_Section):
             raise ValueError(f"two are called {twice!r}; give each a `name` of its own")
         return models
 
+    @pydantic.model_validator(mode="after")
+    def _within_limits(self) -> Self:
+        limits = self.limits
+        for index, model in enumerate(self.models):
+            if model.steps and model.steps > limits.image_steps:
+                raise ValueError(f"models[{index}].steps: {model.steps} is over limits.image_steps")
+            try:
+                if model.size is not None:
+                    check_size(*parse_size(model.size), limits.image_pixels, limits.image_side)
+            except InputError as error:
+                raise ValueError(f"models[{index}].size: {error}") from None
+        return self
+
 
 def _default_name(source: str) -> str:
     """A hub name as it is. Of a path only the end, because callers should not learn the rest."""
@@ -110,14 +172,28 @@ def _anchored(model: Any, folder: Path) -> Any:
     """Replicas run in another folder, so paths that exist are made absolute."""
     if not isinstance(model, Mapping):
         return model
-    named = {key: model[key] for key in ("source", "tokenizer", "policy") if isinstance(model.get(key), str)}
+    named = {
+        key: model[key]
+        for key in ("source", "tokenizer", "policy", "denoiser", "vae")
+        if isinstance(model.get(key), str)
+    }
     paths = {key: os.path.abspath(folder / os.path.expanduser(text)) for key, text in named.items() if text}
     exists = {key: os.path.isfile(path) if key == "policy" else os.path.exists(path) for key, path in paths.items()}
-    return {**model, **{key: path for key, path in paths.items() if exists[key]}}
+    anchored = {**model, **{key: path for key, path in paths.items() if exists[key]}}
+    for key in ("text_encoders", "loras"):
+        if isinstance(files := model.get(key), list):
+            anchored[key] = [_anchored({"source": each} if isinstance(each, str) else each, folder) for each in files]
+    return anchored
 
 
 def field_path(location: tuple[int | str, ...]) -> str:
     return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in location).lstrip(".")
+
+
+def _described(fault: Mapping[str, Any]) -> str:
+    """A fault of the whole config names its fields itself."""
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{field_path(fault['loc'])}: {message}" if fault["loc"] else message
 
 
 def parse_config(document: Mapping[str, Any], origin: str, folder: Path = Path()) -> ServiceConfig:
@@ -130,11 +206,7 @@ def parse_config(document: Mapping[str, Any], origin: str, folder: Path = Path()
     try:
         return ServiceConfig.model_validate(dict(document))
     except pydantic.ValidationError as error:
-        faults = [
-            f"{field_path(fault['loc'])}: {fault['msg'].removeprefix('Value error, ')}"
-            for fault in error.errors()
-            if fault["type"] != "default_factory_not_called"
-        ]
+        faults = [_described(fault) for fault in error.errors() if fault["type"] != "default_factory_not_called"]
         raise InputError(f"{origin} is invalid: {'; '.join(faults)}") from None
 
 

@@ -17,8 +17,12 @@ from meta_backend.service.refusal import Refusal, invalid, unavailable
 from meta_backend.service.served import ServedModel
 
 T = TypeVar("T")
-KINDS = {"encoder": "a text encoder", "voice": "a voice", "codec": "a codec"}
-_OPENAI_MODELS = {"encoder": re.compile(r"text-embedding-.+"), "voice": re.compile(r"tts-1(-.+)?|gpt-.+-tts(-.+)?")}
+KINDS = {"encoder": "a text encoder", "voice": "a voice", "codec": "a codec", "pipeline": "a whole pipeline"}
+_OPENAI_MODELS = {
+    "encoder": re.compile(r"text-embedding-.+"),
+    "voice": re.compile(r"tts-1(-.+)?|gpt-.+-tts(-.+)?"),
+    "pipeline": re.compile(r"(gpt-image|chatgpt-image|dall-e)-.+"),
+}
 
 
 class Gateway:

@@ -56,3 +56,9 @@ class Metrics:
                         labels = [model.name, replica.replica, str(device["rank"]), device["name"]]
                         family.add_metric(labels, device[field])
             yield family
+        steps = CounterMetricFamily(f"{_PREFIX}image_steps", "Denoising steps that ran.", labels=["model", "replica"])
+        for model in self.models:
+            for replica in model.replicas:
+                if replica.steps is not None:
+                    steps.add_metric([model.name, replica.replica], replica.steps)
+        yield steps

@@ -14,9 +14,10 @@ _KIND_OF_ROUTE = {
     "/v1/audio/speech": "voice",
     "/v1/audio/decode": "codec",
     "/v1/audio/encode": "codec",
+    "/v1/images/generations": "pipeline",
 }
 _PROBES = ("/healthz", "/readyz")
-# They name no model, so they work wherever only one fits the route.
+# They name no model, so they work wherever only one fits the route. That of pictures is in its schema.
 _ANONYMOUS_BODIES: dict[str, dict[str, Any]] = {
     "/v1/encode": {"input": "a red fox in snow"},
     "/v1/embeddings": {"input": "a red fox in snow"},
@@ -68,7 +69,10 @@ def _fits(model: ServedModel, path: str) -> bool:
 
 def _body(model: ServedModel) -> dict[str, Any]:
     assert model.introduction
-    return {"model": model.name, "codes" if model.kind == "codec" else "input": model.introduction.capabilities.example}
+    example = model.introduction.capabilities.example
+    if model.kind == "pipeline":
+        return {"model": model.name, **example}
+    return {"model": model.name, "codes" if model.kind == "codec" else "input": example}
 
 
 def _json_body(operation: dict[str, Any]) -> dict[str, Any]:

@@ -74,5 +74,13 @@ class UnknownSpeaker(InputError):
     """Tells the gateway that a replica refused the `voice` of a request, rather than its text."""
 
 
+class InvalidField(InputError):
+    """Tells the gateway which field of a request a replica refused, if it is one alone."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
 class BrokenStream(Exception):
     """A failure after the status was sent."""

@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 from ray import serve
@@ -19,12 +19,17 @@ from meta_backend.runtime.devices import parse_devices
 from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for
 from meta_backend.runtime.ray.session import uses_users_ray
 from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.service.files import open_pipeline
+from meta_backend.service.image_job import ImageJob, Pictures
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES
 from meta_backend.service.refusal import UnknownSpeaker
 from meta_backend.tasks.batching import Arrays, Order
 from meta_backend.tasks.loading import load
 from meta_backend.tasks.model_spec import ModelSpec
+
+if TYPE_CHECKING:
+    from meta_backend.service.pipeline_runner import PipelineRunner
 
 T = TypeVar("T")
 _MOST_FAILED_WARMUPS = 3
@@ -35,23 +40,23 @@ class Health(NamedTuple):
     replica: str
     ready: bool
     devices: list[dict[str, Any]]
+    steps: int | None = None
+    """The denoising steps that a pipeline has run."""
+    progress: tuple[int, int] | None = None
+    """The steps that are done of a pipeline's present request, and their total."""
 
 
 class Replica:
     """Its methods return our errors rather than raise them, or Serve would log a traceback with the caller's text."""
 
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, limits: Limits) -> None:
         bind_grpc_like_ray()
         self._mesh = Mesh(
             config.devices, grid=config.grid, threads=config.threads, ratios=config.ratios, memory=config.memory
         )
+        self._pipeline: PipelineRunner | None = None
         try:
-            self._model: Any = load(
-                config.source, self._mesh, config.policy, kernel=config.kernel, **config.spec_options
-            )
-            self._spec: ModelSpec = self._model._spec
-            self._introduction = introduce(self._spec, self._model._model.layout, self._mesh.devices, config)
-            self._warm_up()
+            self._introduction = self._load_pipeline(config, limits) if config.is_pipeline else self._load(config)
         except BaseException:
             self._mesh.close()
             raise
@@ -70,7 +75,10 @@ class Replica:
     async def health(self) -> Health:
         self._heal()
         devices = [dataclasses.asdict(usage) for usage in self._mesh._usage()]
-        return Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices)
+        health = Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices)
+        if self._pipeline:
+            return health._replace(steps=self._pipeline.steps, progress=self._pipeline.progress)
+        return health
 
     async def check_health(self) -> None:
         """Serve replaces a replica that raises."""
@@ -112,6 +120,31 @@ class Replica:
         except MetaBackendError as error:
             yield error
 
+    async def generate(self, job: ImageJob) -> Pictures | MetaBackendError:
+        assert self._pipeline
+        left = threading.Event()
+        try:
+            return await self._run(self._pipeline.generate, job, left.is_set)
+        except MetaBackendError as error:
+            return error
+        finally:
+            left.set()
+
+    def _load(self, config: ModelConfig) -> Introduction:
+        self._model: Any = load(config.source, self._mesh, config.policy, kernel=config.kernel, **config.spec_options)
+        self._spec: ModelSpec = self._model._spec
+        introduction = introduce(self._spec, self._model._model.layout, self._mesh.devices, config)
+        self._warm_up()
+        return introduction
+
+    def _load_pipeline(self, config: ModelConfig, limits: Limits) -> Introduction:
+        files = open_pipeline(config)  # first, because it says what is not installed
+        from meta_backend.service.pipeline_runner import PipelineRunner
+
+        self._pipeline = PipelineRunner(files, config, limits, self._mesh)
+        self._warm_up()
+        return self._pipeline.introduce()
+
     def _check_speaker(self, speaker: int | str | None) -> None:
         try:
             self._model._spec.speaker_number(speaker)
@@ -136,7 +169,10 @@ class Replica:
             _log.warning("the devices did not start again: %s", error)
 
     def _warm_up(self) -> None:
-        self._spec.warm_up(self._model)
+        if self._pipeline:
+            self._pipeline.warm_up()
+        else:
+            self._spec.warm_up(self._model)
 
 
 def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:
@@ -163,4 +199,4 @@ def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.A
         logging_config={"enable_access_log": False},
         **scaling,
     )
-    return deployment.bind(config)
+    return deployment.bind(config, limits)

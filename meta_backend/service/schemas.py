@@ -6,6 +6,7 @@ from urllib.parse import quote
 import pydantic
 from pydantic import Field
 
+from meta_backend.integrations.image_request import MOST_GUIDANCE
 from meta_backend.io.outputs.model_card import Card
 from meta_backend.service.refusal import ErrorBody
 from meta_backend.tasks.voice_spec import MOST_PAUSE_SECONDS
@@ -16,8 +17,10 @@ Numbers = Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], _Items]
 Rows = Annotated[list[Numbers], _Items]
 Input = str | Annotated[list[str], _Items] | Numbers | Rows
 AudioFormat = Literal["wav", "pcm", "f32", "mp3", "flac", "opus", "aac"]
+ImageFormat = Literal["png", "jpeg", "webp"]
 Chat = bool | Annotated[dict[str, bool | int | float | str | None], Field(max_length=32)]
 _MOST_NAMED_FIELDS, _LONGEST_NAME = 16, 64
+_LARGEST_SEED = 1 << 52  # JavaScript would round the seeds in an answer if they were much larger
 
 _MEANINGS = {
     400: "The body cannot be read",
@@ -120,6 +123,72 @@ class DecodeRequest(_Request, extra="forbid"):
     response_format: AudioFormat = "wav"
     stream: bool = True
     """If false, the audio is sent when all of it is made, so a WAV header has its true length."""
+
+
+class ImagesRequest(_OpenAIRequest):
+    model_config = pydantic.ConfigDict(json_schema_extra={"examples": [{"prompt": "a red fox in snow"}]})
+
+    prompt: str
+    n: int = Field(1, ge=1)
+    """How many pictures to make."""
+    size: str = Field("auto", max_length=_LONGEST_NAME)
+    """WIDTHxHEIGHT, or auto for the size in the model's card."""
+    steps: int | None = Field(None, ge=1)
+    """The default is in the model's card."""
+    guidance: float | None = Field(None, ge=0, le=MOST_GUIDANCE)
+    """How closely to follow the prompt. The default is in the model's card."""
+    negative_prompt: str | None = None
+    """What the pictures should not show."""
+    seed: int | None = Field(None, ge=0, le=_LARGEST_SEED)
+    """Makes the pictures repeatable. The default is a random one, which the answer gives."""
+    output_format: ImageFormat = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    """The quality of a jpeg or webp file."""
+    stream: bool = False
+    """Send each picture as an `image_generation.completed` event, when all are made."""
+    response_format: Literal["b64_json"] = "b64_json"
+    quality: Literal["auto", "standard"] = "auto"
+    """Both leave the quality to `steps`."""
+    background: Literal["auto", "opaque"] = "auto"
+    partial_images: int = Field(0, ge=0, le=0)
+    safety_identifier: Any = None
+    """It has no effect."""
+
+
+REFUSED_IMAGE_FIELDS = {
+    "style": "describe the style in the prompt",
+    "complexity": "give steps",
+    "frame_count": "the route makes still pictures",
+    "frame_duration_ms": "the route makes still pictures",
+    "svg": "the formats are png, jpeg and webp",
+    # People who know diffusers are likely to send these.
+    "num_inference_steps": "give steps",
+    "guidance_scale": "give guidance",
+    "true_cfg_scale": "give guidance and negative_prompt",
+    "num_images_per_prompt": "give n",
+    "width": "give size",
+    "height": "give size",
+    "image": "the route starts from a prompt alone",
+}
+"""Fields that ask for other pictures than the caller would get without them, each with what to do instead."""
+
+
+class Image(pydantic.BaseModel, use_attribute_docstrings=True):
+    b64_json: str
+    seed: int
+    """With n = 1 and the same settings, it makes this picture again."""
+
+
+class Images(pydantic.BaseModel, use_attribute_docstrings=True):
+    created: int
+    model: str
+    size: str
+    output_format: ImageFormat
+    background: Literal["opaque"]
+    steps: int
+    warnings: list[str]
+    """They say where a text encoder read only the start of a prompt."""
+    data: list[Image]
 
 
 class Embedding(pydantic.BaseModel):

@@ -16,6 +16,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.service import parts
 from meta_backend.service.batcher import Batcher
 from meta_backend.service.config import Limits, ModelConfig
+from meta_backend.service.image_job import ImageJob, Pictures
 from meta_backend.service.introduction import Introduction
 from meta_backend.service.lanes import SHORT_AUDIO_SECONDS, lane_of
 from meta_backend.service.metrics import Metrics
@@ -76,6 +77,15 @@ class ServedModel:
 
         return self.queue.submit(run, data, lane)
 
+    def generate(self, job: ImageJob) -> asyncio.Future[Pictures]:
+        """All take the first lane, because a pipeline keeps the state of one picture and cannot take turns."""
+
+        async def run(jobs: list[ImageJob]) -> list[Any]:
+            return [await self._call("generate", *jobs)]
+
+        with self.queue.place():
+            return self.queue.submit(run, job, lane=0)
+
     async def stream(self, what: Any, seconds: float, **options: Any) -> AsyncGenerator[np.ndarray, None]:
         """About `seconds` of audio. Pieces are kept until they are read, so a slow listener holds up no device."""
         pieces: asyncio.Queue[np.ndarray | None] = asyncio.Queue()
@@ -102,10 +112,12 @@ class ServedModel:
     def _may_start(self, running: int, is_full: bool) -> bool:
         """An encoder's requests wait here, where they can still join a batch, rather than at a busy replica."""
         replicas = max(1, len(self.replicas))
+        can_scale = self.config.min_replicas < self.config.max_replicas
+        if self.config.is_pipeline:
+            return running < (2 if can_scale else 1) * replicas
         if self.introduction and self.introduction.capabilities.batched_by is None:
             return running < _STREAMS_PER_REPLICA * replicas
         # A second batch hides the trip to the replica, and is how Serve's autoscaler learns of a backlog.
-        can_scale = self.config.min_replicas < self.config.max_replicas
         return running < (2 if is_full or can_scale else 1) * replicas
 
     async def _encode(self, wanted: tuple[int, ...], lane: int, orders: list[Order]) -> Any:

@@ -66,7 +66,7 @@ class Capabilities(NamedTuple):
     """What a server must know, beyond a model's card, to accept or refuse a request without the model's files."""
 
     example: Any
-    """An input that the model takes: text, token ids or codes."""
+    """An input that the model takes: text, token ids, codes, or a picture's settings."""
     batched_by: "EncoderSpec | None" = None
     """The spec that tokenizes and checks requests, if they are joined in batches."""
     no_tokenizer: bool = False

@@ -40,4 +40,19 @@ class CodecCard(pydantic.BaseModel):
     samples_per_frame: int
 
 
-Card = Annotated[EncoderCard | VoiceCard | CodecCard, pydantic.Field(discriminator="kind")]
+class PipelineCard(pydantic.BaseModel, use_attribute_docstrings=True):
+    """A diffusers pipeline that makes pictures. Its numbers are those of a request that gives none."""
+
+    kind: Literal["pipeline"] = "pipeline"
+    architecture: str
+    width: int
+    height: int
+    steps: int
+    guidance: float | None
+    """None if the pipeline has no guidance."""
+    size_multiple: int | None
+    """Width and height must be multiples of this. None if the pipeline makes only one size."""
+    takes_prompt: bool
+
+
+Card = Annotated[EncoderCard | VoiceCard | CodecCard | PipelineCard, pydantic.Field(discriminator="kind")]

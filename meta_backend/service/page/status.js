@@ -12,11 +12,11 @@ function refusal(status, message) {
 }
 
 // A body is an object for JSON, or a Blob. The server itself ends a request that has one at its deadline.
-async function call(path, body) {
+async function call(path, body, signal) {
   // No key of the server has other characters, and a header cannot hold them.
   if (!/^[ -~]*$/.test(key)) throw refusal(401, "wrong key");
   const headers = { Accept: "application/json", ...(key && { Authorization: `Bearer ${key}` }) };
-  const options = { headers, cache: "no-store" };
+  const options = { headers, cache: "no-store", signal };
   if (body === undefined) {
     options.signal = AbortSignal.timeout(POLL_DEADLINE_MS);
   } else {
@@ -50,8 +50,10 @@ class Card {
 
   introduce(model) {
     this.kind = this.find(".kind").textContent = model.kind;
-    this.find("img").src = URL.createObjectURL(new Blob([model.plan], { type: "image/svg+xml" }));
-    this.find("details").hidden = false;
+    if (model.plan) {
+      this.find(".plan img").src = URL.createObjectURL(new Blob([model.plan], { type: "image/svg+xml" }));
+      this.find("details").hidden = false;
+    }
     offerTrial(this.section, model, call);
   }
 
@@ -64,7 +66,7 @@ class Card {
   }
 
   update(model) {
-    if (!this.kind && model.plan) this.introduce(model);
+    if (!this.kind && model.plan !== null) this.introduce(model);
     this.section.classList.remove("stale");
     this.find("fieldset").disabled = false;
     badge(this.find(".badge"), model.ready ? "ready" : model.kind ? "recovering" : "loading", model.ready);
@@ -89,6 +91,18 @@ class Card {
       }
     }
     this.samples = kept;
+    this.showSteps(model.replicas);
+  }
+
+  // A bar for each replica that is making a picture, whoever asked for it.
+  showSteps(replicas) {
+    const bars = replicas.filter(({ progress }) => progress).map(({ replica, progress: [done, total] }) => {
+      const bar = document.querySelector("#steps").content.cloneNode(true);
+      bar.querySelector("span").textContent = `Replica ${replica} has done ${done} of ${total} steps`;
+      Object.assign(bar.querySelector("progress"), { max: total, value: done });
+      return bar;
+    });
+    this.find(".steps").replaceChildren(...bars);
   }
 
   // The server is silent, so nothing is known of the model.
@@ -99,6 +113,7 @@ class Card {
     for (const field of [...FIGURES, "rate"]) this.find(`.${field}`).textContent = "–";
     this.find("polyline").removeAttribute("points");
     this.find("tbody").replaceChildren();
+    this.showSteps([]);
     this.rates.fill(0);
     this.samples.clear();
   }

@@ -6,7 +6,7 @@ function echo(text) {
   return `“${letters.slice(0, MOST_ECHOED).join("")}${letters.length > MOST_ECHOED ? "…" : ""}”`;
 }
 
-// Each `run` gives a `summary`, the `subject` that it is about, and perhaps `audio` with a `filename`.
+// Each `run` gives a `summary`, the `subject` that it is about, and perhaps `audio` or a `picture` with a `filename`.
 function encoderTrial(model, call) {
   const takesIds = Array.isArray(model.example);
   return {
@@ -62,52 +62,107 @@ function codecTrial(model, call) {
   };
 }
 
-const TRIALS = { encoder: encoderTrial, voice: voiceTrial, codec: codecTrial };
+function pipelineTrial(model, call) {
+  const numberOf = (field) => (field.value === "" ? null : Number(field.value));
+  const { prompt, ...defaults } = model.example;
+  return {
+    label: "Generate",
+    working: "Generating…",
+    field: "Prompt to try",
+    example: prompt,
+    isOptional: prompt === "",
+    settings: defaults,
+    canStop: true,
+    async run({ text, fields, signal }) {
+      const request = {
+        model: model.name,
+        prompt: text,
+        size: fields.size.value.trim() || "auto",
+        steps: numberOf(fields.steps),
+        seed: numberOf(fields.seed),
+      };
+      const answer = await (await call("v1/images/generations", request, signal)).json();
+      const { b64_json: encoded, seed } = answer.data[0];
+      const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
+      return {
+        summary: `${answer.size}, ${answer.steps} steps, seed ${seed}`,
+        subject: text ? echo(text) : "no prompt",
+        picture: new Blob([bytes], { type: "image/png" }),
+        filename: `picture-${seed}.png`,
+      };
+    },
+  };
+}
+
+const TRIALS = { encoder: encoderTrial, voice: voiceTrial, codec: codecTrial, pipeline: pipelineTrial };
 
 export function offerTrial(section, model, call) {
   const trial = TRIALS[model.kind](model, call);
   const find = (selector) => section.querySelector(selector);
   const form = find("form"), button = find("button"), output = find("output");
-  const player = find("audio"), download = find(".download");
-  const { text, file } = form.elements;
+  const player = find("audio"), frame = find(".picture"), download = find(".download");
+  const { text, file, stop } = form.elements;
+  let request;
 
   form.hidden = false;
   button.textContent = trial.label;
   if (!trial.takesFile) file.parentElement.remove();
-  if (trial.field) Object.assign(text, { ariaLabel: trial.field, value: trial.example });
+  if (trial.field) Object.assign(text, { ariaLabel: trial.field, value: trial.example, required: !trial.isOptional });
   else text.remove();
+  if (trial.settings) {
+    for (const [name, value] of Object.entries(trial.settings)) form.elements[name].value = value;
+  } else {
+    for (const setting of form.querySelectorAll(".setting")) setting.remove();
+  }
+  if (!trial.canStop) stop.remove();
 
   function show(message, state) {
     output.textContent = message;
     output.className = state;
     button.disabled = state === "working";
+    stop.hidden = state !== "working";
   }
 
-  function clearAudio() {
-    URL.revokeObjectURL(player.src);
+  function clearResult() {
+    URL.revokeObjectURL(download.href);
+    frame.replaceChildren();
     player.removeAttribute("src");
     player.load();
     player.hidden = download.hidden = true;
   }
 
-  function play(audio, filename) {
-    player.src = download.href = URL.createObjectURL(audio);
+  function offerDownload(blob, filename) {
+    download.href = URL.createObjectURL(blob);
     download.download = filename;
     download.textContent = `Download ${filename}`;
-    player.hidden = download.hidden = false;
+    download.hidden = false;
+    return download.href;
+  }
+
+  function play({ audio, filename }) {
+    player.src = offerDownload(audio, filename);
+    player.hidden = false;
     player.play().catch(() => {}); // the browser may want a press of its own button
   }
 
+  function display({ picture, filename, subject }) {
+    frame.append(Object.assign(new Image(), { src: offerDownload(picture, filename), alt: `The picture for ${subject}` }));
+  }
+
+  stop.addEventListener("click", () => request.abort());
   form.addEventListener("submit", async (event) => {
     event.preventDefault();
     const started = performance.now();
-    clearAudio();
+    request = new AbortController();
+    clearResult();
     show(trial.working, "working");
     try {
-      const result = await trial.run({ text: text.value, file: file.files[0] });
+      const result = await trial.run({ text: text.value, file: file.files[0], fields: form.elements, signal: request.signal });
       show(`${result.summary}\n${Math.round(performance.now() - started)} ms for ${result.subject}`, "");
-      if (result.audio && section.isConnected) play(result.audio, result.filename);
+      if (result.audio && section.isConnected) play(result);
+      if (result.picture && section.isConnected) display(result);
     } catch (error) {
+      if (request.signal.aborted) return show("Stopped.", "");
       show(error.status ? error.message : `The server did not answer (${error.message}).`, "failed");
     }
   });
