@@ -1,7 +1,7 @@
 """Run one model across several devices, with the same answer as on one.
 
-The names in `__all__`, `shard_pipeline` and `__version__` are the whole public interface. They load on first use,
-so that planning and the client import neither Ray nor ggml.
+The names in `__all__`, the three functions for pipelines and `__version__` are the whole public interface. They
+load on first use, so that planning and the client import neither Ray nor ggml.
 """
 
 import importlib
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from meta_backend.api.mesh import Mesh
     from meta_backend.client.models import RemoteCodec, RemoteEncoder, RemoteModel, RemoteVoice, connect
     from meta_backend.integrations.pipelines import shard_pipeline as shard_pipeline
+    from meta_backend.integrations.pipelines import sharded_parts as sharded_parts
+    from meta_backend.integrations.pipelines import unshard_pipeline as unshard_pipeline
     from meta_backend.io.outputs.encoding import Encoding
     from meta_backend.io.tensors.quant_tensor import QuantTensor
     from meta_backend.sharding.placement import MIRRORED
@@ -43,7 +45,10 @@ _HOMES = {
     "TextEncoder": "tasks.text_encoder",
     "Voice": "tasks.voice",
     "Codec": "tasks.codec",
-    "shard_pipeline": "integrations.pipelines",  # not in __all__, or `import *` would need diffusers
+    # These are not in __all__, or `import *` would need diffusers.
+    "shard_pipeline": "integrations.pipelines",
+    "sharded_parts": "integrations.pipelines",
+    "unshard_pipeline": "integrations.pipelines",
 }
 
 __all__ = [

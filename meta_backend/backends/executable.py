@@ -35,6 +35,9 @@ os.register_at_fork(
     before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
 )
 
+Inputs = Mapping[str, np.ndarray | Stored]
+"""Each is in host memory, or on the device already."""
+
 
 class Timing(NamedTuple):
     op: str
@@ -82,9 +85,9 @@ class Executable:
         backend.lay_out(program, stored)
         self._lower = functools.partial(_Lowered, backend, program, stored, peers)
         self._lowered: _Lowered | None = None
-        self.comm_groups = program.comm_groups
+        self.comm_groups, self.outputs = program.comm_groups, program.outputs
 
-    def run(self, inputs: Mapping[str, np.ndarray], profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
+    def run(self, inputs: Inputs, profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
         """Given an `outbox`, the results go there and not into the reply."""
         if self._lowered is None or self._lowered.arena_version != self._backend.arena_version:
             self._lowered = self._lower()
@@ -146,12 +149,15 @@ class _Lowered:
         runs = [list(run) for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host)]
         self._steps = [(self._runner(run), isinstance(run[0].step, Collective)) for run in runs]
 
-    def run(self, inputs: Mapping[str, np.ndarray], profile: bool, outbox: np.ndarray | None) -> Reply:
+    def run(self, inputs: Inputs, profile: bool, outbox: np.ndarray | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
         fed = [(b.tensors[value], inputs[name]) for name, value in self._program.inputs.items() if value.nbytes]
         for tensor, data in fed:
-            data = np.ascontiguousarray(data)
-            gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
+            if isinstance(data, Stored):
+                gg.backend_tensor_copy(data.address, tensor)
+            else:
+                data = np.ascontiguousarray(data)
+                gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
         fed_at, waited = time.perf_counter(), 0.0
         if profile:
             for span, step in self._timed_steps:

@@ -13,7 +13,7 @@ from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
 from meta_backend.io.tensors.converted_tensor import read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
-from meta_backend.ir.dtypes import F32
+from meta_backend.ir.dtypes import F32, DType, Shape
 from meta_backend.ir.graph import Role
 
 _CHUNK_BYTES = 1 << 20
@@ -46,13 +46,8 @@ def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kern
         return Stored(panels.ctypes.data, kernel, backend, panels)
 
     shape, dtype = source.type.shape, source.type.dtype
-    context = Context(1)
-    tensor = context.tensor(shape, F32 if role is Role.DENSE else dtype)
     repacking = backend.extra_buffer_types[kernel.buffer_type] if kernel and kernel.buffer_type else None
-    buffer, memory = backend.allocate(context.handle, tensor, repacking)
-    if not buffer:
-        raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
-    weakref.finalize(context, gg.backend_buffer_free, buffer).atexit = False
+    tensor, owner = _allocate(backend, shape, F32 if role is Role.DENSE else dtype, repacking)
 
     # A repacking buffer takes the tensor only in one piece.
     offset = 0
@@ -61,7 +56,25 @@ def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kern
             chunk = np.ascontiguousarray(gguf.dequantize(chunk, dtype.ggml_type))
         gg.backend_tensor_set(tensor, chunk.ctypes.data, offset, chunk.nbytes)
         offset += chunk.nbytes
-    return Stored(tensor, kernel, backend, (context, memory))
+    return Stored(tensor, kernel, backend, owner)
+
+
+def keep(backend: Backend, array: np.ndarray, dtype: DType) -> Stored:
+    """A copy of `array` on the device, which later calls can take as an input."""
+    tensor, owner = _allocate(backend, array.shape, dtype, None)
+    gg.backend_tensor_set(tensor, array.ctypes.data, 0, array.nbytes)
+    return Stored(tensor, None, backend, owner)
+
+
+def _allocate(backend: Backend, shape: Shape, dtype: DType, buffer_type: Pointer | None) -> tuple[Pointer, object]:
+    """A ggml tensor, and the object whose life its memory shares."""
+    context = Context(1)
+    tensor = context.tensor(shape, dtype)
+    buffer, memory = backend.allocate(context.handle, tensor, buffer_type)
+    if not buffer:
+        raise DeviceError(f"out of memory for {dtype.nbytes(shape):,} more bytes of weights; use a quantized file")
+    weakref.finalize(context, gg.backend_buffer_free, buffer).atexit = False
+    return tensor, (context, memory)
 
 
 def rounded_chunk(unit: int) -> int:

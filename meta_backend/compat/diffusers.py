@@ -7,17 +7,65 @@ see. Each takes a hook, which decides what happens to one pipeline.
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import inspect
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from diffusers import DiffusionPipeline
 from diffusers.loaders import lora_pipeline
 
-KeyCheck = Callable[[Iterable[str]], None]
-"""Is given the names of a LoRA's tensors, and raises to refuse it."""
-_key_check: contextvars.ContextVar[KeyCheck | None] = contextvars.ContextVar("lora", default=None)
+from meta_backend.errors import InputError
+
+
+class LoraCheck(NamedTuple):
+    """Each is given a LoRA's tensors by name, and raises to refuse it."""
+
+    as_stored: Callable[[Mapping[str, Any]], None]
+    as_converted: Callable[[Mapping[str, Any]], dict[str, Any]]
+    """Is asked once diffusers has renamed them for its own modules. It returns them under the names to load."""
+
+
+_key_check: contextvars.ContextVar[LoraCheck | None] = contextvars.ContextVar("lora", default=None)
 """The check of the pipeline for which this thread is reading a LoRA."""
+
+_MOST_QUOTED = 200
+OUTER_FORWARD = frozenset({"forward", "_old_forward", "_hf_hook"})
+"""The attributes by which we and accelerate's offloading take over a module's forward."""
+NOT_CAPTURED = OUTER_FORWARD | {
+    "_sharded",
+    "save_pretrained",
+    "_diffusers_hook",
+    "peft_config",
+    "_hf_peft_config_loaded",
+}
+"""The attributes that we, offloading and LoRA loading put on a module, and that its own forward does not read."""
+
+
+def in_stable_order(module: Any) -> None:
+    """diffusers lists a config's defaults from a set, which would give each process another capture."""
+    if defaults := getattr(module, "_internal_dict", {}).get("_use_default_values"):
+        defaults.sort()
+
+
+def lora_parts(pipeline: Any) -> dict[str, Any]:
+    """The parts into which a pipeline loads LoRAs, by name. Some may be None."""
+    return {name: getattr(pipeline, name, None) for name in getattr(pipeline, "_lora_loadable_modules", ())}
+
+
+def hook_names(module: Any) -> list[str]:
+    """Of the hooks by which diffusers changes this one module's forward, such as those of its step caches."""
+    registry = vars(module).get("_diffusers_hook")
+    return list(registry.hooks) if registry else []
+
+
+def rebuild_around(pipeline: Any, parts: Mapping[str, Any]) -> None:
+    """Put parts into a pipeline, and renew what its `__init__` has derived from the old ones, such as its scale."""
+    pipeline.register_modules(**parts)
+    taken = inspect.signature(type(pipeline).__init__).parameters
+    options = {name: value for name, value in pipeline.config.items() if name in taken}
+    fresh = type(pipeline)(**options | pipeline.components)
+    vars(pipeline).update({name: each for name, each in vars(fresh).items() if name != "_internal_dict"})
 
 
 @functools.cache
@@ -32,7 +80,7 @@ def patch_saving(to_save: Callable[[Any, Path], Any]) -> None:
     DiffusionPipeline.save_pretrained = save_pretrained
 
 
-def patch_lora_loading(pipeline: Any, check_for: Callable[[Any], KeyCheck | None]) -> None:
+def patch_lora_loading(pipeline: Any, check_for: Callable[[Any], LoraCheck | None]) -> None:
     """Have every pipeline check a LoRA before any of it is applied, if `check_for` gives that pipeline a check.
 
     `pipeline` is needed because its class may have a loader that diffusers does not list.
@@ -59,7 +107,7 @@ def offloading_renewed(pipeline: Any) -> Iterator[None]:
 class _GuardedReader:
     """Stands in for the class method `lora_state_dict`, which unlike this is not told its pipeline."""
 
-    def __init__(self, method: Any, check_for: Callable[[Any], KeyCheck | None]) -> None:
+    def __init__(self, method: Any, check_for: Callable[[Any], LoraCheck | None]) -> None:
         self._method, self._check_for = method, check_for
 
     def __get__(self, pipeline: Any, kind: type | None = None) -> Callable[..., Any]:
@@ -72,9 +120,18 @@ class _GuardedReader:
         def lora_state_dict(*arguments: Any, **options: Any) -> Any:
             token = _key_check.set(check)
             try:
-                return _checked(read(*arguments, **options))
+                result = _checked(read(*arguments, **options))
+            except (KeyError, ValueError, NotImplementedError) as error:
+                if isinstance(error, InputError):
+                    raise
+                raise InputError(
+                    f"{type(pipeline).__name__} cannot read this LoRA, which is probably for another model: "
+                    f"{str(error)[:_MOST_QUOTED]}"
+                ) from error
             finally:
                 _key_check.reset(token)
+            tensors = check.as_converted(_tensors_in(result))
+            return (tensors, *result[1:]) if isinstance(result, tuple) else tensors
 
         return lora_state_dict
 
@@ -87,7 +144,11 @@ def _patch_file_reading() -> None:
 
 
 def _checked(result: Any) -> Any:
-    """`result` is a LoRA's tensors, or a tuple that starts with them."""
     if check := _key_check.get():
-        check(result[0] if isinstance(result, tuple) else result)
+        check.as_stored(_tensors_in(result))
     return result
+
+
+def _tensors_in(result: Any) -> Any:
+    """`result` is a LoRA's tensors, or a tuple that starts with them."""
+    return result[0] if isinstance(result, tuple) else result

@@ -131,6 +131,7 @@ _SIGNATURES = {
     "backend_buffer_free": "vp",
     "backend_tensor_set": "vppzz",
     "backend_tensor_get": "vppzz",
+    "backend_tensor_copy": "vpp",
     "backend_graph_compute": "ipp",
     "backend_cpu_set_n_threads": "vpi",
     "backend_cpu_set_abort_callback": "vppp",

@@ -42,8 +42,7 @@ def is_saved(module: torch.nn.Module, name: str) -> bool:
 def walk(module: torch.nn.Module) -> Iterator[tuple[torch.nn.Module, list[torch.Tensor], list[int]]]:
     """Each submodule, with its own tensors and the ids of its hooks. It is quick enough for every call."""
     for part in module.modules():
-        tensors = [each for each in (*part._parameters.values(), *part._buffers.values()) if each is not None]
-        yield part, tensors, [*part._forward_pre_hooks, *part._forward_hooks]
+        yield part, own_tensors(part), hook_ids(part)
 
 
 def initial_buffers(module: torch.nn.Module, names: Sequence[str]) -> dict[str, torch.Tensor]:
@@ -93,3 +92,46 @@ def current_names(module: torch.nn.Module, stored: Sequence[str]) -> dict[str, s
     changes = conversion_mapping.get_model_conversion_mapping(module)
     renamings = [each for each in changes if isinstance(each, core_model_loading.WeightRenaming)]
     return {name: core_model_loading.rename_source_key(name, renamings, [])[0] for name in stored}
+
+
+def own_modules(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
+    """Unlike `named_children`, it has a shared submodule under each of its names."""
+    return [(name, each) for name, each in module._modules.items() if each is not None]
+
+
+def own_tensors(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [each for each in (*module._parameters.values(), *module._buffers.values()) if each is not None]
+
+
+def hook_ids(module: torch.nn.Module) -> list[int]:
+    return [*module._forward_pre_hooks, *module._forward_hooks]
+
+
+def clear_hooks(module: torch.nn.Module) -> None:
+    module._forward_pre_hooks.clear()
+    module._forward_hooks.clear()
+
+
+class WrapperTensor(torch.Tensor):
+    """A tensor without memory, whose subclass answers every op in `__torch_dispatch__`."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def without_data(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
+        with torch.inference_mode(False):  # or it could not be changed outside that mode
+            return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+    def take_description_of(self, other: Self) -> None:
+        """Its shape, its type and its device."""
+        torch._C.TensorBase.data.__set__(self, other)
+
+
+def written_operands(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    """Those that an ATen op changes in place."""
+    given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
+    return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+map_tensors = torch.utils._pytree.tree_map_only
+"""Takes a class, a function and a nest, and applies the function to the nest's tensors of that class."""

@@ -9,8 +9,8 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
+from accelerate import init_empty_weights
 from diffusers import DiffusionPipeline
 
 from meta_backend.compat.torch import module_that_saves_nothing
@@ -33,7 +33,7 @@ def unsharded(pipeline: Any, target: Path) -> Any:
 def _module_to_save(name: str, encoder: ShardedEncoder, target: Path) -> Any:
     origin = encoder.origin
     if origin.weights:
-        return _rebuilt(origin.weights)
+        return _with_fused(_rebuilt(origin.weights), encoder)
     kind = _stored_class(origin.pipeline_files, origin.name)
     if kind is None:
         raise InputError(
@@ -48,14 +48,40 @@ def _module_to_save(name: str, encoder: ShardedEncoder, target: Path) -> Any:
             stacklevel=1,
         )
     stored = Path(origin.pipeline_files, origin.name)
-    if stored.exists() and (target / name).exists() and stored.samefile(target / name):
+    is_own_folder = stored.exists() and (target / name).exists() and stored.samefile(target / name)
+    if is_own_folder and encoder.fused_weights() and not origin.is_replacement:
+        raise InputError(f"a LoRA is fused into {name}, whose files the devices are reading; save to another folder")
+    if is_own_folder:
         # It keeps its entry in model_index.json, and its files are left alone: the devices may be reading them.
         return module_that_saves_nothing(kind)
-    return _loaded(kind, origin.pipeline_files, origin.name)
+    module = _loaded(kind, origin.pipeline_files, origin.name)
+    return module if origin.is_replacement else _with_fused(module, encoder)
+
+
+def own_encoder(encoder: ShardedEncoder) -> Any:
+    """What the pipeline had before this took its place. One that a file replaced is read from the pipeline's again."""
+    origin = encoder.origin
+    if hasattr(encoder, "peft_config"):
+        raise InputError(f"{origin.name} has LoRAs, which would be lost; call unload_lora_weights first")
+    if not origin.was_loaded:
+        return None
+    if origin.weights:
+        return _with_fused(_rebuilt(origin.weights), encoder).eval().to(encoder.device, encoder.dtype)
+    if (kind := _stored_class(origin.pipeline_files, origin.name)) is None:
+        raise InputError(f"the pipeline has no files of its own {origin.name}; assign one to pipe.{origin.name} first")
+    return _loaded(kind, str(origin.pipeline_files), origin.name).to(encoder.device, encoder.dtype)
+
+
+def _with_fused(module: Any, encoder: ShardedEncoder) -> Any:
+    layers = getattr(module, "text_model", module)
+    for name, tensor in encoder.fused_weights().items():
+        weight = layers.get_parameter(name.removeprefix("text_model."))
+        weight.data = tensor.to(weight)
+    return module
 
 
 def _rebuilt(weights: ModuleWeights) -> Any:
-    with torch.device("meta"):
+    with init_empty_weights():  # it keeps the buffers that no state_dict has
         module = weights.kind(weights.config)
     module.load_state_dict(weights.tensors, assign=True)
     module.tie_weights()

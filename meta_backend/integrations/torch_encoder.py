@@ -1,5 +1,7 @@
 """A sharded encoder that is called like transformers' own."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
@@ -7,12 +9,14 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 import torch
+from transformers import PreTrainedModel
 
 from meta_backend.compat.torch import MoveAwareModule, uncompiled
 from meta_backend.errors import InputError
+from meta_backend.integrations.encoder_loras import EncoderLoras
 from meta_backend.integrations.profiles import PipelineProfile
 from meta_backend.io.outputs.encoding import Encoding
-from meta_backend.io.outputs.model_card import EncoderCard
+from meta_backend.io.outputs.model_card import EncoderCard, LayerNorm
 
 ADAPTER_ADVICE = (
     "apply it before shard_pipeline (for a LoRA: load_lora_weights, fuse_lora, unload_lora_weights), "
@@ -40,16 +44,25 @@ class Origin:
     """Those that were sharded, if they came from the pipeline's loaded encoder."""
     is_replacement: bool
     """Whether the user gave a file, a loaded encoder or a served one."""
+    was_loaded: bool
+    """Whether the pipeline had an encoder there, and not None."""
 
 
 @dataclass(frozen=True)
 class EncoderHandle:
     """The part of a sharded encoder that never changes, and that its copies therefore share."""
 
-    encoder: Any
+    first_encoder: Any
+    """None if `loras` has it, which may replace it."""
     card: EncoderCard
     origin: Origin
     on_gpu: bool
+    loras: EncoderLoras | None
+    """None if it takes no LoRAs."""
+
+    @property
+    def encoder(self) -> Any:
+        return self.loras.encoder if self.loras else self.first_encoder
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -83,17 +96,30 @@ class _Output(SimpleNamespace):
         return getattr(self, key) if isinstance(key, str) else [v for v in vars(self).values() if v is not None][key]
 
 
-class ShardedEncoder(MoveAwareModule):
-    """Its `dtype` and `device` are those of its results. The weights stay on the mesh, or on the server."""
+def _layer_norm(norm: LayerNorm, x: torch.Tensor) -> torch.Tensor:
+    gain, bias = (torch.tensor(factor).to(x) for factor in (norm.weight, norm.bias))
+    return torch.nn.functional.layer_norm(x, x.shape[-1:], gain, bias, norm.eps)
+
+
+class ShardedEncoder(MoveAwareModule, PreTrainedModel):
+    """Its `dtype` and `device` are those of its results. The weights stay on the mesh, or on the server.
+
+    It is a PreTrainedModel only because diffusers passes over any other encoder when it sets or unloads LoRAs.
+    """
 
     def __init__(
         self, handle: EncoderHandle, profile: PipelineProfile, projects: bool, config: Any, like: torch.Tensor
     ) -> None:
-        super().__init__()
+        torch.nn.Module.__init__(self)
         self.config = config
         self._handle, self._profile, self._projects = handle, profile, projects
         # Offloading hooks and `to` look for a parameter.
         self.placeholder = torch.nn.Parameter(like.new_zeros(1), requires_grad=False)
+        if norm := handle.card.final_norm:  # Stable Diffusion 1's clip skip applies it itself
+            self.text_model = torch.nn.Module()
+            self.text_model.final_layer_norm = functools.partial(_layer_norm, norm)
+        if handle.loras:
+            handle.loras.add_layers(self, like)
 
     @property
     def card(self) -> EncoderCard:
@@ -110,18 +136,6 @@ class ShardedEncoder(MoveAwareModule):
     @property
     def device(self) -> torch.device:
         return self.placeholder.device
-
-    @property
-    def text_model(self) -> Any:
-        """Stable Diffusion 1's clip skip applies the final norm itself."""
-        if (norm := self.card.final_norm) is None:
-            raise AttributeError("text_model")
-
-        def final_layer_norm(x: torch.Tensor) -> torch.Tensor:
-            gain, bias = (torch.tensor(factor).to(x) for factor in (norm.weight, norm.bias))
-            return torch.nn.functional.layer_norm(x, x.shape[-1:], gain, bias, norm.eps)
-
-        return SimpleNamespace(final_layer_norm=final_layer_norm)
 
     def forward(
         self,
@@ -142,9 +156,11 @@ class ShardedEncoder(MoveAwareModule):
         zeroed, count = masked and self._profile.drops_padding, self.card.depth + 1
 
         def encode(layers: Sequence[int] | None) -> Encoding:
-            return self._handle.encoder.encode(
-                input_ids=ids, attention_mask=mask, mask_padding=masked, zero_padding=zeroed, layers=layers
-            )
+            loras = self._handle.loras
+            with loras.applied(self) if loras else contextlib.nullcontext(self._handle.encoder) as encoder:
+                return encoder.encode(
+                    input_ids=ids, attention_mask=mask, mask_padding=masked, zero_padding=zeroed, layers=layers
+                )
 
         def tensor(array: np.ndarray | None) -> Any:
             return None if array is None else torch.from_numpy(array).to(input_ids.device, self.dtype)
@@ -164,10 +180,31 @@ class ShardedEncoder(MoveAwareModule):
         if self._handle.on_gpu and before.type not in ("cpu", "meta") and after.type == "cpu":
             self._handle.encoder.sleep()  # the pipeline is offloading it, to make room for the denoiser
 
-    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
-        raise InputError(f"a LoRA or textual inversion cannot change a sharded encoder; {ADAPTER_ADVICE}")
+    def load_adapter(  # type: ignore[override]
+        self, adapter_name: str, adapter_state_dict: dict[str, torch.Tensor], peft_config: Any, **options: Any
+    ) -> None:
+        """As a pipeline's `load_lora_weights` calls it."""
+        if not self._handle.loras:
+            raise InputError(f"{self.origin.name} is sharded, and takes no LoRA; {ADAPTER_ADVICE}")
+        import peft
 
-    load_adapter = add_adapter = get_input_embeddings = resize_token_embeddings = _refuse
+        if adapter_name in getattr(self, "peft_config", {}):
+            raise InputError(f"{self.origin.name} has an adapter called {adapter_name!r} already; give another name")
+        if peft_config.use_dora or peft_config.lora_bias:
+            raise InputError(f"a sharded encoder takes plain LoRAs, but no DoRA and no biases; {ADAPTER_ADVICE}")
+        peft.inject_adapter_in_model(peft_config, self, adapter_name, state_dict=adapter_state_dict)
+        peft.set_peft_model_state_dict(self, adapter_state_dict, adapter_name)
+        self._hf_peft_config_loaded = True
+
+    def fused_weights(self) -> dict[str, torch.Tensor]:
+        """Those that LoRAs have been fused into since it was sharded, by their names under `text_model`."""
+        fused = self._handle.loras.fused_in(self) if self._handle.loras else {}
+        return {name: each.real() for name, each in fused.items()}
+
+    def _refuse(self, *arguments: Any, **options: Any) -> NoReturn:
+        raise InputError(f"training or textual inversion cannot change a sharded encoder; {ADAPTER_ADVICE}")
+
+    add_adapter = get_input_embeddings = resize_token_embeddings = _refuse
 
     def save_pretrained(self, *arguments: Any, **options: Any) -> NoReturn:
         raise InputError("a sharded encoder cannot be saved alone; call save_pretrained on its pipeline")

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.host_memory import available_bytes
+from meta_backend.runtime.weight_store import SLOTS
 from meta_backend.sharding.program import Plan
+from meta_backend.sharding.steady import SteadyPlans
 
 # Asking the devices what is free would take a noticeable part of a call that needs less.
 _SMALL_BYTES = 64 << 20
@@ -22,8 +24,10 @@ class CallMemory(NamedTuple):
     results: list[int]
 
     @classmethod
-    def of(cls, plan: Plan) -> "CallMemory":
+    def of(cls, plan: Plan, steady: SteadyPlans | None = None) -> "CallMemory":
         activations = [program.peak_activation_bytes() for program in plan.programs]
+        for rank, prelude in enumerate(steady.prelude.programs if steady else ()):
+            activations[rank] += (SLOTS + 1) * prelude.output_bytes  # a call copies one slot into its arena
         return cls(activations, [program.output_bytes for program in plan.programs])
 
 

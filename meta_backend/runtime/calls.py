@@ -47,8 +47,12 @@ class PendingCall:
         plan: Plan,
         inputs: Mapping[str, np.ndarray],
         profile: bool,
+        slot: int | None = None,
+        is_prelude: bool = False,
     ) -> None:
-        self.executor, self._plan = executor, plan
+        """`slot` and `is_prelude` are those of a Request."""
+        self.executor, self._plan, self._is_prelude = executor, plan, is_prelude
+        inputs = {name: array for name, array in inputs.items() if name in plan.programs[0].inputs}
         self._segment = segment = None if can_overlap(executor, plan) else executor.segment
         resident, epoch = weight_store.programs, executor.next_epoch()
         if is_new := number not in resident:
@@ -60,8 +64,11 @@ class PendingCall:
         for rank, (program, share) in enumerate(zip(plan.programs, shares(plan, inputs, segment), strict=True)):
             # An idle device is left alone, unless it may hold a program to forget.
             if program.steps or program.outputs or forget or is_new:
-                size, sent = program.output_bytes if segment else 0, program if is_new else None
-                request = Request(weight_store.number, number, share, sent, forget, epoch, profile, size)
+                size = program.output_bytes if segment and not is_prelude else 0
+                sent = program if is_new else None
+                request = Request(
+                    weight_store.number, number, share, sent, forget, epoch, profile, size, slot, is_prelude
+                )
                 self._calls[rank] = executor.submit(rank, "run", wrap(request, share.values()))
 
     @property
@@ -73,7 +80,7 @@ class PendingCall:
         answers = self.executor.wait(self._calls, collective=True, deadline=deadline)
         replies, returned = dict(zip(self._calls, map(unwrap, answers), strict=True)), []
         for rank, program in enumerate(self._plan.programs):
-            if self._segment and program.outputs:
+            if self._segment and program.outputs and not self._is_prelude:
                 returned.append(program.view_outputs(self._segment.outbox(rank, program.output_bytes)))
             else:
                 returned.append(replies[rank].results if rank in replies else {})

@@ -10,11 +10,12 @@ import numpy as np
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS
-from meta_backend.backends.weights import Stored, store
+from meta_backend.backends.weights import Stored, keep, store
 from meta_backend.collectives.router import Router
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime.host_memory import return_freed_memory
 from meta_backend.sharding.program import Program, WeightKey
+from meta_backend.sharding.steady import kept_name
 
 
 @dataclass
@@ -30,6 +31,9 @@ class Request:
     profile: bool = False
     outbox_bytes: int = 0
     """If set, the results go to shared memory instead of into the reply."""
+    slot: int | None = None
+    """Where the device keeps a prelude's results, which are further inputs of any other program."""
+    is_prelude: bool = False
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,7 @@ class Borrowed:
 class _Model:
     weights: dict[WeightKey, Stored] = field(default_factory=dict)
     executables: dict[int, Executable] = field(default_factory=dict)
+    slots: dict[int | None, dict[str, Stored]] = field(default_factory=dict)
 
 
 class Runtime:
@@ -65,6 +70,16 @@ class Runtime:
 
     def unload(self, model: int) -> None:
         self._models.pop(model, None)
+        self._free()
+
+    def drop(self, model: int, keys: Collection[WeightKey]) -> None:
+        """Free some of a model's weights, and all that was made from them."""
+        weights = self._models.pop(model, _Model()).weights
+        self._models[model].weights = {key: weights.pop(key) for key in list(weights) if key not in keys}
+        weights.clear()
+        self._free()
+
+    def _free(self) -> None:
         if self._backend.host is not self._backend:
             gc.collect()  # a GPU program's launches refer back to it, and so to its weights
         self._backend.release_arena()
@@ -82,5 +97,14 @@ class Runtime:
             model.executables.pop(old, None)
         if request.program:
             model.executables[number] = Executable(self._backend, request.program, model.weights, self._peers)
-        self._peers.begin(request.epoch, model.executables[number].comm_groups)
-        return model.executables[number].run(request.inputs, request.profile, outbox)
+        executable = model.executables[number]
+        self._peers.begin(request.epoch, executable.comm_groups)
+        if not request.is_prelude:
+            return executable.run({**request.inputs, **model.slots.get(request.slot, {})}, request.profile, outbox)
+        model.slots.pop(request.slot, None)
+        reply = executable.run(request.inputs)
+        model.slots[request.slot] = {
+            kept_name(position): keep(self._backend, reply.results[position], value.dtype)
+            for position, value in executable.outputs.items()
+        }
+        return reply._replace(results={})

@@ -3,7 +3,7 @@
 import abc
 import itertools
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from meta_backend.backends.kinds import kind_of
@@ -74,6 +74,8 @@ class Executor(abc.ABC):
         """The description of each rank's kind of device."""
         self.held: dict[int, list[int]] = {}
         """For each model that is loaded, the bytes of its weights on each device."""
+        self.turn_takers: dict[int, Callable[[], None]] = {}
+        """The loaded models that give way to each other, each with what frees it. The last is the latest to run."""
         self.admitted: list[int] = []
         """The most memory that each device was found to have for a call. It is empty until a large call comes."""
         self.measurements: dict[object, Any] = {}

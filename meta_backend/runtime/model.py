@@ -21,6 +21,7 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime import profiling
+from meta_backend.runtime.adapter_weights import LowRank, joined_factors
 from meta_backend.runtime.admission import CallMemory, admit
 from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
 from meta_backend.runtime.dispatcher import Dispatcher
@@ -28,12 +29,15 @@ from meta_backend.runtime.executor import Executor, WorkersLost
 from meta_backend.runtime.forks import UnpicklableError
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.weight_store import Loan, Progress, WeightStore
+from meta_backend.sharding.adapters import AdapterTypes, factor_names, with_adapters
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.layout import Layout, Policy
 from meta_backend.sharding.planning import partition_and_fix
 from meta_backend.sharding.program import Plan
+from meta_backend.sharding.search.capacity import capacity
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
+from meta_backend.sharding.steady import SteadyPlans, split_off_steady
 
 T = TypeVar("T")
 Arrays = Mapping[str, np.ndarray]
@@ -49,10 +53,13 @@ class Compiled:
     """What the traced function returned, for its structure."""
     repeatable: bool
     generation: int
-    """Which choice of the model's layout it was planned under."""
+    """Which choice of the model's layout and adapters it was planned under."""
     plan: Plan
     index_check: IndexCheck
     memory: CallMemory
+    steady_inputs: frozenset[str]
+    steady: SteadyPlans | None
+    """If there are steady inputs, `plan` runs in these two parts."""
 
 
 class _Call(NamedTuple):
@@ -64,7 +71,7 @@ class _Call(NamedTuple):
 
 
 class _DevicesChanged(Exception):
-    """The plan is for other devices than the mesh now has."""
+    """The plan is for other devices than the mesh now has, or for other adapters."""
 
 
 class ShardedModel:
@@ -95,6 +102,7 @@ class ShardedModel:
         self._members: tuple[int, ...] | None = None
         """The devices that `layout` was chosen for."""
         self._generation = 0
+        self._adapters: Mapping[str, AdapterTypes] = {}
         self._has_warned = False
         self._planning = threading.RLock()
         weakref.finalize(self, dispatcher.submit, weight_store.vacate).atexit = False
@@ -123,7 +131,11 @@ class ShardedModel:
             names = self._config.only(self._members or ()).names
             return Explanation(plan, names, self.layout.preset, self.layout.reason, notes)
 
-    def compiled(self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False) -> Compiled:
+    def compiled(
+        self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False,
+        steady_inputs: frozenset[str] = frozenset(),
+    ) -> Compiled:  # fmt: skip
+        """The `steady_inputs` are those that many calls in a row share."""
         self._dispatcher.refuse_forked_child()  # where the lock may be held for good
         with self._planning:
             if key not in self._compiled:
@@ -135,6 +147,8 @@ class ShardedModel:
                 index_check = IndexCheck(graph)
                 plan, layout = partition_and_fix(index_check.graph, self.layout, repeatable)
                 self._warn_of_disagreements(plan)
+                plan = with_adapters(plan, self._adapters)
+                steady = split_off_steady(plan, steady_inputs) if steady_inputs else None
                 self.layout = layout
                 self.typical = self.typical or graph
                 self._compiled[key] = Compiled(
@@ -146,7 +160,9 @@ class ShardedModel:
                     self._generation,
                     plan,
                     index_check,
-                    CallMemory.of(plan),
+                    CallMemory.of(plan, steady),
+                    steady_inputs,
+                    steady,
                 )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)
@@ -157,9 +173,14 @@ class ShardedModel:
         deadline = self._dispatcher.deadline()
         self._persist(lambda: self._with_plan(compiled, deadline, lambda *_: None, progress))
 
-    def run(self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
-        """Given `timings`, one list for each device, the call runs op by op and extends them."""
-        return self._finish(self._begin(compiled, inputs, timings is not None), timings)
+    def run(
+        self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None, steady_key: Hashable = None
+    ) -> list[np.ndarray]:
+        """Given `timings`, one list for each device, the call runs op by op and extends them.
+
+        Calls with the same `steady_key` must have the same steady inputs.
+        """
+        return self._finish(self._begin(compiled, inputs, timings is not None, steady_key), timings)
 
     def run_each(self, calls: Iterable[tuple[Compiled, Arrays]]) -> Iterator[list[np.ndarray]]:
         """In order. Where that keeps more devices or links busy, several are under way at once."""
@@ -180,6 +201,37 @@ class ShardedModel:
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
 
+    def set_adapters(self, adapters: Mapping[str, Sequence[LowRank]]) -> None:
+        """Later calls add these LoRAs to the weights of those names. The weights stay on the devices as they are."""
+        factors: dict[str, Loadable] = {}
+        types = {}
+        for name, terms in adapters.items():
+            down, up = joined_factors(terms, self.types[name], self.weight_store.options.precision == "exact")
+            factors.update(zip(factor_names(name), (down, up), strict=True))
+            types[name] = AdapterTypes(down.type, up.type)
+        self._dispatcher.refuse_forked_child()
+        with self._planning:
+            self._generation += 1  # first, so that the dispatcher accepts no plan for the old ones
+            self._adapters = types
+            self._compiled.clear()
+            with contextlib.suppress(WorkersLost):  # the next call loads everything onto new ones
+                self._dispatcher.call(lambda: self.weight_store.replace_adapters(factors), self._dispatcher.deadline())
+
+    def take_turns(self) -> None:
+        """Call this before it loads. It then sleeps whenever another model that takes turns does not fit beside it."""
+        self.weight_store.takes_turns = True
+
+    def room_beside(self, mirrored_bytes: int) -> float:
+        """The bytes that the devices have between them for this model, once each holds that many."""
+
+        def job() -> float:
+            executor = self._dispatcher.executor()
+            limits = self.weight_store.limits(executor)
+            left = [each._replace(nbytes=each.nbytes - mirrored_bytes * len(each.ranks)) for each in limits]
+            return capacity(left, len(executor.names))
+
+        return self._persist(lambda: self._dispatcher.call(job, self._dispatcher.deadline()))
+
     def _warn_of_disagreements(self, plan: Plan) -> None:
         """A policy of the user's own may move tensors needlessly. Only the first plan that does so is reported."""
         if not self.layout.preset and not self._has_warned:
@@ -187,13 +239,17 @@ class ShardedModel:
                 self._has_warned = True
                 warnings.warn(warning, stacklevel=5)
 
-    def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False) -> _Call:
+    def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False, steady_key: Hashable = None) -> _Call:
         compiled.index_check.before(inputs)
         deadline = self._dispatcher.deadline()
 
         def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
             admit(executor, current.memory)
-            pending = PendingCall(executor, self.weight_store, current.number, current.plan, inputs, profile)
+            plan, slot = current.plan, None
+            if current.steady:
+                plan = current.steady.each_call
+                slot = self._filled_slot(executor, current, inputs, steady_key, deadline)
+            pending = PendingCall(executor, self.weight_store, current.number, plan, inputs, profile, slot)
             return pending.result(deadline) if pending.must_finish_at_once else pending
 
         start = functools.partial(self._with_plan, compiled, deadline, job)
@@ -201,6 +257,20 @@ class ShardedModel:
             return _Call(compiled.index_check, start, deadline, start())
         except WorkersLost as lost:
             return _Call(compiled.index_check, start, deadline, lost)
+
+    def _filled_slot(
+        self, executor: Executor, compiled: Compiled, inputs: Arrays, steady_key: Hashable, deadline: float
+    ) -> int:
+        """Where the devices have the prelude's results for these inputs. It is run now if they have none."""
+        assert compiled.steady
+        store, key = self.weight_store, (compiled.number, steady_key)
+        if key not in store.slots:
+            slot, number = store.free_slot(), ~compiled.number  # no other program has a negative one
+            pending = PendingCall(executor, store, number, compiled.steady.prelude, inputs, False, slot, True)
+            self._dispatcher.account(pending.result(deadline).replies)
+            store.slots[key] = slot
+        store.slots.move_to_end(key)
+        return store.slots[key]
 
     def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
         states = [call.state]
@@ -251,7 +321,8 @@ class ShardedModel:
                     if compiled.generation == self._generation:
                         self._choose_layout(self.typical or compiled.graph, deadline)
                     traced = compiled.graph, compiled.returned
-                    compiled = self.compiled(compiled.key, lambda: traced, compiled.repeatable)  # noqa: B023
+                    options = compiled.repeatable, compiled.steady_inputs
+                    compiled = self.compiled(compiled.key, lambda: traced, *options)  # noqa: B023
 
     def _choose_layout(self, graph: Graph, deadline: float) -> None:
         before, wanted = self._members, len(self._config.names)

@@ -1,8 +1,7 @@
 """What a mesh's current workers hold of one model. Only the dispatcher's thread touches it."""
 
-import operator
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from meta_backend.backends.autotune.probe import case_of, check_pin
@@ -15,9 +14,11 @@ from meta_backend.runtime.device_runtime import Borrowed
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.program import Plan, WeightKey
-from meta_backend.sharding.search.capacity import Limit, require_fit
+from meta_backend.sharding.search.capacity import Limit, fits, require_fit
 
 _LOAD_BATCH_BYTES = 64 << 20
+SLOTS = 3
+"""For how many sets of steady inputs the devices keep a prelude's results. Guidance alternates between two or three."""
 
 Progress = Callable[[str, int, int], None]
 """Told the stage, the bytes loaded and the bytes in all."""
@@ -42,26 +43,58 @@ class WeightStore:
         self.kernels: set[tuple[str, str]] = set()
         """The kernels in use, each with a weight type."""
         self.programs: OrderedDict[int, None] = OrderedDict()
+        self.slots: OrderedDict[Hashable, int] = OrderedDict()
+        """The slot that has the results for each set of steady inputs. The last is the latest to be used."""
+        self.takes_turns = False
+        """Whether it sleeps when another model that takes turns needs its memory."""
         self._config, self._loans = config, loans
+        self._adapters: Mapping[str, Loadable] = {}
         self._weights: Mapping[str, Loadable] | None = weights
         self._executor: Executor | None = None
-        self._loaded: set[WeightKey] = set()
+        self._loaded: dict[WeightKey, list[int]] = {}
+        """The bytes that each weight takes on each device."""
+        self._last_plan: Plan | None = None
         self._first_peaks: dict[tuple[int, ...], list[int]] = {}
         """For each set of devices, the activations' bytes in the first plan that was loaded on them."""
 
     def vacate(self, for_good: bool = False) -> None:
-        executor, self._executor, self._loaded, self.programs = self._executor, None, set(), OrderedDict()
+        executor, self._executor, self._loaded = self._executor, None, {}
+        self._forget_programs()
         if for_good:
-            self._weights, self._loans = None, {}
+            self._weights, self._loans, self._adapters = None, {}, {}
         if executor and executor.alive:
             executor.held.pop(self.number, None)
+            executor.turn_takers.pop(self.number, None)
             executor.admitted = []  # unloading also frees the arenas
             executor.collective_rpc("unload", self.number)
 
+    def replace_adapters(self, adapters: Mapping[str, Loadable]) -> None:
+        """Free the factors of the old LoRAs. The new ones are loaded when a plan asks for them."""
+        old = [key for key in self._loaded if key[0] in self._adapters]
+        self._adapters = adapters
+        self._forget_programs()
+        for key in old:
+            del self._loaded[key]
+        if (executor := self._executor) and executor.alive:
+            self._count_held(executor)
+            executor.admitted = []
+            executor.collective_rpc("drop", self.number, set(old))
+
+    def free_slot(self) -> int:
+        """One that is unused, or else the one that was used longest ago."""
+        unused = set(range(SLOTS)).difference(self.slots.values())
+        return min(unused) if unused else self.slots.popitem(last=False)[1]
+
+    def _forget_programs(self) -> None:
+        self.programs, self.slots, self._last_plan = OrderedDict(), OrderedDict(), None
+
     def limits(self, executor: Executor) -> list[Limit]:
-        """The budgets, less what other models hold, and the memory that is free now."""
+        """The budgets and the memory that is free now, less what the models hold that will not give way."""
+        return self._limits(executor, executor.turn_takers if self.takes_turns else ())
+
+    def _limits(self, executor: Executor, giving_way: Collection[int]) -> list[Limit]:
         ranks, free, kinds = range(len(executor.names)), executor.collective_rpc("free_bytes"), executor.representatives
-        lenders = {loan.owner.number for loan in self._loans.values()}
+        lenders = {self.number, *giving_way, *(loan.owner.number for loan in self._loans.values())}
         others = [held for number, held in executor.held.items() if number not in lenders]
         limits = self._config.only(executor.members).limits([sum(held[rank] for held in others) for rank in ranks])
         for first in dict.fromkeys(kinds):
@@ -78,21 +111,37 @@ class WeightStore:
         if self._executor is not executor:
             self.vacate()
             self._executor = executor
-        if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
-            if not self._loaded:  # memory may have been taken while this model slept
-                self._require_room(executor, plan)
+        missing = [key for key in plan.programs[0].weights if key not in self._loaded]
+        if missing and not self._loaded:  # memory may have been taken while this model slept
+            self._require_room(executor, plan)
+        if self.takes_turns:
+            self._take_turn(executor, plan)
+        if missing:
             try:
                 borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
-                self._send(
-                    executor, plan, self._weights, missing, borrowed, progress or (lambda stage, done, total: None)
-                )
+                weights = {**self._weights, **self._adapters}
+                self._send(executor, plan, weights, missing, borrowed, progress or (lambda stage, done, total: None))
             except Exception:
                 self.vacate()
                 raise
-            self._loaded.update(missing)
-            before = executor.held.get(self.number, [0] * len(plan.programs))
-            added = [sum(p.weights[key].nbytes for key in missing if key not in borrowed) for p in plan.programs]
-            executor.held[self.number] = list(map(operator.add, before, added))
+            for key in missing:
+                self._loaded[key] = [0 if key in borrowed else each.weights[key].nbytes for each in plan.programs]
+            self._count_held(executor)
+
+    def _count_held(self, executor: Executor) -> None:
+        ranks = range(len(executor.names))
+        executor.held[self.number] = [sum(sizes[rank] for sizes in self._loaded.values()) for rank in ranks]
+
+    def _take_turn(self, executor: Executor, plan: Plan) -> None:
+        """Put the other models that take turns to sleep, the idlest first, until the plan fits."""
+        others = executor.turn_takers
+        if plan is self._last_plan and next(reversed(others), None) == self.number:
+            return
+        others.pop(self.number, None)
+        peaks = [program.peak_activation_bytes() for program in plan.programs]
+        while others and not fits(plan.weight_bytes(), peaks, self._limits(executor, ())):
+            others.pop(next(iter(others)))()
+        others[self.number], self._last_plan = self.vacate, plan
 
     def _require_room(self, executor: Executor, plan: Plan) -> None:
         """A budget covers the weights and a typical call, so a larger call that wakes the model counts as typical."""

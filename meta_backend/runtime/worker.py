@@ -168,6 +168,9 @@ class Worker:
     def unload(self, model: int) -> None:
         self._runtime.unload(model)
 
+    def drop(self, model: int, keys: Collection[WeightKey]) -> None:
+        self._runtime.drop(model, keys)
+
     def run(self, request: Request | bytes) -> Reply | bytes:
         request = unwrap(request)
         outbox = self._segment.outbox(self._config.rank, request.outbox_bytes) if request.outbox_bytes else None

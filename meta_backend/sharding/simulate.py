@@ -19,7 +19,7 @@ def simulate(plan: Plan, tensors: Mapping[str, np.ndarray]) -> list[np.ndarray]:
         {v: plan.share(rank, v.name, tensors[v.name]) for v in (*program.inputs.values(), *program.weights.values())}
         for rank, program in enumerate(plan.programs)
     ]
-    in_lockstep(list(map(_run, plan.programs, states)), _exchange)
+    in_lockstep(list(map(_run, plan.programs, states)), exchange)
     return plan.assemble(
         [
             {index: state[value] for index, value in program.outputs.items()}
@@ -37,7 +37,8 @@ def _run(program: Program, state: dict[Value, np.ndarray]) -> Generator[tuple[Gr
             run_nodes(step.nodes, state)
 
 
-def _exchange(offers: list[Offer]) -> list[np.ndarray]:
+def exchange(offers: list[Offer]) -> list[np.ndarray]:
+    """What each member of a collective gets."""
     (step, _), sources, members = offers[0], [source for _, source in offers], range(len(offers))
     if len({(each.kind, each.whole.shape, each.split, each.counts) for each, _ in offers}) > 1:
         raise ValueError(f"devices {step.group} met at different collectives")

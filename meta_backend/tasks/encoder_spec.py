@@ -1,5 +1,6 @@
 """A text encoder as far as it can be known without devices: enough to plan it."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,8 +16,9 @@ from meta_backend.io.checkpoints.model_source import Source, open_checkpoint
 from meta_backend.io.checkpoints.sentence_modules import SentenceModules
 from meta_backend.io.hub.hub_folder import HubFolder
 from meta_backend.io.outputs.model_card import EncoderCard, LayerNorm
-from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted, read_floats
+from meta_backend.io.tensors.converted_tensor import Weight, read_floats
 from meta_backend.io.tensors.quantizing import check_quantize, quantized
+from meta_backend.io.tensors.views import unrounded
 from meta_backend.io.tokenizers.tokenizer import Chat, TextTokenizer
 from meta_backend.io.tokenizers.tokenizer_source import open_tokenizer
 from meta_backend.ir.dtypes import F32, I32, TensorType
@@ -66,10 +68,10 @@ class EncoderSpec(ModelSpec):
 
         self._use(architecture.weights)
         if precision == "exact":  # BF16 would round the product of an FP8 number and its scale
-            scaled = {name: w for name, w in self.weights.items() if isinstance(w, ConvertedTensor) and w.scale}
-            self._use(self.weights | {name: converted(weight, F32) for name, weight in scaled.items()})
+            self._use({name: unrounded(weight) for name, weight in self.weights.items()})
         if quantize:
             self._use(self.weights | self._quantized(quantize.upper()))
+        self._unchanged = self.weights
         self._tokenizer_source = tokenizer
         if tokenizer is not None:
             _ = self.tokenizer  # so that a mistake is reported before the weights load
@@ -280,6 +282,12 @@ class EncoderSpec(ModelSpec):
         if self.architecture.takes_position_ids:
             types["position_ids"] = TensorType(rows, I32)
         return types
+
+    def with_weights(self, changes: Mapping[str, Weight]) -> Self:
+        """A spec with these weights in the place of its files'. Changes made in that way before are dropped."""
+        changed = copy.copy(self)
+        changed._use({**self._unchanged, **changes})
+        return changed
 
     def _use(self, weights: dict[str, Weight]) -> None:
         self.weights, self.types = weights, {name: weight.type for name, weight in weights.items()}

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from meta_backend.backends.executable import Timing
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError
 from meta_backend.io.outputs.encoding import Encoding
+from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.io.tokenizers.tokenizer import Chat
 from meta_backend.runtime.model import Compiled
 from meta_backend.runtime.weight_store import Progress
@@ -41,9 +42,13 @@ class TextEncoder(ModelHandle):
         policy: Policy,
         options: KernelOptions,
         progress: Progress | None = None,
+        takes_turns: bool = False,
     ) -> None:
         self._spec = spec
+        self._binding = mesh, policy, options
         self._model = mesh._shard(spec.weights, spec.input_names, policy, options)
+        if takes_turns:
+            self._model.take_turns()
         if self._model.layout.goal == "throughput":
             self._model.typical = spec.workload(mesh.devices, for_throughput=True).typical
         self._typical = self._compiled((spec.typical_tokens,), spec.layers)
@@ -119,6 +124,10 @@ class TextEncoder(ModelHandle):
             (2, 512)
         """
         return self._embed(self._spec.embedding_batch(prompts, input_ids, attention_mask, chat))
+
+    def _loaded_again(self, changes: Mapping[str, Weight]) -> "TextEncoder":
+        """Another encoder on the same mesh, whose weights are those of its files but for `changes`."""
+        return TextEncoder(self._spec.with_weights(changes), *self._binding, None, self._model.weight_store.takes_turns)
 
     def _embed(self, batch: TokenBatch, timings: list[list[Timing]] | None = None) -> np.ndarray:
         order = Order(batch, zero_padding=True, embed=True)

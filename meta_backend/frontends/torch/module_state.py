@@ -1,7 +1,7 @@
 """A module's parameters and buffers: which of them are weights for the devices, and where their data is."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,9 @@ class ModuleState:
     The other tensors, such as ids and cached tables, are constants of the graphs. No tensor is copied.
     """
 
-    def __init__(self, module: torch.nn.Module, checkpoint: Checkpoint | None) -> None:
+    def __init__(self, module: torch.nn.Module, source: Checkpoint | Mapping[str, Weight] | None) -> None:
+        """A mapping has weights that are known to fit, under the module's own names."""
+        checkpoint = source if isinstance(source, Checkpoint) else None
         self._module, self._tensors = module, dict(named_state(module))
         if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
             raise InputError("TorchScript cannot be captured; give the module that it was made from")
@@ -46,11 +48,11 @@ class ModuleState:
         """For each name, the first one of the same tensor."""
         self.parameters = frozenset(name for name, _ in module.named_parameters())
         self.dtypes = frozenset(each.dtype for each in self._tensors.values())
-        self.weights: dict[str, Weight] = {}
+        self.weights: dict[str, Weight] = dict(source) if isinstance(source, Mapping) else {}
         self._constants: dict[str, torch.Tensor] = {}
 
         saved = [name for name in self._tensors if torch_compat.is_saved(module, name)]
-        from_file = self._read(checkpoint, saved) if checkpoint else set()
+        from_file = self._read(checkpoint, saved) if checkpoint else set(self.weights)
         left = [name for name in dict.fromkeys(self.canonical.values()) if name not in from_file]
         absent = [name for name in left if self._tensors[name].is_meta]
         self._constants |= torch_compat.initial_buffers(module, [name for name in absent if name not in saved])
@@ -59,7 +61,7 @@ class ModuleState:
             warnings.warn(f"{checkpoint.source} lacks {named(own)}, so the module's own values are used", stacklevel=4)
         for name in left:
             if name in saved and self._is_for_devices(name):
-                self.weights[name] = _view_of(name, self._tensors[name])
+                self.weights[name] = view_of(name, self._tensors[name])
             elif name not in self._constants:
                 self._constants[name] = self._tensors[name].detach().cpu()
         # An edit through `.data`, as when a LoRA is merged, leaves no other trace.
@@ -77,7 +79,7 @@ class ModuleState:
         name = self.canonical[name]
         if name in self._constants:
             return self._constants[name]
-        if isinstance(self.weights[name], ArrayTensor):
+        if isinstance(self.weights[name], ArrayTensor) and not self._tensors[name].is_meta:
             return self._tensors[name].detach().cpu()
         return torch.tensor(read_floats(self.weights[name]), dtype=self._tensors[name].dtype)
 
@@ -134,7 +136,8 @@ def _require_data(absent: list[str], saved: list[str], checkpoint: Checkpoint | 
         )
 
 
-def _view_of(name: str, tensor: torch.Tensor) -> ArrayTensor:
+def view_of(name: str, tensor: torch.Tensor) -> ArrayTensor:
+    """A float tensor as a weight for the devices. It shares the tensor's memory where it can."""
     if tensor.layout is not torch.strided or type(tensor.data) is not torch.Tensor:
         raise InputError(
             f"{name!r} is a {type(tensor.data).__name__} with the layout {tensor.layout}, not a plain tensor; give the "

@@ -1,7 +1,7 @@
 """One call of a module, as graphs for the devices with PyTorch's work before, between and after them."""
 
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 
 from meta_backend.compat import torch_export
 from meta_backend.errors import InputError
-from meta_backend.frontends.torch.capture import Call, Capture, Ref, substituted
+from meta_backend.frontends.torch.capture import Call, Capture, Ref, refs_in, substituted
 from meta_backend.ir.arrays import as_ids, as_numpy
 from meta_backend.ir.graph import Graph
 
@@ -57,6 +57,24 @@ class Stage:
     """The graph's outputs, in order. A complex one takes two."""
 
 
+class SteadyWork(NamedTuple):
+    """The part of a call that depends only on the inputs which many calls in a row share."""
+
+    inputs: Mapping[int, Ref]
+    """By their positions."""
+    calls: Sequence[Call]
+    feeds: Sequence[Mapping[str, Feed]]
+    """For each stage, the inputs of its graph that follow from them."""
+
+
+class Ahead(NamedTuple):
+    """The results of SteadyWork, for one set of values."""
+
+    values: Mapping[Ref, Any]
+    """With copies of those inputs, and with the constants."""
+    feeds: Mapping[Feed, np.ndarray]
+
+
 @dataclass(frozen=True)
 class StagedCall:
     capture: Capture
@@ -70,15 +88,39 @@ class StagedCall:
     def host_calls(self) -> list[HostCall]:
         return [each for stage in self.stages for each in stage.before]
 
-    def run(self, inputs: Sequence[torch.Tensor], run_graph: RunGraph) -> list[Any]:
+    def steady_work(self, positions: Collection[int]) -> SteadyWork:
+        """What the caller can do ahead, given only the inputs at those positions."""
+        inputs = {position: ref for position, ref in enumerate(self.capture.inputs) if position in positions}
+        known, calls = {*self.constants, *inputs.values()}, []
+        for call, reason, _ in self.host_calls if inputs else ():
+            is_random = torch_export.is_random(torch_export.find_op(call.op))
+            if reason is Reason.WIDE and not is_random and known.issuperset(refs_in(call.arguments)):
+                known.add(call.result)
+                calls.append(call)
+        feeds = [{name: feed for name, feed in stage.feeds.items() if feed.ref in known} for stage in self.stages]
+        return SteadyWork(inputs, calls, feeds)
+
+    def run_ahead(self, work: SteadyWork, inputs: Sequence[torch.Tensor]) -> Ahead:
+        own = {ref: _on_host(inputs[position]).clone() for position, ref in work.inputs.items()}
+        values = {**self.constants, **own}
+        for call in work.calls:
+            values[call.result] = run_in_torch(call, values)
+        feeds = {feed: _as_array(name, values, feed) for stage in work.feeds for name, feed in stage.items()}
+        return Ahead(values, feeds)
+
+    def run(self, inputs: Sequence[torch.Tensor], ahead: Ahead, run_graph: RunGraph) -> list[Any]:
         """Returns the leaves of the result, on the device of the first input. It may change the inputs in place."""
         given = dict(zip(self.capture.inputs, inputs, strict=True))
-        values = {**self.constants, **{ref: each.detach().cpu().contiguous() for ref, each in given.items()}}
+        values = {**ahead.values, **{ref: _on_host(each) for ref, each in given.items() if ref not in ahead.values}}
         for number, stage in enumerate(self.stages):
-            for host_call in stage.before:
-                values[host_call.call.result] = run_in_torch(host_call.call, values)
+            for call, _, _ in stage.before:
+                if call.result not in ahead.values:
+                    values[call.result] = run_in_torch(call, values)
             if stage.results:
-                arrays = {name: _as_array(name, values[ref], part) for name, (ref, part) in stage.feeds.items()}
+                arrays = {
+                    name: ahead.feeds[feed] if feed in ahead.feeds else _as_array(name, values, feed)
+                    for name, feed in stage.feeds.items()
+                }
                 results = map(torch.from_numpy, run_graph(number, arrays))
                 for ref, dtype in stage.results.items():
                     result = torch.complex(next(results), next(results)) if dtype.is_complex else next(results)
@@ -96,8 +138,13 @@ class StagedCall:
         return substituted(self.capture.outputs, leaf)
 
 
-def _as_array(name: str, tensor: torch.Tensor, part: str) -> np.ndarray:
-    array = as_numpy(getattr(tensor, part) if part else tensor, f"input {name!r}")
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().contiguous()
+
+
+def _as_array(name: str, values: Mapping[Ref, Any], feed: Feed) -> np.ndarray:
+    tensor = values[feed.ref]
+    array = as_numpy(getattr(tensor, feed.part) if feed.part else tensor, f"input {name!r}")
     return as_ids(array, f"input {name!r}") if array.dtype.kind in "iu" else array.astype(np.float32, copy=False)
 
 

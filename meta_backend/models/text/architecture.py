@@ -199,6 +199,16 @@ class Architecture:
     def name(self, part: str, layer: int | None = None, kind: str = "weight") -> str:
         return f"{'' if layer is None else self.naming.layer.format(layer)}{self.naming.names[part]}.{kind}"
 
+    def linear_layers(self) -> dict[str, str]:
+        """For transformers' name of each linear layer within the loaded layers, the name of its weight."""
+        theirs = self.NAMINGS[0]
+        return {
+            theirs.layer.format(index) + theirs.names[part]: name
+            for index, layer in enumerate(self._layers)
+            for part, name in layer.items()
+            if len(self.weights[name].type.shape) == 2 and not part.endswith("table")
+        }
+
     def biased_parts(self, shapes: Mapping[str, tuple[int, ...]], layer: int | None = None) -> Parts:
         """Weights of these shapes, each with its bias."""
         biases = {f"{part}.bias": (self.name(part, layer, "bias"), shape[:1]) for part, shape in shapes.items()}

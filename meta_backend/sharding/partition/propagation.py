@@ -20,7 +20,7 @@ from meta_backend.sharding.partition.annotations import Annotations, TokenSplit
 from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.routes import find_route
 from meta_backend.sharding.partition.strategies import OpStrategy, following, giving, sliced_in_place, whole
-from meta_backend.sharding.partition.tokens import TOKENS, by_rows, share_attention
+from meta_backend.sharding.partition.tokens import TOKENS, by_rows, row_dimension, share_attention
 from meta_backend.sharding.placement import MIRRORED, NOWHERE, PARTIAL, Cut, Group, Held, Placement, Split, covering
 from meta_backend.sharding.program import Collective
 
@@ -193,7 +193,7 @@ class ForwardPropagation:
             return False
         x, weight = map(self._placement, node.inputs)
         windows = node.op.rule(node).windows
-        is_by_rows = isinstance(x, Split) and bool(windows) and x.dim == windows[0].dim
+        is_by_rows = isinstance(x, Split) and bool(windows) and x.dim == row_dimension(windows)
         return weight is MIRRORED and (x is MIRRORED or is_by_rows)
 
     def _can_share_tokens(self, attention: Node) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from meta_backend.ir.graph import Node, Value
+from meta_backend.ir.rule import Window
 from meta_backend.sharding.alignment import LEAST_FOLDED_ROWS, even_split, folded, snap
 from meta_backend.sharding.partition.annotations import TokenSplit
 from meta_backend.sharding.partition.routes import find_route
@@ -102,10 +103,15 @@ def _overload(split: Split, shares: Sequence[float]) -> Fraction:
     return max((size / own for size, own in zip(sizes, fair, strict=True) if own), default=Fraction(1))
 
 
+def row_dimension(windows: Sequence[Window]) -> int:
+    """The height of an image or a video, and the length of a signal."""
+    return windows[-2:][0].dim
+
+
 def by_rows(node: Node, shares: tuple[float, ...]) -> OpStrategy:
-    """For a convolution, shares of its first side. For a matmul, of the longest dimension of its rows."""
+    """For a convolution, shares of its rows. For a matmul, of the longest dimension of its rows."""
     shape, windows = node.output.shape, node.op.rule(node).windows
-    dim = windows[0].dim if windows else max(range(len(shape) - 1), key=shape.__getitem__, default=None)
+    dim = row_dimension(windows) if windows else max(range(len(shape) - 1), key=shape.__getitem__, default=None)
     if dim is None or shape[dim] == 1:
         return whole(node)
     return giving(node, even_split(dim, shape[dim], shares), len(shares))

@@ -55,7 +55,9 @@ def input_splits(
     if preset == "rows":
         convolutions = [node.op for node in graph.nodes if isinstance(node.op, Conv) and not node.op.channels_last]
         ranks = {2 + len(op.stride) for op in convolutions} or {4}
-        return {name: SplitRequest(2) for name, value in graph.inputs.items() if len(value.shape) in ranks}
+        shapes = {name: value.shape for name, value in graph.inputs.items() if len(value.shape) in ranks}
+        # A video is cut along its height too, since its VAE takes one frame at a time.
+        return {name: SplitRequest(max(len(shape) - 2, 2)) for name, shape in shapes.items()}
     if preset == "heads":
         heads = _head_families(graph, families())
         return {

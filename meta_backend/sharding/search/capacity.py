@@ -1,5 +1,6 @@
 """Shares for unequal devices: by speed, as far as memory allows."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -22,10 +23,30 @@ def _totals(weights: Sequence[int], activations: Sequence[int], limits: Sequence
     return [sum(weights[rank] + activations[rank] for rank in limit.ranks) for limit in limits]
 
 
+def fits(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> bool:
+    """Whether these bytes on each device are within every limit."""
+    return all(
+        total <= limit.nbytes for limit, total in zip(limits, _totals(weights, activations, limits), strict=True)
+    )
+
+
+def capacity(limits: Sequence[Limit], devices: int) -> float:
+    """The most bytes that the devices can hold between them."""
+    left = [max(limit.nbytes, 0) for limit in limits]
+    total = 0.0
+    for rank in range(devices):
+        own = [at for at, limit in enumerate(limits) if rank in limit.ranks]
+        share = min((left[at] for at in own), default=math.inf)
+        total += share
+        for at in own:
+            left[at] -= share
+    return total
+
+
 def require_fit(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> None:
-    """Raise DeviceError unless these bytes on each device are within every limit."""
-    totals = _totals(weights, activations, limits)
-    if any(total > limit.nbytes for limit, total in zip(limits, totals, strict=True)):
+    """Raise DeviceError unless they are."""
+    if not fits(weights, activations, limits):
+        totals = _totals(weights, activations, limits)
         raise _does_not_fit(limits, totals, adjustable=False, mostly_activations=sum(activations) > sum(weights))
 
 

@@ -1,0 +1,220 @@
+"""Runs a PyTorch module on a mesh, for `compile_torch` and for pipelines. Importing this imports torch."""
+
+import functools
+import inspect
+import itertools
+import threading
+import warnings
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from meta_backend.api.progress import show_progress
+from meta_backend.api.weights import Shard, quantized_for
+from meta_backend.compat.torch_export import autocast_types
+from meta_backend.errors import InputError, PolicyError
+from meta_backend.frontends.torch import nesting
+from meta_backend.frontends.torch.capture_cache import CaptureCache
+from meta_backend.frontends.torch.importer import import_capture
+from meta_backend.frontends.torch.module_state import ModuleState, bytes_of
+from meta_backend.frontends.torch.reports import Warner, notes_on, refuse_training
+from meta_backend.frontends.torch.staged_call import Ahead, StagedCall, SteadyWork
+from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.tensors.converted_tensor import Weight
+from meta_backend.runtime.adapter_weights import LowRank
+from meta_backend.runtime.bands import Bands, bands_for
+from meta_backend.runtime.calls import CACHED_PROGRAMS
+from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.runtime.weight_store import SLOTS
+from meta_backend.sharding.explain.explanation import Explanation
+from meta_backend.sharding.layout import Policy
+
+_QUIET_SECONDS = 3.0
+_numbers = itertools.count()
+
+
+class Prepared:
+    """All that a call with one kind of arguments needs."""
+
+    def __init__(self, model: ShardedModel, staged: StagedCall, steady: SteadyWork, allows_bands: bool) -> None:
+        self.number, self.model, self.staged, self.steady = next(_numbers), model, staged, steady
+        work = {at: sum(node.flops for node in each.graph.nodes) for at, each in enumerate(staged.stages)}
+        self.graph_stages = sorted((at for at in work if staged.stages[at].results), key=lambda at: -work[at])
+        """The stages that use the devices, with the most work first."""
+        self.bands: dict[int, Bands] = {}
+        """The stages that do not fit in memory at once."""
+        for stage in self.graph_stages if allows_bands else ():
+            if bands := bands_for(model, staged.stages[stage].graph):
+                self.bands[stage] = bands
+
+    def compiled(self, stage: int) -> Compiled:
+        """For a stage that runs in bands, that of its heaviest step."""
+        if stage in self.bands:
+            key, graph = self.bands[stage].heaviest
+            return self.model.compiled(key, lambda: (graph, None))
+        graph, steady = self.staged.stages[stage].graph, frozenset(self.steady.feeds[stage])
+        return self.model.compiled((self.number, stage), lambda: (graph, None), steady_inputs=steady)
+
+    def run_graph(self, steady_key: int, stage: int, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+        if stage in self.bands:
+            return self.bands[stage].run(arrays)
+        return self.model.run(self.compiled(stage), arrays, steady_key=steady_key)
+
+    def explain(self) -> Explanation:
+        notes = [f"It runs in {each.count} bands of rows, and this is one step of one." for each in self.bands.values()]
+        return self.model.explanation(self.compiled((self.graph_stages or [0])[0]), notes_on(self.staged) + notes)
+
+
+class ModuleRunner:
+    """Captures, imports and plans a module for each new kind of arguments, and follows changes to it.
+
+    The `steady` arguments of its forward are expected to keep their values for many calls. What follows from them alone
+    is computed once for each set of values. If it `allows_bands`, a call that is too large runs in bands of rows.
+    """
+
+    def __init__(
+        self, module: torch.nn.Module, policy: Policy, weights: Checkpoint | Mapping[str, Weight] | None,
+        quantize: str | None, shard: Shard, steady: Collection[str] = (), allows_bands: bool = False,
+    ) -> None:  # fmt: skip
+        self.module, self._policy, self._quantize, self._shard = module, policy, quantize, shard
+        self._weights, self._steady, self._allows_bands = weights, steady, allows_bands
+        self._adapters: Mapping[str, Sequence[LowRank]] = {}
+        self._parameters = inspect.signature(module.forward).parameters
+        self._lock = threading.RLock()
+        self._warner = Warner(type(module).__name__)
+        self.is_unloaded = False
+        self._captures = CaptureCache(module)
+        self._read_module()
+
+    def _read_module(self) -> None:
+        self._state = ModuleState(self.module, self._weights)
+        self._stamp = self._state.stamp()
+        self.model = self._new_model(self._state.weights)
+        self._is_typed = self._quantize is None
+        """Whether the weights have their final types."""
+        self._prepared: OrderedDict[Hashable, Prepared] = OrderedDict()
+        self.last: Prepared | None = None
+        self._ahead: OrderedDict[int, tuple[Prepared, Ahead]] = OrderedDict()
+        """What has been computed from the latest sets of steady arguments, each under a number of its own."""
+
+    def _new_model(self, weights: Mapping[str, Any]) -> ShardedModel:
+        """A policy may also name the tensors within an argument, and those that `**kwargs` takes."""
+        globs = [str(glob) for glob in self._policy] if isinstance(self._policy, Mapping) else []
+        within = [glob for glob in globs if glob.partition(".")[0] in self._parameters and glob[-1].isdigit()]
+        model = self._shard(weights, [self._input_name(name) for name in (*self._parameters, *within)], self._policy)
+        if self._adapters:
+            model.set_adapters(self._adapters)
+        return model
+
+    def set_adapters(self, adapters: Mapping[str, Sequence[LowRank]]) -> None:
+        """As for a ShardedModel. The module needs no new capture."""
+        with self._lock:
+            self._adapters = adapters
+            self.model.set_adapters(adapters)
+
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        prepared, tensors = self.prepare(args, kwargs, load=True)
+        with torch.no_grad():
+            key, ahead = self._ahead_for(prepared, tensors)
+            leaves = prepared.staged.run(tensors, ahead, functools.partial(prepared.run_graph, key))
+        containers = nesting.containers(args, kwargs)
+        result, changes = nesting.rebuild(prepared.staged.capture.template, leaves, containers)
+        for index, contents in changes.items():
+            nesting.replace_contents(containers[index], contents)
+        return result
+
+    def _ahead_for(self, prepared: Prepared, tensors: Sequence[torch.Tensor]) -> tuple[int, Ahead]:
+        """The values are compared, since a callback may change a steady argument in place."""
+        given = {ref: bytes_of(tensors[position]) for position, ref in prepared.steady.inputs.items()}
+        with self._lock:
+            for key, (owner, ahead) in self._ahead.items():
+                if owner is prepared and all(np.array_equal(bytes_of(ahead.values[ref]), given[ref]) for ref in given):
+                    self._ahead.move_to_end(key)
+                    return key, ahead
+            key, ahead = next(_numbers), prepared.staged.run_ahead(prepared.steady, tensors)
+            self._ahead[key] = prepared, ahead
+            if len(self._ahead) > SLOTS:
+                self._ahead.popitem(last=False)
+            return key, ahead
+
+    def _input_name(self, name: str) -> str:
+        return f"{name} (input)" if name in self._state.weights else name
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], load: bool) -> tuple[Prepared, list[Any]]:
+        template, tensors = nesting.flatten((args, kwargs))
+        self.model.refuse_forked_child()
+        if self.is_unloaded:
+            raise InputError("this module was unloaded; compile it again")
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+            raise InputError(
+                "an input requires gradients, but a compiled module is for inference; call it under torch.no_grad(), "
+                "or detach the input"
+            )
+        if any(each.is_meta or each.layout is not torch.strided or each.is_nested for each in tensors):
+            raise InputError("an input is sparse, nested or on the meta device; give plain tensors with data")
+        key = template, tuple((each.shape, each.dtype, each.device) for each in tensors), autocast_types()
+        with self._lock:
+            self._follow_changes()
+            if key not in self._prepared:
+                self._prepared[key] = self._prepare_anew(template, tensors, self._input_names(args, kwargs), load)
+                if len(self._prepared) > CACHED_PROGRAMS:
+                    self._prepared.popitem(last=False)
+            self._prepared.move_to_end(key)
+            self.last = self._prepared[key]
+            return self.last, tensors
+
+    def _follow_changes(self) -> None:
+        structure, data = self._state.stamp()
+        if (structure, data) != self._stamp:
+            if structure != self._stamp[0]:
+                self._captures = CaptureCache(self.module)
+            self.model.sleep()
+            self._read_module()
+
+    def _input_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        """An argument that is a tensor has its own name. The tensors within any other are `name.0`, `name.1`, ..."""
+        try:
+            bound = inspect.signature(self.module.forward).bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InputError(f"{error}; forward takes {', '.join(self._parameters)}") from None
+        names: dict[int, str] = {}
+        for name, value in (kwargs | bound).items():
+            leaves = nesting.flatten(value)[1]
+            if leaves and not torch.is_tensor(value) and isinstance(self._policy, Mapping) and name in self._policy:
+                raise PolicyError(f"{name!r} holds several tensors; in the policy, name them {name}.0, {name}.1 and on")
+            for index, leaf in enumerate(leaves):
+                names.setdefault(id(leaf), self._input_name(name if leaf is value else f"{name}.{index}"))
+        return [names[id(leaf)] for leaf in nesting.flatten((args, kwargs))[1]]
+
+    def _prepare_anew(
+        self, template: nesting.Template, tensors: Sequence[torch.Tensor], names: list[str], load: bool
+    ) -> Prepared:
+        with show_progress(_QUIET_SECONDS) as progress:
+            progress(f"capturing {type(self.module).__name__}", 0, 0)
+            capture, sizes = self._captures.get(template, tensors)
+            self._stamp = self._state.stamp()  # its forward may have set attributes
+            progress("planning", 0, 0)
+            imported = functools.partial(import_capture, capture, sizes, self._state, names=names)
+            staged = imported(self.model.types)
+            refuse_training(self.module, staged)
+            if not self._is_typed:
+                graphs = [stage.graph for stage in staged.stages]
+                self.model = self._new_model(quantized_for(graphs, self._state.weights, str(self._quantize)))
+                self._is_typed = True
+                staged = imported(self.model.types)
+            steady = [position for position, name in enumerate(names) if name.partition(".")[0] in self._steady]
+            prepared = Prepared(self.model, staged, staged.steady_work(steady), self._allows_bands)
+            for compiled in [prepared.compiled(stage) for stage in prepared.graph_stages]:
+                if load:
+                    self.model.load(compiled, progress)
+        for bands in prepared.bands.values():
+            name = type(self.module).__name__
+            warnings.warn(
+                f"{name} does not fit in memory at this size, so it runs in {bands.count} bands, which is slower",
+                stacklevel=1,
+            )
+        self._warner.warn(staged, self._captures.exports)
+        return prepared

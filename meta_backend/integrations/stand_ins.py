@@ -1,0 +1,123 @@
+"""Tensors that take the place of a sharded part's weights, so that diffusers and peft can go on handling the part."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+
+from meta_backend.compat.torch import WrapperTensor, map_tensors, written_operands
+from meta_backend.frontends.torch.module_state import view_of
+from meta_backend.io.tensors.converted_tensor import Weight, read_floats
+
+_aten = torch.ops.aten
+
+
+@dataclasses.dataclass
+class _Cell:
+    """What a stand-in shares with its aliases. A write gives it a new source, and never changes the old one."""
+
+    source: Weight | torch.Tensor
+
+
+class StandIn(WrapperTensor):
+    """It has a weight's shape, and any type and device, but holds no memory of its own.
+
+    `to` only changes what it claims to be. Any other op reads the real weight, from its file or from the CPU.
+    """
+
+    _cell: _Cell
+
+    @classmethod
+    def of(cls, source: Weight | torch.Tensor, dtype: torch.dtype, device: torch.device | str = "cpu") -> Self:
+        shape = source.shape if isinstance(source, torch.Tensor) else source.type.shape
+        return cls._sharing(_Cell(source), shape, dtype, device)
+
+    @classmethod
+    def _sharing(cls, cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
+        made = cls.without_data(shape, dtype, device)
+        made._cell = cell
+        return made
+
+    @property
+    def source(self) -> Weight | torch.Tensor:
+        return self._cell.source
+
+    def weight(self, name: str) -> Weight:
+        """What the devices load."""
+        source = self._cell.source
+        return view_of(name, source) if isinstance(source, torch.Tensor) else source
+
+    def real(self) -> torch.Tensor:
+        source = self._cell.source
+        tensor = source if isinstance(source, torch.Tensor) else torch.tensor(read_floats(source))
+        return tensor.to(self.device, self.dtype)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self._sharing(self._cell, self.shape, self.dtype, self.device)
+
+    @data.setter
+    def data(self, new: torch.Tensor) -> None:
+        other = new if isinstance(new, StandIn) else StandIn.of(new.detach().cpu(), new.dtype, new.device)
+        self.take_description_of(other)
+        self._cell = other._cell
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        changed = self.real().clone()
+        changed[index] = value
+        self._cell.source = changed.detach().cpu()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        twin = StandIn.of(self.source, self.dtype, self.device)
+        return torch.nn.Parameter(twin, self.requires_grad) if isinstance(self, torch.nn.Parameter) else twin
+
+    def __repr__(self, **options: Any) -> str:
+        return f"<a sharded weight of {tuple(self.shape)}, as {self.dtype} on {self.device}>"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in (_aten.detach.default, _aten.alias.default):
+            return args[0].data
+        if op is _aten._to_copy.default and (dtype := kwargs.get("dtype") or args[0].dtype).is_floating_point:
+            return cls.of(args[0].source, dtype, kwargs.get("device") or args[0].device)
+        written = {id(each): each for each in written_operands(op, args, kwargs) if isinstance(each, cls)}
+        copies = {key: each.real().clone() for key, each in written.items()}
+        args, kwargs = map_tensors(
+            cls, lambda each: copies[id(each)] if id(each) in copies else each.real(), (args, kwargs)
+        )
+        result = op(*args, **kwargs)
+        for key, each in written.items():
+            each._cell.source = copies[key].cpu()
+        return next((each for key, each in written.items() if result is copies[key]), result)
+
+
+def put_stand_ins(module: torch.nn.Module) -> None:
+    """Give each layer's float parameters stand-ins. The data of those on a GPU moves to the CPU."""
+    made: dict[int, torch.nn.Parameter] = {}
+    for name, tensor in list(module.named_parameters(remove_duplicate=False)):
+        # Another library's quantized tensor stays, to be refused by name.
+        if tensor.is_floating_point() and type(tensor) is torch.nn.Parameter and ".lora_" not in name:
+            if id(tensor) not in made:
+                stand_in = StandIn.of(tensor.detach().cpu(), tensor.dtype, tensor.device)
+                made[id(tensor)] = torch.nn.Parameter(stand_in, tensor.requires_grad)
+            _assign(module, name, made[id(tensor)])
+
+
+def remove_stand_ins(module: torch.nn.Module) -> None:
+    """Give the module real tensors again. Those that are in a file are read now."""
+    made: dict[int, torch.Tensor] = {}
+    for name, tensor in [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]:
+        if isinstance(tensor, StandIn):
+            if id(tensor) not in made:
+                is_parameter = isinstance(tensor, torch.nn.Parameter)
+                made[id(tensor)] = (
+                    torch.nn.Parameter(tensor.real(), tensor.requires_grad) if is_parameter else tensor.real()
+                )
+            _assign(module, name, made[id(tensor)])
+
+
+def _assign(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, own_name = name.rpartition(".")
+    setattr(module.get_submodule(path), own_name, tensor)
