@@ -14,6 +14,7 @@ from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.settings import matches, named
 from meta_backend.io.hub.folder import Folder
 from meta_backend.io.tensors.converted_tensor import FP8_TYPES, ConvertedTensor, Weight, read_bytes, read_floats
+from meta_backend.io.tensors.decoded_tensor import DecodedTensor
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, FileTensor, LazyTensor
 from meta_backend.ir.dtypes import BF16, F32, U8, WEIGHT_TYPES, Shape, TensorType
 
@@ -24,6 +25,12 @@ _WEIGHT_SCALES = ("scale_weight", "weight_scale")
 _IGNORED = ("scale_input", "input_scale", "comfy_quant")
 # No model has these as weights: FP8's notes, and buffers that PyTorch makes anew from the settings.
 NOTES = (*_IGNORED, "scaled_fp8", "inv_freq", "position_ids")
+_ALL_WEIGHT_SCALES = (*_WEIGHT_SCALES, "weight_scale_2")
+
+
+def is_a_note(name: str) -> bool:
+    """Whether the tensor only says something about a weight, as a scale does."""
+    return name.rpartition(".")[2] in (*NOTES, *_ALL_WEIGHT_SCALES)
 
 
 @dataclass
@@ -38,6 +45,8 @@ class Checkpoint:
     """The types of tensors that cannot be read, which matter only if a model needs one."""
     plain: dict[str, tuple[FileTensor, Shape, str]] = field(default_factory=dict)
     """The integers, booleans and doubles, which only `array` reads: their bytes, their shape and NumPy's type."""
+    decoded: dict[str, DecodedTensor] = field(default_factory=dict)
+    """What the names of `tensors` or `unsupported` stand for, if their layout is one that devices must decode."""
     prefix: str = ""
     """Comes before every name that is asked for."""
     is_loose_file: bool = False
@@ -79,9 +88,21 @@ class Checkpoint:
     def shape(self, name: str, dims: int) -> Shape:
         return self._stored(name, (None,) * dims).type.shape
 
+    def find(self, name: str) -> LazyTensor | DecodedTensor | None:
+        """The tensor before any scale is applied, for its shape. None if it is missing or cannot be read."""
+        return self.decoded.get(self.prefix + name) or self.tensors.get(self.prefix + name)
+
+    def any_shape(self, name: str) -> Shape:
+        """The shape of a tensor of any rank, or of integers."""
+        if tensor := self.find(name):
+            return tensor.type.shape
+        if self.prefix + name in self.plain:
+            return self.plain[self.prefix + name][1]
+        raise self._unsupported(self.prefix + name)
+
     def rank(self, name: str) -> int | None:
         """How many dimensions a tensor has. None if it is missing or cannot be read."""
-        tensor = self.tensors.get(self.prefix + name)
+        tensor = self.find(name)
         return None if tensor is None else len(tensor.type.shape)
 
     def floats(self, name: str, shape: Shape) -> np.ndarray:
@@ -89,9 +110,10 @@ class Checkpoint:
 
     def array(self, name: str, shape: Shape | None = None) -> np.ndarray:
         """Read a tensor of any type now. If `shape` is given, it must have that."""
-        if name not in self.plain:
-            return self.floats(name, self._stored(name, shape or ()).type.shape)
-        raw, found, plain_type = self.plain[name]
+        if self.prefix + name not in self.plain:
+            wanted = self.any_shape(name) if shape is None and name in self else shape
+            return self.floats(name, wanted or ())
+        raw, found, plain_type = self.plain[self.prefix + name]
         if shape not in (None, found) and (shape, found) != ((), (1,)):  # GGUF has no scalars
             raise self._wrong_shape(name, found, shape)
         return np.frombuffer(read_bytes(raw), plain_type).reshape(found if shape is None else shape)
@@ -101,13 +123,17 @@ class Checkpoint:
         tensor, (layer, _, kind) = self._stored(name, shape), name.rpartition(".")
         scales = self._scales.get(layer, []) if kind == "weight" else []
         self.used.update(self.prefix + each for each in (name, *scales))
+        if isinstance(tensor, DecodedTensor):
+            if extra := [each for each in scales if each.rpartition(".")[2] not in tensor.SCALE_NAMES]:
+                raise self._extra_scale(extra[0])
+            return tensor
         is_fp8 = tensor.type.dtype.name in FP8_TYPES
         for index, scale in enumerate(scales):
             if index or not is_fp8 or not scale.endswith(_WEIGHT_SCALES):
                 raise self._extra_scale(scale)
         if not is_fp8:
             return tensor
-        if not scales and is_matrix and (self._scales or "scaled_fp8" in self):
+        if not scales and is_matrix and self._has_scaled_weights:
             raise ModelFileError(
                 f"{self.source} has scaled FP8 weights, but lacks {self.prefix + layer + '.scale_weight'!r} "
                 "(or .weight_scale); it is incomplete"
@@ -134,9 +160,18 @@ class Checkpoint:
             "an adapter that must be merged first. If a tensor plays no part in the result, save the file without it"
         )
 
+    def refuse_stray_scales(self) -> None:
+        """A scale without its weight shows that a converter renamed only one of the two."""
+        for name in self.names():
+            layer, _, kind = name.rpartition(".")
+            if kind in _ALL_WEIGHT_SCALES and f"{layer}.weight" not in self:
+                raise self._extra_scale(name)
+
     def cut_rows(self, name: str, shape: Shape, into: list[str]) -> None:
         """Replace a fused tensor by its equal parts."""
         whole, rows = self._stored(name, shape), shape[0] // len(into)
+        if isinstance(whole, DecodedTensor):
+            raise self._unsupported(self.prefix + name)
         for index, part in enumerate(into):
             self.tensors[self.prefix + part] = whole.rows(index * rows, (index + 1) * rows)
         del self.tensors[self.prefix + name]
@@ -154,26 +189,35 @@ class Checkpoint:
                 found.setdefault(layer, []).append(name)
         return found
 
+    @functools.cached_property
+    def _has_scaled_weights(self) -> bool:
+        return "scaled_fp8" in self or any(name.endswith(_WEIGHT_SCALES) for name in self.names())
+
     def _extra_scale(self, name: str) -> ModelFileError:
         return ModelFileError(
-            f"{self.source} has the scale {self.prefix + name!r}, which cannot be applied. Only an FP8 weight may "
-            f"have one: a single float called {' or '.join(_WEIGHT_SCALES)}. Use another file of this model"
+            f"{self.source} has the scale {self.prefix + name!r}, which cannot be applied. An FP8 weight may have a "
+            f"single float called {' or '.join(_WEIGHT_SCALES)}, and ComfyUI's int8 and NVFP4 have their own. "
+            "Use another file of this model"
         )
 
-    def _stored(self, name: str, shape: tuple[int | None, ...]) -> LazyTensor:
+    def _stored(self, name: str, shape: tuple[int | None, ...]) -> LazyTensor | DecodedTensor:
+        tensor = self.find(name)
         name = self.prefix + name
         if name not in self.tensors and name not in self.unsupported:
             raise ModelFileError(f"{self.source} lacks the tensor {name!r}; it is incomplete or mislabelled")
-        if name in self.unsupported or self.tensors[name].type.dtype == U8:
-            raise ModelFileError(
-                f"{self.source}: tensor {name!r} has the unsupported type {self.unsupported.get(name, U8)}; "
-                f"use a file in {', '.join([*FP8_TYPES, *WEIGHT_TYPES])}"
-            )
-        found = self.tensors[name].type.shape
+        if tensor is None or tensor.type.dtype == U8:
+            raise self._unsupported(name)
+        found = tensor.type.shape
         fits = all(have and size in (None, have) for size, have in zip(shape, found, strict=False))
         if len(found) != len(shape) or not fits:
             raise self._wrong_shape(name, found, shape)
-        return self.tensors[name]
+        return tensor
+
+    def _unsupported(self, name: str) -> ModelFileError:
+        return ModelFileError(
+            f"{self.source}: tensor {name!r} has the unsupported type {self.unsupported.get(name, U8)}; "
+            f"use a file in {', '.join([*FP8_TYPES, *WEIGHT_TYPES])}, or ComfyUI's int8 or NVFP4"
+        )
 
     def _wrong_shape(self, name: str, found: Shape, wanted: object) -> ModelFileError:
         return ModelFileError(

@@ -12,7 +12,9 @@ from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueTy
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.hub.folder import Folder
-from meta_backend.io.tensors.lazy_tensor import file_stamp
+from meta_backend.io.tensors.decoded_tensor import BlockStream
+from meta_backend.io.tensors.lazy_tensor import FileTensor, file_stamp
+from meta_backend.ir.dtypes import F16, Shape
 
 # A few times what the largest real files have, and little enough to refuse a bad one within a second.
 _MOST_HEADER_BYTES, _MOST_STRINGS, _MOST_KEYS, _MOST_TENSORS, _MOST_DIMS = 32 << 20, 1 << 20, 4096, 8192, 8
@@ -116,6 +118,7 @@ def read_gguf(folder: Folder, name: str) -> Checkpoint:
         whole.tensors |= part.tensors
         whole.unsupported |= part.unsupported
         whole.plain |= part.plain
+        whole.decoded |= part.decoded
     return whole
 
 
@@ -135,23 +138,42 @@ def _read_part(path: Path) -> Checkpoint:
     spans = []
     for field in reader.tensor_fields:
         *_, ne, (raw_type,), (offset,) = (part.tolist() for part in field.parts)
-        shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
-        # ComfyUI's converter reshapes a tensor whose rows do not fit a block.
-        original = metadata.get(f"comfy.gguf.orig_shape.{field.name}")
-        if isinstance(original, np.ndarray) and original.dtype == np.int32 and original.ndim == 1:
-            shape = tuple(original.tolist()) if math.prod(original.tolist()) == math.prod(shape) else shape
+        stored_shape, start = tuple(reversed(ne)), int(reader.data_offset) + offset
+        shape = _original_shape(metadata, field.name, stored_shape)
         known = raw_type in GGML_QUANT_SIZES
         checkpoint.add(
             field.name, GGMLQuantizationType(raw_type).name if known else str(raw_type), shape, path, stamp, start
         )
         if tensor := checkpoint.tensors.get(field.name):
-            if (shape[-1] if shape else 1) % tensor.type.dtype.block:
-                raise ModelFileError(
-                    f"{path} is damaged: {field.name!r} is not made of whole {tensor.type.dtype} blocks"
-                )
-            spans.append((start, start + tensor.type.dtype.nbytes(shape), field.name))
+            dtype = tensor.type.dtype
+            if not _has_whole_blocks(shape, dtype.block):
+                if not _has_whole_blocks(stored_shape, dtype.block):
+                    raise ModelFileError(f"{path} is damaged: {field.name!r} is not made of whole {dtype} blocks")
+                _decode_later(checkpoint, field.name)
+            spans.append((start, start + dtype.nbytes(shape), field.name))
     _check_spans(path, sorted(spans), stamp[0])
     return checkpoint
+
+
+def _original_shape(metadata: dict[str, Any], name: str, stored: Shape) -> Shape:
+    """ComfyUI's converter reshapes a tensor whose rows do not fit a block."""
+    original = metadata.get(f"comfy.gguf.orig_shape.{name}")
+    if not isinstance(original, np.ndarray) or original.dtype != np.int32 or original.ndim != 1:
+        return stored
+    shape = tuple(original.tolist())
+    return shape if math.prod(shape) == math.prod(stored) and min(shape, default=0) >= 0 else stored
+
+
+def _has_whole_blocks(shape: Shape, block: int) -> bool:
+    return (shape[-1] if shape else 1) % block == 0
+
+
+def _decode_later(checkpoint: Checkpoint, name: str) -> None:
+    """No kernel takes blocks that run on from one row into the next."""
+    blocks = checkpoint.tensors.pop(name)
+    assert isinstance(blocks, FileTensor)
+    checkpoint.unsupported[name] = f"{blocks.type.dtype} in blocks that span rows"
+    checkpoint.decoded[name] = BlockStream.of(blocks, blocks.type.shape, F16)
 
 
 def _check_spans(path: Path, spans: list[tuple[int, int, str]], size: int) -> None:

@@ -8,6 +8,7 @@ import safetensors
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints import signature
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
+from meta_backend.io.checkpoints.comfy_quant import add_quantized_layers
 from meta_backend.io.tensors.lazy_tensor import file_stamp
 
 # A whole diffusion pipeline has under 1 MB. The library's own limit takes gigabytes to parse.
@@ -26,7 +27,8 @@ def add_safetensors(checkpoint: Checkpoint, path: Path) -> None:
                 header = json.loads(file.read(header_bytes))
     except (safetensors.SafetensorError, ValueError, RecursionError) as error:
         raise ModelFileError(f"{path} is truncated or damaged ({error}); download it again") from None
-    header.pop("__metadata__", None)
+    metadata = header.pop("__metadata__", None) or {}
     for name, entry in header.items():
         start = 8 + header_bytes + entry["data_offsets"][0]
         checkpoint.add(name, entry["dtype"], tuple(entry["shape"]), path, stamp, start)
+    add_quantized_layers(checkpoint, metadata)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 
 from meta_backend.errors import ModelFileError
 from meta_backend.io.checkpoints import signature
-from meta_backend.io.checkpoints.checkpoint import NOTES, Checkpoint
+from meta_backend.io.checkpoints.checkpoint import Checkpoint, is_a_note
 from meta_backend.io.checkpoints.model_folder import CONFIG, PIPELINE_INDEX, add_weights, refuse_adapter
 from meta_backend.io.checkpoints.model_source import Source, locate, open_file
 from meta_backend.io.checkpoints.settings import named
@@ -44,14 +44,10 @@ def match_names(
     in_file, in_model = _best_prefixes(stored.keys(), set(wanted), checkpoint.source)
     inside = {in_model + name.removeprefix(in_file): old for name, old in stored.items() if name.startswith(in_file)}
     matched = {name: inside[name] for name in wanted if name in inside}
-    unused = [old for name, old in inside.items() if name not in known and not _is_a_note(name)]
+    unused = [old for name, old in inside.items() if name not in known and not is_a_note(name)]
     if matched and unused:
         warnings.warn(f"{checkpoint.source} has {named(unused)}, which the module has no place for", stacklevel=5)
     return matched
-
-
-def _is_a_note(name: str) -> bool:
-    return name.rpartition(".")[2] in (*NOTES, "scale_weight", "weight_scale")
 
 
 def _cuts(name: str) -> list[tuple[str, str]]:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import gguf
 import numpy as np
@@ -15,10 +16,22 @@ from meta_backend.io.tensors.lazy_tensor import LazyTensor, Loadable
 from meta_backend.ir.dtypes import U8, DType, TensorType
 from meta_backend.ir.ranges import Ranges
 
-FP8_TYPES = {name: dataclasses.replace(U8, name=name) for name in ("F8_E4M3", "F8_E5M2")}
+
+class _Fp8Type(DType):
+    """Only files hold these, so `ir` does not know their names."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _fp8_type, (self.name,)
 
 
-def _fp8_values(dtype: DType) -> np.ndarray:
+FP8_TYPES: dict[str, DType] = {name: _Fp8Type(name, U8.ggml_type, 1, 1) for name in ("F8_E4M3", "F8_E5M2")}
+
+
+def _fp8_type(name: str) -> DType:
+    return FP8_TYPES[name]
+
+
+def fp8_values(dtype: DType) -> np.ndarray:
     """Of each of the 256 codes. E5M2 is the upper byte of an F16, and E4M3 is one with a smaller bias."""
     codes = np.arange(256, dtype=np.uint16)
     if dtype.name == "F8_E5M2":
@@ -39,6 +52,11 @@ class ConvertedTensor:
     def type(self) -> TensorType:
         return TensorType(self.source.type.shape, self.dtype)
 
+    @property
+    def is_rounded(self) -> bool:
+        """Whether `dtype` was chosen to save memory, although only F32 holds the file's values exactly."""
+        return self.scale is not None
+
     def part(self, dim: int, ranges: Ranges) -> "ConvertedTensor":
         """Blocks are quantized one by one, so the parts hold the bytes that the whole would."""
         return dataclasses.replace(self, source=self.source.part(dim, ranges))
@@ -46,7 +64,7 @@ class ConvertedTensor:
     def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         stored, target = self.source.type.dtype, self.dtype
         chunks = self.source.chunks(chunk_bytes // target.block_bytes * target.block * stored.block_bytes)
-        values = _fp8_values(stored) * self._factor() if stored.name in FP8_TYPES else None
+        values = fp8_values(stored) * self._factor() if stored.name in FP8_TYPES else None
         if values is not None and target.block == 1:
             codes = ggml.quantize(values[None], target.ggml_type).view(f"u{target.block_bytes}").ravel()
             yield from (codes.take(chunk).view(np.uint8) for chunk in chunks)

@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -131,7 +131,55 @@ class ArrayTensor:
             yield flat[start : start + chunk_bytes]
 
 
-LazyTensor = FileTensor | ArrayTensor
+@dataclass(frozen=True)
+class JoinedTensor:
+    """The rows of several whole tensors of one type, one after another."""
+
+    pieces: tuple["LazyTensor", ...]
+
+    @property
+    def type(self) -> TensorType:
+        rows = sum(piece.type.shape[0] for piece in self.pieces)
+        return part_type(self.pieces[0].type, 0, ((0, rows),))
+
+    def part(self, dim: int, ranges: Ranges) -> "JoinedTensor":
+        if dim > 0:
+            return JoinedTensor(tuple(piece.part(dim, ranges) for piece in self.pieces))
+        return JoinedTensor(tuple(self.rows(start, stop) for start, stop in ranges or ((0, 0),)))
+
+    def rows(self, start: int, stop: int) -> "JoinedTensor":
+        kept = []
+        for piece in self.pieces:
+            count = piece.type.shape[0]
+            kept.append(piece.rows(min(max(start, 0), count), min(max(stop, 0), count)))
+            start -= count
+            stop -= count
+        return JoinedTensor(tuple(kept))
+
+    def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
+        runs = (chunk for piece in self.pieces for chunk in piece.chunks(chunk_bytes))
+        return in_chunks(runs, self.type, chunk_bytes)
+
+
+def in_chunks(runs: Iterable[np.ndarray], whole: TensorType, chunk_bytes: int) -> Iterator[np.ndarray]:
+    """A tensor's bytes, which come in runs of any length, in chunks that each reuse the last one's memory."""
+    buffer = np.empty(min(chunk_bytes, whole.dtype.nbytes(whole.shape)), np.uint8)
+    filled = 0
+    for run in runs:
+        rest = run.reshape(-1)
+        while rest.size:
+            count = min(rest.size, buffer.size - filled)
+            buffer[filled : filled + count] = rest[:count]
+            rest = rest[count:]
+            filled += count
+            if filled == buffer.size:
+                yield buffer
+                filled = 0
+    if filled:
+        yield buffer[:filled]
+
+
+LazyTensor = FileTensor | ArrayTensor | JoinedTensor
 
 
 @dataclass(frozen=True)

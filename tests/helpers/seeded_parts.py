@@ -1,0 +1,184 @@
+"""A tiny seeded denoiser or VAE of each family, and its tensors as its authors would name them."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import diffusers
+import numpy as np
+import torch
+from file_forms import prefixed
+
+from meta_backend.integrations.part_files import open_part
+from meta_backend.io.tensors.converted_tensor import read_floats
+from testbed import original_names
+
+DENOISER_PREFIX = "model.diffusion_model."
+
+
+@dataclass(frozen=True)
+class Part:
+    class_name: str
+    name: str
+    settings: dict
+    to_original: Callable = lambda tensors, config: tensors
+
+    @property
+    def kind(self):
+        return getattr(diffusers, self.class_name)
+
+
+_HEADS = {"attention_head_dim": 32, "num_attention_heads": 2}
+_UNET = {"block_out_channels": (32, 64), "layers_per_block": 1, "cross_attention_dim": 32, "sample_size": 8}
+_VAE = {"block_out_channels": (32, 64), "layers_per_block": 1, "sample_size": 16}
+_VAE |= {"down_block_types": ("DownEncoderBlock2D",) * 2, "up_block_types": ("UpDecoderBlock2D",) * 2}
+_FLUX = {"num_layers": 2, "num_single_layers": 2, "in_channels": 16, "joint_attention_dim": 32, **_HEADS}
+PARTS = {
+    "ddpm": Part(
+        "UNet2DModel",
+        "unet",
+        {"block_out_channels": (32, 64), "layers_per_block": 1, "sample_size": 8}
+        | {"down_block_types": ("DownBlock2D", "AttnDownBlock2D"), "up_block_types": ("AttnUpBlock2D", "UpBlock2D")},
+    ),
+    "sd15": Part(
+        "UNet2DConditionModel",
+        "unet",
+        _UNET
+        | {"block_out_channels": (32, 32, 64)}
+        | {"down_block_types": ("CrossAttnDownBlock2D", "CrossAttnDownBlock2D", "DownBlock2D")}
+        | {"up_block_types": ("UpBlock2D", "CrossAttnUpBlock2D", "CrossAttnUpBlock2D")},
+        original_names.unet,
+    ),
+    "sdxl": Part(
+        "UNet2DConditionModel",
+        "unet",
+        _UNET
+        | {"block_out_channels": (64, 64), "attention_head_dim": (1, 1), "use_linear_projection": True}
+        | {"down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D"), "transformer_layers_per_block": (1, 2)}
+        | {"up_block_types": ("CrossAttnUpBlock2D", "UpBlock2D"), "addition_embed_type": "text_time"}
+        | {"addition_time_embed_dim": 256, "projection_class_embeddings_input_dim": 6 * 256 + 32},
+        original_names.unet,
+    ),
+    "sd3": Part(
+        "SD3Transformer2DModel",
+        "transformer",
+        {"num_layers": 2, "joint_attention_dim": 32, "caption_projection_dim": 64, "pooled_projection_dim": 32}
+        | {"pos_embed_max_size": 8, "dual_attention_layers": (0,), "qk_norm": "rms_norm", **_HEADS},
+        original_names.sd3,
+    ),
+    "flux": Part(
+        "FluxTransformer2DModel",
+        "transformer",
+        _FLUX | {"pooled_projection_dim": 32, "guidance_embeds": True, "axes_dims_rope": (8, 12, 12)},
+        original_names.flux,
+    ),
+    "klein": Part(
+        "Flux2Transformer2DModel",
+        "transformer",
+        _FLUX | {"guidance_embeds": False, "axes_dims_rope": (8, 8, 8, 8)},
+        original_names.flux,
+    ),
+    "z-image": Part(
+        "ZImageTransformer2DModel",
+        "transformer",
+        {"dim": 96, "n_layers": 2, "n_refiner_layers": 1, "n_heads": 3, "n_kv_heads": 3, "cap_feat_dim": 32}
+        | {"axes_dims": [8, 12, 12]},
+        original_names.z_image,
+    ),
+    "qwen-image": Part(
+        "QwenImageTransformer2DModel",
+        "transformer",
+        {"num_layers": 2, "joint_attention_dim": 32, "axes_dims_rope": (8, 12, 12), **_HEADS},
+    ),
+    "wan": Part(
+        "WanTransformer3DModel",
+        "transformer",
+        {"num_layers": 2, "text_dim": 32, "ffn_dim": 96, **_HEADS},
+        original_names.wan,
+    ),
+    "sd-vae": Part("AutoencoderKL", "vae", _VAE, original_names.vae),
+    "flux-vae": Part(
+        "AutoencoderKL",
+        "vae",
+        _VAE | {"latent_channels": 16, "use_quant_conv": False, "use_post_quant_conv": False},
+        original_names.vae,
+    ),
+    "klein-vae": Part("AutoencoderKLFlux2", "vae", _VAE, original_names.vae),
+    "wan-vae": Part("AutoencoderKLWan", "vae", {"base_dim": 4}, original_names.wan_vae),
+    "wan22-vae": Part(
+        "AutoencoderKLWan",
+        "vae",
+        {"base_dim": 4, "decoder_base_dim": 8, "is_residual": True, "in_channels": 12, "out_channels": 12}
+        | {"patch_size": 2},
+        original_names.wan_vae,
+    ),
+    "qwen-vae": Part("AutoencoderKLQwenImage", "vae", {"base_dim": 4}, original_names.wan_vae),
+}
+
+
+@functools.cache
+def seeded_part(family, **changes):
+    """No two of its tensors are alike, so a mix-up cannot hide."""
+    torch.manual_seed(0)
+    model = PARTS[family].kind(**PARTS[family].settings | changes).eval().requires_grad_(False)
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor += 0.03 * torch.randn_like(tensor)
+    return model
+
+
+def original_tensors(family, prefix="", **changes):
+    model = seeded_part(family, **changes)
+    tensors = PARTS[family].to_original(model.state_dict(), model.config)
+    return prefixed({name: tensor.clone() for name, tensor in tensors.items()}, prefix)
+
+
+def opened(path, family, **changes):
+    """As a pipeline would open it whose own part has the family's settings, with those changes."""
+    part = PARTS[family]
+    return open_part(path, part.kind, part.settings | changes, part.name)
+
+
+def assert_holds(files, expected):
+    """The files' weights are exactly the float tensors of that state dict."""
+    floats = {name: tensor.float().numpy() for name, tensor in expected.items() if tensor.is_floating_point()}
+    weights = files.at_precision("exact").weights
+    assert weights.keys() == floats.keys()
+    for name, weight in weights.items():
+        found = read_floats(weight)
+        assert found.shape == floats[name].shape and np.array_equal(found, floats[name]), name
+
+
+def loaded_by_diffusers(family, source, folder, monkeypatch, **options):
+    """With `from_single_file`, which is made to split FLUX.1's `linear1` at a width other than the published one."""
+    split = torch.split
+
+    def scaled_split(tensor, sizes, dim=0):
+        return split(tensor, [size * tensor.shape[dim] // sum(sizes) for size in sizes], dim)
+
+    seeded_part(family).save_config(folder / "config")
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "split", scaled_split)
+        return PARTS[family].kind.from_single_file(str(source), config=str(folder / "config"), **options).eval()
+
+
+def sample_inputs(family):
+    generator = torch.Generator().manual_seed(1)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator)
+
+    text, step = normal(1, 5, 32), torch.tensor([0.5])
+    common = {"encoder_hidden_states": text, "timestep": step}
+    if family == "flux":
+        ids = {"img_ids": normal(12, 3).round(), "txt_ids": torch.zeros(5, 3)}
+        return (
+            common | ids | {"hidden_states": normal(1, 12, 16), "pooled_projections": normal(1, 32), "guidance": step}
+        )
+    if family == "sd3":
+        return common | {"hidden_states": normal(1, 16, 8, 8), "pooled_projections": normal(1, 32)}
+    if family == "wan":
+        return common | {"hidden_states": normal(1, 16, 2, 4, 4)}
+    if family == "sdxl":
+        common["added_cond_kwargs"] = {"text_embeds": normal(1, 32), "time_ids": normal(1, 6)}
+    return common | {"sample": normal(1, 4, 8, 8)}
