@@ -13,7 +13,7 @@ from meta_backend.tasks.model_spec import Capabilities, ModelSpec
 class Introduction(NamedTuple):
     card: Card
     plan: str
-    """An SVG picture of the plan, as `meta-backend plan` draws it. It is empty if there is none."""
+    """An SVG picture of the plan, as `meta-backend plan` draws it."""
     capabilities: Capabilities
 
 

@@ -50,10 +50,8 @@ class Card {
 
   introduce(model) {
     this.kind = this.find(".kind").textContent = model.kind;
-    if (model.plan) {
-      this.find(".plan img").src = URL.createObjectURL(new Blob([model.plan], { type: "image/svg+xml" }));
-      this.find("details").hidden = false;
-    }
+    this.find(".plan img").src = URL.createObjectURL(new Blob([model.plan], { type: "image/svg+xml" }));
+    this.find("details").hidden = false;
     offerTrial(this.section, model, call);
   }
 
@@ -66,7 +64,7 @@ class Card {
   }
 
   update(model) {
-    if (!this.kind && model.plan !== null) this.introduce(model);
+    if (!this.kind && model.plan) this.introduce(model);
     this.section.classList.remove("stale");
     this.find("fieldset").disabled = false;
     badge(this.find(".badge"), model.ready ? "ready" : model.kind ? "recovering" : "loading", model.ready);
