@@ -15,7 +15,7 @@ from meta_backend.backends.jobs import around
 from meta_backend.backends.lowering import Lowering, LowerOp
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
 from meta_backend.ir import primitives
-from meta_backend.ir.dtypes import F32, I32, Shape, is_float32
+from meta_backend.ir.dtypes import BF16, F32, I32, Shape, is_float32
 from meta_backend.ir.graph import Node, Op, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives.layout import padded_runs
@@ -168,7 +168,8 @@ def _is_float32(node: Node) -> bool:
 # For the ops of which it takes only some nodes, which those are.
 _LIMITS: dict[type[Op], Callable[[Node, Any], bool]] = {
     primitives.Attention: lambda node, op: "relative_keys" not in op.extras,
-    primitives.Cast: lambda node, op: op.dtype is not I32,  # ggml's does not saturate
+    # ggml's cast to integers does not saturate. Vulkan's to BF16 rounds some NaNs to zero.
+    primitives.Cast: lambda node, op: op.dtype not in (I32, BF16),
     primitives.Conv: lambda node, op: node.inputs[1].role is Role.FILTER and len(node.output.shape) == 2,
     primitives.Elementwise: lambda node, op: op.function in (*_UNARY, *_BINARY, *_RELUS) and _is_float32(node),
     primitives.Reduce: lambda node, op: op.function == "sum",
