@@ -165,6 +165,48 @@ def test_fluxs_block_in_bf16():
             assert relative_error(run(**inputs), pytorch_block(weights, inputs)) < 2e-3
 
 
+def tiny_flux_denoiser():
+    import diffusers
+    import torch
+
+    layers = {"num_layers": 2, "num_single_layers": 2, "num_attention_heads": 4, "attention_head_dim": 128}
+    module = diffusers.FluxTransformer2DModel(
+        in_channels=16, joint_attention_dim=64, pooled_projection_dim=32, **layers
+    )
+    return module, {
+        "hidden_states": torch.randn(1, 192, 16),
+        "encoder_hidden_states": torch.randn(1, 24, 64),
+        "pooled_projections": torch.randn(1, 32),
+        "timestep": torch.tensor([0.5]),
+        "img_ids": torch.cartesian_prod(torch.zeros(1), torch.arange(16.0), torch.arange(12.0)),
+        "txt_ids": torch.zeros(24, 3),
+    }
+
+
+def tiny_vae_decoder():
+    import diffusers
+    import torch
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 2, "up_block_types": ["UpDecoderBlock2D"] * 2}
+    vae = diffusers.AutoencoderKL(block_out_channels=(32, 64), norm_num_groups=8, **blocks)
+    return vae.decoder, {"sample": torch.randn(1, 4, 24, 20)}
+
+
+@pytest.mark.parametrize(
+    ("build", "policy"), [(tiny_flux_denoiser, "tensor"), (tiny_flux_denoiser, "sequence"), (tiny_vae_decoder, "time")]
+)
+def test_diffusers_modules_equal_eager_pytorch(mesh, build, policy):
+    import torch
+
+    torch.manual_seed(0)
+    module, inputs = build()
+    compiled = mesh.compile_torch(module.eval(), policy=policy)
+    with torch.no_grad():
+        expected = module(**inputs)[0].numpy()
+        for _ in range(3):
+            assert relative_error(compiled(**inputs)[0].numpy(), expected) < 1e-4
+
+
 def test_ggml_graphs(mesh):
     for name in GRAPHS:
         check_graph(mesh, name, any_split(0))
@@ -411,7 +453,7 @@ def test_what_a_gpu_cannot_do_runs_on_the_cpu():
         run = mesh.compile(lambda w, x: mb.ops.relu(mb.ops.linear(x + 1, w["w"])), {"w": weight}, kernel="on-cpu")
         assert relative_error(run(x), np.maximum((x + 1) @ values.T, 0)) < 1e-5
         run._model.run(*run._model._compiled.values(), {"x": x}, timings := [[]])
-    assert [timing.op.endswith("on the CPU") for timing in timings[0]] == [False, False, True, False]
+    assert [timing.op.endswith("on the CPU") for timing in timings[0]] == [False, True, False]
 
 
 @needing("cuda")
