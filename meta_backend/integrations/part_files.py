@@ -1,9 +1,8 @@
 """Opens the files of one part of a pipeline, such as its denoiser or its VAE. Only their headers are read."""
 
-import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -35,12 +34,6 @@ class PartFiles:
     source: str
     arrays: dict[str, np.ndarray] = field(default_factory=dict)
     """The other entries, such as counters."""
-
-    def at_precision(self, precision: str) -> Self:
-        """For "exact", the weights that would be rounded as they load, such as scaled FP8, become F32."""
-        if precision != "exact":
-            return self
-        return dataclasses.replace(self, weights={name: views.unrounded(each) for name, each in self.weights.items()})
 
 
 def open_part(

@@ -4,13 +4,15 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import diffusers
+import diffusers.quantizers.gguf.utils
 import numpy as np
 import torch
 from file_forms import prefixed
 
+import meta_backend as mb
 from meta_backend.integrations.part_files import open_part
 from meta_backend.io.tensors.converted_tensor import read_floats
+from meta_backend.io.tensors.views import unrounded
 from testbed import original_names
 
 DENOISER_PREFIX = "model.diffusion_model."
@@ -142,43 +144,75 @@ def opened(path, family, **changes):
 def assert_holds(files, expected):
     """The files' weights are exactly the float tensors of that state dict."""
     floats = {name: tensor.float().numpy() for name, tensor in expected.items() if tensor.is_floating_point()}
-    weights = files.at_precision("exact").weights
-    assert weights.keys() == floats.keys()
-    for name, weight in weights.items():
-        found = read_floats(weight)
+    assert files.weights.keys() == floats.keys()
+    for name, weight in files.weights.items():
+        found = read_floats(unrounded(weight))
         assert found.shape == floats[name].shape and np.array_equal(found, floats[name]), name
 
 
-def loaded_by_diffusers(family, source, folder, monkeypatch, **options):
+def loaded_by_diffusers(family, source, folder, monkeypatch, changes=None, **options):
     """With `from_single_file`, which is made to split FLUX.1's `linear1` at a width other than the published one."""
     split = torch.split
 
     def scaled_split(tensor, sizes, dim=0):
         return split(tensor, [size * tensor.shape[dim] // sum(sizes) for size in sizes], dim)
 
-    seeded_part(family).save_config(folder / "config")
+    seeded_part(family, **changes or {}).save_config(folder / "config")
     with monkeypatch.context() as patch:
         patch.setattr(torch, "split", scaled_split)
         return PARTS[family].kind.from_single_file(str(source), config=str(folder / "config"), **options).eval()
 
 
-def sample_inputs(family):
+def flux_from_gguf(path, monkeypatch, changes=None):
+    """diffusers' own pipeline on those blocks. It would decode them in F16, an error of 3e-4, so it is told not to."""
+    decoders = diffusers.quantizers.gguf.utils.dequantize_functions
+    for kind, decode in decoders.items():
+        monkeypatch.setitem(decoders, kind, functools.partial(decode, dtype=torch.float32))
+    options = {"quantization_config": diffusers.GGUFQuantizationConfig(torch.float32), "dtype": torch.float32}
+    return flux_pipeline(loaded_by_diffusers("flux", path, path.parent, monkeypatch, changes, **options))
+
+
+class _UnetPipeline(diffusers.DiffusionPipeline):
+    def __init__(self, unet):
+        self.register_modules(unet=unet)
+
+
+def sharded_unet(path, family, mesh):
+    """The file in place of the family's own UNet."""
+    pipeline = _UnetPipeline(seeded_part(family))
+    return mb.shard_pipeline(pipeline, mesh, (), denoiser=path, policy="tensor", precision="exact").unet
+
+
+def flux_pipeline(transformer):
+    others = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
+    return diffusers.FluxPipeline(diffusers.FlowMatchEulerDiscreteScheduler(), transformer=transformer, **others)
+
+
+def unet_output(unet):
     generator = torch.Generator().manual_seed(1)
+    latents, text = (torch.randn(shape, generator=generator) for shape in ((1, 4, 8, 8), (1, 5, 32)))
+    with torch.no_grad():
+        return unet(latents, torch.tensor([500]), text).sample.numpy()
 
-    def normal(*shape):
-        return torch.randn(shape, generator=generator)
 
-    text, step = normal(1, 5, 32), torch.tensor([0.5])
-    common = {"encoder_hidden_states": text, "timestep": step}
-    if family == "flux":
-        ids = {"img_ids": normal(12, 3).round(), "txt_ids": torch.zeros(5, 3)}
-        return (
-            common | ids | {"hidden_states": normal(1, 12, 16), "pooled_projections": normal(1, 32), "guidance": step}
-        )
-    if family == "sd3":
-        return common | {"hidden_states": normal(1, 16, 8, 8), "pooled_projections": normal(1, 32)}
-    if family == "wan":
-        return common | {"hidden_states": normal(1, 16, 2, 4, 4)}
-    if family == "sdxl":
-        common["added_cond_kwargs"] = {"text_embeds": normal(1, 32), "time_ids": normal(1, 6)}
-    return common | {"sample": normal(1, 4, 8, 8)}
+def flux_latents(pipeline):
+    """After two steps."""
+    generator = torch.Generator().manual_seed(1)
+    shapes = {"latents": (1, 16, 16), "prompt_embeds": (1, 5, 32), "pooled_prompt_embeds": (1, 32)}
+    inputs = {name: torch.randn(shape, generator=generator) for name, shape in shapes.items()}
+    pipeline.set_progress_bar_config(disable=True)
+    result = pipeline(**inputs, height=64, width=64, num_inference_steps=2, output_type="latent").images
+    return (result - inputs["latents"]).numpy()
+
+
+def add_loras(pipeline, family, **changes):
+    """Two, each on every linear layer of the blocks."""
+    layers = seeded_part(family, **changes).named_modules()
+    linear = {name: layer for name, layer in layers if isinstance(layer, torch.nn.Linear) and "blocks" in name}
+    for seed in range(2):
+        generator, tensors = torch.Generator().manual_seed(seed), {}
+        for name, layer in linear.items():
+            for kind, shape in (("A", (4, layer.in_features)), ("B", (layer.out_features, 4))):
+                tensors[f"transformer.{name}.lora_{kind}.weight"] = 0.1 * torch.randn(shape, generator=generator)
+        pipeline.load_lora_weights(tensors, adapter_name=f"lora{seed}")
+    pipeline.set_adapters(["lora0", "lora1"], [1.0, 0.5])

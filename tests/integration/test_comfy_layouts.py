@@ -117,9 +117,8 @@ def test_a_denoiser(layout, tmp_path, monkeypatch):
     expected = loaded_by_diffusers("flux", save(values, tmp_path / "values.safetensors"), tmp_path, monkeypatch)
     files = opened(save(stored, tmp_path / "model"), "flux")
     assert files.weights["single_transformer_blocks.1.proj_mlp.weight"].type.dtype.name == "Q8_0"
-    exact = files.at_precision("exact").weights
     for name, tensor in expected.state_dict().items():
-        assert relative_error(read_floats(exact[name]), tensor.numpy()) < EXACT, name
+        assert relative_error(read_floats(unrounded(files.weights[name])), tensor.numpy()) < EXACT, name
 
 
 @pytest.mark.parametrize("layout", ["int8", "int8, rotated", "nvfp4", "fp8"])

@@ -12,12 +12,17 @@ from seeded_parts import (
     DENOISER_PREFIX,
     PARTS,
     assert_holds,
+    flux_from_gguf,
+    flux_latents,
+    flux_pipeline,
     loaded_by_diffusers,
     opened,
     original_tensors,
     seeded_part,
+    sharded_unet,
+    unet_output,
 )
-from support import finish_gguf, quantize
+from support import finish_gguf, quantize, relative_error
 
 import meta_backend as mb
 from meta_backend.integrations.part_files import open_part
@@ -30,7 +35,7 @@ QKV = "double_blocks.0.img_attn.qkv.weight"
 pytestmark = pytest.mark.filterwarnings("error:.*(not used|takes . channels|has no config)")
 
 
-def write_gguf(path, tensors, type_name, reshapes=False):
+def write_gguf(path, tensors, type_name, reshapes=False, vectors=True):
     """Returns what the file's tensors stand for. With `reshapes`, it stores rows of 256 as ComfyUI-GGUF does."""
     writer, values = gguf.GGUFWriter(path, "any"), dict(tensors)
     kind = gguf.GGMLQuantizationType[type_name]
@@ -39,7 +44,7 @@ def write_gguf(path, tensors, type_name, reshapes=False):
         if reshapes and array.ndim > 1 and array.size % 256 == 0:
             writer.add_array(f"comfy.gguf.orig_shape.{name}", array.shape)
             array = array.reshape(-1, 256)
-        if array.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0]:
+        if array.shape[-1] % gguf.GGML_QUANT_SIZES[kind][0] or (array.ndim == 1 and not vectors):
             writer.add_tensor(name, array)
         else:
             data, decoded = quantize(array.reshape(-1, array.shape[-1]), type_name)
@@ -182,7 +187,7 @@ def test_fp8(scale_name, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "type_name", "reshapes"), [("flux", "Q4_0", False), ("wan", "Q8_0", False), ("sd15", "Q4_K", True)]
 )
-def test_ggufs(family, type_name, reshapes, tmp_path, monkeypatch):
+def test_ggufs(family, type_name, reshapes, meshes, tmp_path, monkeypatch):
     values = write_gguf(tmp_path / "model.gguf", original_tensors(family, DENOISER_PREFIX), type_name, reshapes)
     reference = loaded_by_diffusers(family, save(values, tmp_path / "values.safetensors"), tmp_path, monkeypatch)
     files = opened(tmp_path / "model.gguf", family)
@@ -192,6 +197,19 @@ def test_ggufs(family, type_name, reshapes, tmp_path, monkeypatch):
     linear = {f"{name}.weight": x for name, x in reference.named_modules() if isinstance(x, torch.nn.Linear)}
     block = 256 if reshapes else 32
     assert quantized == {name for name, layer in linear.items() if layer.in_features % block == 0} != set()
+    if reshapes:
+        sharded = sharded_unet(tmp_path / "model.gguf", family, meshes(2))
+        assert relative_error(unet_output(sharded), unet_output(reference)) < 1e-5
+
+
+def test_a_quantized_flux_equals_diffusers_on_the_same_gguf(meshes, tmp_path, monkeypatch):
+    tensors = original_tensors("flux")
+    path = tmp_path / "model.gguf"
+    write_gguf(path, tensors, "Q8_0", vectors=False)
+    theirs = flux_from_gguf(path, monkeypatch)
+    ours = flux_pipeline(seeded_part("flux"))
+    mb.shard_pipeline(ours, meshes(2), (), denoiser=path, policy="tensor", precision="exact")
+    assert relative_error(flux_latents(ours), flux_latents(theirs)) < 1e-5
 
 
 def test_blocks_come_straight_from_the_file(tmp_path):
