@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import os
 import sys
 import time
 import warnings
@@ -16,15 +17,16 @@ from meta_backend.errors import InputError
 from meta_backend.integrations.image_request import MOST_IMAGE_BYTES, ImageRequest
 from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.io.tensors.quantizing import check_quantize
-from meta_backend.runtime.devices import check_threads, parse_device_specs
+from meta_backend.runtime.devices import EACH, check_threads, is_auto, parse_device_specs
+from meta_backend.runtime.mesh_config import MeshConfig
+from meta_backend.sharding.layout import Layout
 
 
 def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before the pipeline's weights are downloaded or read.
     request = _request(arguments)
     outputs = _outputs(Path(arguments.output), request.count)
-    parse_device_specs(arguments.devices)
-    check_threads(arguments.threads)
+    _check_mesh_flags(arguments)
     check_quantize(arguments.quantize)
     files = open_pipeline(arguments, arguments.model)
     request = files.check(request)
@@ -47,6 +49,16 @@ def run(arguments: argparse.Namespace) -> None:
             seconds = time.monotonic() - started
             print(f"wrote {path}: {size}, seed {settings_of(picture)['seed']}, in {duration(seconds)}", flush=True)
             started += seconds
+
+
+def _check_mesh_flags(arguments: argparse.Namespace) -> None:
+    specs = parse_device_specs(arguments.devices)
+    check_threads(arguments.threads)
+    if arguments.address or is_auto(arguments.devices) or any(spec.host == EACH for spec in specs):
+        return  # how many devices there are is not known yet
+    config = MeshConfig.of([spec.name for spec in specs], arguments.ratios, arguments.memory, arguments.grid)
+    if not (isinstance(arguments.policy, str) and os.path.exists(arguments.policy)):  # a file names weights
+        Layout.of(arguments.policy, {}, (), config.grid)
 
 
 def _request(arguments: argparse.Namespace) -> ImageRequest:

@@ -5,7 +5,7 @@ import hashlib
 import threading
 import warnings
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from meta_backend.integrations.image_request import ImageDefaults, ImageRequest
 from meta_backend.integrations.pipeline_files import PipelineFiles  # first, because it says what is not installed
@@ -13,13 +13,15 @@ from meta_backend.integrations.pipeline_files import PipelineFiles  # first, bec
 # isort: split
 from PIL import Image
 
+from meta_backend.api.mesh import Mesh
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.errors import DeviceError
 from meta_backend.integrations.pipeline_call import OnStep, PipelineCall
 from meta_backend.integrations.pipelines import shard_pipeline
 from meta_backend.io.outputs.png_file import with_settings
-
-if TYPE_CHECKING:
-    from meta_backend.api.mesh import Mesh
-    from meta_backend.sharding.layout import Policy
+from meta_backend.io.tensors.quantizing import check_quantize
+from meta_backend.sharding.layout import Policy
+from meta_backend.tasks.text_encoder import TextEncoder
 
 
 class ImageGenerator:
@@ -41,11 +43,14 @@ class ImageGenerator:
     def __init__(
         self,
         files: PipelineFiles,
-        mesh: "Mesh",
-        policy: "Policy" = "auto",
+        mesh: Mesh,
+        policy: Policy = "auto",
         quantize: str | None = None,
         precision: str = "default",
     ) -> None:
+        options = KernelOptions(precision)
+        check_quantize(quantize)
+        _require_room(files, mesh, quantize)
         files.fetch()
         if "safety_checker" in files.folder.parts:
             warnings.warn(f"the safety checker of {files.folder.source} is not run", stacklevel=2)
@@ -54,10 +59,14 @@ class ImageGenerator:
         self._pipeline = pipeline = files.weightless_pipeline()
         for name in files.sources:
             setattr(pipeline, name, None)
+        encoders: dict[str, Any] = {name: encoder.source for name, encoder in files.encoders.items()}
+        for name, encoder in files.encoders.items():
+            if encoder.component:  # a file's name alone does not say which of its encoders is meant
+                encoders[name] = TextEncoder(encoder.spec(quantize, precision), mesh, "auto", options, takes_turns=True)
         shard_pipeline(
             pipeline,
             mesh,
-            {name: encoder.source for name, encoder in files.encoders.items()} or (),
+            encoders,
             denoiser=files.sources[files.denoiser] or True,
             vae="vae" in files.sources and (files.sources["vae"] or True),
             policies={"denoiser": policy},
@@ -109,6 +118,17 @@ class ImageGenerator:
         with self._lock:
             frames = PipelineCall(self._pipeline, self._files.denoiser, request).run(seed, report)
         return with_settings(frames, self._record | _settings(request, seed))
+
+
+def _require_room(files: PipelineFiles, mesh: Mesh, quantize: str | None) -> None:
+    """The headers show that a part is too large before it is downloaded."""
+    room = mesh._shard({}, (), "mirrored", KernelOptions()).room_beside(0)
+    for name, nbytes in files.least_bytes(quantize).items():
+        if nbytes > room:
+            raise DeviceError(
+                f"{name} does not fit: its weights are {nbytes / 1e6:,.1f} MB, and the devices have "
+                f"{room / 1e6:,.1f} MB between them. Free some memory, add a device, or use a quantized file"
+            )
 
 
 def _settings(request: ImageRequest, seed: int) -> dict[str, Any]:

@@ -1,17 +1,24 @@
 """Finds a LoRA's file, and refuses one for another model before any weights load."""
 
+import importlib.util
 import re
 from pathlib import Path
 from typing import Any
 
+from diffusers.utils import convert_unet_state_dict_to_peft
 from safetensors.torch import load_file
 
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.io.checkpoints import signature
 from meta_backend.io.checkpoints.model_source import Source, locate, open_file
+from meta_backend.io.hub.folder import Folder
 
 _USUAL_NAME = "pytorch_lora_weights.safetensors"
-_FACTOR = re.compile(r"(?P<layer>.+?)\.(?:(?P<down>lora_A|lora[._]down)|lora_B|lora[._]up)\.weight")
+_FACTOR = re.compile(r"(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
+
+
+def lora_folder(source: Source) -> Folder:
+    return locate(source, (_USUAL_NAME,))[0]
 
 
 def lora_path(source: Source, download: bool) -> Path:
@@ -29,12 +36,16 @@ def check_lora(pipeline: Any, denoiser: str, path: Path) -> None:
     name = type(pipeline).__name__
     if not hasattr(pipeline, "load_lora_weights"):
         raise InputError(f"{name} takes no LoRA; leave out {path.name}")
+    if importlib.util.find_spec("peft") is None:
+        raise InputError("diffusers loads a LoRA with peft; run `pip install peft`")
     module, problem = getattr(pipeline, denoiser), f"{path} is not a LoRA for this {name}"
     try:
         converted = type(pipeline).lora_state_dict(load_file(path), unet_config=module.config)
     except Exception as error:  # diffusers' converters fail in many ways on names that they do not know
         raise InputError(f"{problem}: {str(error)[:200]}") from None
     tensors = converted[0] if isinstance(converted, tuple) else converted
+    if not any("lora_A" in key for key in tensors):
+        tensors = convert_unet_state_dict_to_peft(tensors)
     factors = {key: match for key in tensors if (match := _FACTOR.fullmatch(key))}
     if not factors and not any("lora" in key for key in tensors):
         raise InputError(f"{problem}: it has no low-rank factors for it")
@@ -47,7 +58,7 @@ def check_lora(pipeline: Any, denoiser: str, path: Path) -> None:
         weight = getattr(layers.get(layer), "weight", None) if part == denoiser else None
         if weight is None:
             raise InputError(f"{problem}: it changes {match['layer']}, which the model lacks")
-        axis = 1 if match["down"] else 0
+        axis = 1 if match["side"] == "A" else 0
         if tensors[key].shape[axis : axis + 1] != weight.shape[axis : axis + 1]:
             shapes = f"{tuple(tensors[key].shape)} does not fit the layer's {tuple(weight.shape)}"
             raise InputError(f"{problem}: in {key}, {shapes}")

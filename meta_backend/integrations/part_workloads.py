@@ -19,7 +19,6 @@ from meta_backend.integrations.pipeline_files import PipelineFiles
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.sharding.planning import partition
-from meta_backend.tasks.encoder_spec import EncoderSpec
 from meta_backend.tasks.model_spec import Workload
 
 
@@ -36,7 +35,7 @@ def part_workloads(files: PipelineFiles, run: DryRun, quantize: str | None) -> I
     """By name, in the order in which the parts run."""
     for name, encoder in files.encoders.items():
         if lengths := run.tokens[name]:
-            spec = EncoderSpec(encoder.checkpoint, layers=encoder.layers, quantize=quantize)
+            spec = encoder.spec(quantize)
             yield name, PartWorkload(spec.types, spec.input_names, spec.workload((), max(lengths)), len(lengths))
 
     denoiser = files.parts[files.denoiser]

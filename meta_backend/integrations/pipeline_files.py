@@ -6,7 +6,7 @@ import numbers
 import secrets
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,15 @@ except ImportError as error:
 from meta_backend.integrations.dry_run import BlankEncoder, DryRun, dry_run, vae_scale
 from meta_backend.integrations.encoder_files import EncoderSources, find_encoders, named_sources
 from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageDefaults, ImageRequest, Lora
-from meta_backend.integrations.lora_files import check_lora, lora_path
+from meta_backend.integrations.lora_files import check_lora, lora_folder, lora_path
 from meta_backend.integrations.part_files import PartFiles, open_part
 from meta_backend.integrations.pipeline_building import build_pipeline, part_class, pipeline_class, weightless_module
 from meta_backend.integrations.pipeline_call import PipelineCall
 from meta_backend.integrations.pipeline_folder import PipelineFolder, pinned_name
 from meta_backend.io.checkpoints.model_folder import CONFIG, PIPELINE_INDEX, read_folder
 from meta_backend.io.checkpoints.model_source import Source, locate, open_checkpoint
+from meta_backend.io.tensors.converted_tensor import Weight
+from meta_backend.ir.dtypes import QUANT_TYPES
 from meta_backend.models.text.recognition import check_declared
 
 MOST_LORAS = 16
@@ -105,9 +107,7 @@ class PipelineFiles:
         run = self._dry_run(call)
         self._check_honoured(request, filled, run)
         for cut in dict.fromkeys(run.cuts):
-            is_negative = request.negative_prompt and request.negative_prompt in cut.text
-            is_negative = is_negative and str(request.prompt) not in cut.text
-            which = "negative prompt" if is_negative else "prompt"
+            which = "negative prompt" if _is_negative(cut.text, request) else "prompt"
             encoder = cut.tokenizer.replace("tokenizer", "text_encoder")
             warnings.warn(
                 f"the {which} has {cut.tokens} tokens, and {encoder} reads the first {cut.kept}", stacklevel=2
@@ -130,8 +130,17 @@ class PipelineFiles:
             else:
                 open_checkpoint(files.source, None, check_declared)
         given = [*self.sources.values(), *(files.source for files in self.encoders.values())]
-        others = [pinned_name(source, locate(source, _MARKERS)[0]) for source in given if source is not None]
-        return [self.folder.pinned, *others, *(str(lora.source) for lora in self.loras)]
+        others = [pinned_name(source, locate(source, _MARKERS)[0]) for source in dict.fromkeys(given) if source]
+        loras = [pinned_name(lora.source, lora_folder(lora.source)) for lora in self.loras]
+        return [self.folder.pinned, *others, *loras]
+
+    def least_bytes(self, quantize: str | None) -> dict[str, int]:
+        """For each part, what its weights take on the devices at the least."""
+        found = {name: _nbytes(files.spec(quantize).weights.values()) for name, files in self.encoders.items()}
+        found[self.denoiser] = _nbytes(self.parts[self.denoiser].weights.values(), quantize)
+        if "vae" in self.parts:
+            found["vae"] = _nbytes(self.parts["vae"].weights.values())
+        return found
 
     def weightless_pipeline(self) -> Any:
         """A new pipeline whose denoiser and VAE have shapes but no weights, and whose encoders are None."""
@@ -226,6 +235,22 @@ def _checked_loras(loras: Sequence[Lora]) -> list[Lora]:
         if not (isinstance(scale, numbers.Real) and math.isfinite(scale)):
             raise InputError(f"the scale of {source} is {scale!r}; give a number such as 0.8")
     return checked
+
+
+def _is_negative(text: str, request: ImageRequest) -> bool:
+    """`text` is one of the two prompts, perhaps within a template. Either prompt may contain the other."""
+    negative, prompt = request.negative_prompt or "", request.prompt or ""
+    return bool(negative) and negative in text and (prompt not in text or len(negative) > len(prompt))
+
+
+def _nbytes(weights: Iterable[Weight], quantize: str | None = None) -> int:
+    """With `quantize`, as if every weight could take that type."""
+    total = 0
+    for weight in weights:
+        shape, stored = weight.type.shape, weight.type.dtype
+        types = [stored, QUANT_TYPES[quantize.upper()]] if quantize else [stored]
+        total += min(math.prod(shape) * each.block_bytes // each.block for each in types)
+    return total
 
 
 def _public_name(source: Source) -> str:

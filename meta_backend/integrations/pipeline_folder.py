@@ -26,7 +26,8 @@ class PipelineFolder:
         if index is None:
             raise ModelFileError(
                 f"{source} is not a diffusers pipeline, which is a folder with a {PIPELINE_INDEX}; name the pipeline "
-                "that it belongs to, and give single files as its denoiser, text encoders and VAE"
+                "that it belongs to, for its settings and tokenizers, and give the file as the denoiser (--denoiser). "
+                "An all-in-one file can be the VAE (--vae) and the text encoders (--text-encoder) too"
             )
         self.class_name = index.get("_class_name")
         entries = {name: value for name, value in index.items() if not name.startswith("_")}
