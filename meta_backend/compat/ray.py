@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import ctypes
+import os
 import signal
 import subprocess
 import sys
@@ -15,8 +16,10 @@ from ray._raylet import (  # type: ignore[attr-defined]
     DASHBOARD_AGENT_LISTEN_PORT_NAME,
     METRICS_AGENT_PORT_NAME,
     METRICS_EXPORT_PORT_NAME,
+    RUNTIME_ENV_AGENT_PORT_NAME,
     AuthenticationTokenLoader,
     Config,
+    get_port_filename,
     persist_port,
 )
 from ray.core.generated.gcs_pb2 import ActorTableData  # type: ignore[attr-defined]
@@ -26,7 +29,8 @@ from meta_backend.compat import idle_agent
 from meta_backend.compat.patching import patched
 
 _NAMESPACE = "meta-backend"
-_AGENT_FLAG = "--dashboard_agent_command"
+_DASHBOARD_AGENT_FLAG = "--dashboard_agent_command"
+_RUNTIME_ENV_AGENT_FLAG = "--runtime_env_agent_command"
 
 
 def _skip(*arguments: Any, **options: Any) -> None:
@@ -56,20 +60,23 @@ def quiet_local_node(loopback: bool) -> Iterator[None]:
         # Nothing uses these three, which would take half of the CPU time of a start.
         patched(node.Node, "start_monitor", _skip),  # the autoscaler
         patched(node.Node, "start_log_monitor", _skip),  # it forwards the workers' logs to drivers
-        _without_dashboard_agent(),
+        idle_agents(),
         quiet_driver(),
     ):
         yield
 
 
 @contextlib.contextmanager
-def _without_dashboard_agent() -> Iterator[None]:
-    """The node then has no metrics, as when Ray is installed without its `default` extra."""
+def idle_agents() -> Iterator[None]:
+    """A node that starts meanwhile has no metrics, as when Ray is installed without its `default` extra.
+
+    Its agent for runtime environments starts only when a task or an actor asks for one.
+    """
     start_process = services.start_ray_process
 
     def start(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
         if process_type == ray_constants.PROCESS_TYPE_RAYLET:
-            command = _with_idle_agent(command)
+            command = _with_idle_agents(command)
         return start_process(command, process_type, *arguments, **options)
 
     with (
@@ -80,14 +87,22 @@ def _without_dashboard_agent() -> Iterator[None]:
         yield
 
 
-def _with_idle_agent(raylet_command: list[str]) -> list[str]:
+def _with_idle_agents(raylet_command: list[str]) -> list[str]:
     flags = dict(argument.split("=", 1) for argument in raylet_command if "=" in argument)
-    # The raylet waits for its agent to write these files. -1 means that the port is not in use.
+    folder, node_id = flags["--session_dir"], flags["--node_id"]
+    # The raylet waits for its agents to write their ports in files. -1 means that the port is not in use.
     for port in (DASHBOARD_AGENT_LISTEN_PORT_NAME, METRICS_AGENT_PORT_NAME, METRICS_EXPORT_PORT_NAME):
-        persist_port(flags["--session_dir"], flags["--node_id"], port, -1)
-    idle = subprocess.list2cmdline([sys.executable, "-I", "-S", idle_agent.__file__])
+        persist_port(folder, node_id, port, -1)
+    port_file = os.path.join(folder, get_port_filename(node_id, RUNTIME_ENV_AGENT_PORT_NAME))
+    idle = [sys.executable, "-I", "-S", idle_agent.__file__]
+    on_demand = subprocess.list2cmdline([*idle, flags["--node_ip_address"], port_file])
+    replacements = {
+        _DASHBOARD_AGENT_FLAG: subprocess.list2cmdline(idle),
+        _RUNTIME_ENV_AGENT_FLAG: f"{on_demand} {flags[_RUNTIME_ENV_AGENT_FLAG]}",
+    }
     command = list(raylet_command)
-    command[command.index(f"{_AGENT_FLAG}={flags[_AGENT_FLAG]}")] = f"{_AGENT_FLAG}={idle}"
+    for flag, replacement in replacements.items():
+        command[command.index(f"{flag}={flags[flag]}")] = f"{flag}={replacement}"
     return command
 
 

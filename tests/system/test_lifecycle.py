@@ -69,6 +69,9 @@ def test_a_mesh_joins_the_users_ray_and_leaves_it_running():
                 assert [len(group["bundles"]) for group in ray.util.placement_group_table().values()] == [3]
             assert ray.get_runtime_context().get_job_id() == job
             assert ray.get(ray.remote(num_cpus=2)(lambda: 7).remote(), timeout=60) == 7
+            # The first task with a runtime environment is what starts Ray's agent for them.
+            colour = ray.remote(runtime_env={"env_vars": {"FOX": "red"}})(lambda: os.environ["FOX"])
+            assert ray.get(colour.remote(), timeout=60) == "red"
             with mb.Mesh("1xcpu") as orphan:
                 run = use(orphan)
                 ray.shutdown()
