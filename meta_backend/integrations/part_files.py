@@ -76,7 +76,7 @@ def open_part(
 
 def _has_own_config(part: Checkpoint) -> bool:
     """Whether it is a folder with a config.json. The one beside a loose file may be that of another model."""
-    return part.folder is not None and not part.is_loose_file and bool(part.settings)
+    return part.is_whole_folder and bool(part.settings)
 
 
 def _stated_config(part: Checkpoint, kind: Any, given: Mapping[str, Any] | None) -> dict[str, Any] | None:

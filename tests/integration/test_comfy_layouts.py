@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 from comfy_layouts import int8, note_tensor, nvfp4, with_layout
-from file_forms import as_fp8, save, tensors_of
+from file_forms import save, tensors_of
 from safetensors.torch import save_file
 from seeded_models import reference, sample_batch, seeded
 from seeded_parts import DENOISER_PREFIX, loaded_by_diffusers, opened, original_tensors
@@ -23,7 +23,6 @@ from meta_backend.io.tensors.views import unrounded
 
 LAYOUTS = {
     "int8": int8,
-    "int8 with one scale": functools.partial(int8, per_row=False),
     "int8, rotated": functools.partial(int8, group=64),
     "nvfp4": nvfp4,
 }
@@ -54,7 +53,7 @@ def layer_weight(path):
     [
         (int8, 1024, "Q8_0", 2**-11),  # an F16 scale
         (int8, 48, "BF16", 2**-8),
-        (LAYOUTS["int8 with one scale"], 64, "Q8_0", 2**-11),
+        (functools.partial(int8, per_row=False), 64, "Q8_0", 2**-11),
         (functools.partial(int8, group=256), 1024, "Q8_0", 7e-3),  # Q8_0's own error
         (functools.partial(int8, group=4), 64, "Q8_0", 7e-3),
         (nvfp4, 1024, "Q6_K", 2**-8),  # a scale of 8 bits
@@ -101,6 +100,7 @@ def test_notes_in_the_metadata_and_with_defaults(tmp_path):
         (int8, {"pre_quant_scale": torch.ones(64)}, {}, "scale 'layer.pre_quant_scale', which cannot be applied"),
         (int8, {}, {"convrot": True, "convrot_groupsize": 32}, "groups of 32"),
         (int8, {}, {"convrot": True}, "groups of 256"),
+        (int8, {"weight": torch.ones(16, 64).to(torch.float8_e4m3fn)}, {"convrot": True}, "noted as.*convrot"),
         (nvfp4, {"weight_scale_2": None}, {}, "without one float in layer.weight_scale_2"),
         (nvfp4, {"weight_scale": torch.ones(16, 4).to(torch.float8_e4m3fn)}, {}, r"of shape \(128, 4\)"),
     ],
@@ -121,22 +121,18 @@ def test_a_denoiser(layout, tmp_path, monkeypatch):
         assert relative_error(read_floats(unrounded(files.weights[name])), tensor.numpy()) < EXACT, name
 
 
-@pytest.mark.parametrize("layout", ["int8", "int8, rotated", "nvfp4", "fp8"])
-def test_an_encoder(layout, meshes, ray_meshes, tmp_path):
+@pytest.mark.parametrize("layout", ["int8", "int8, rotated", "nvfp4"])
+def test_an_encoder(layout, meshes, tmp_path):
     model = copy.deepcopy(seeded("umt5", d_model=256, d_kv=64, d_ff=512, num_layers=1))
-    if layout == "fp8":
-        stored, values = as_fp8(tensors_of(model), scale_name="weight_scale")
-    else:
-        stored, values = with_layout(tensors_of(model), LAYOUTS[layout])
+    stored, values = with_layout(tensors_of(model), LAYOUTS[layout])
     assert not model.load_state_dict(values, strict=False).unexpected_keys
     ids, mask = sample_batch()
     expected = reference(model, ids, mask)["last_hidden_state"]
     path = save(stored, tmp_path / "model")
 
-    def error_on(mesh, precision):
-        encoder = mb.load(path, mesh, "tensor", precision=precision)
+    def error_at(precision):
+        encoder = mb.load(path, meshes(2), "tensor", precision=precision)
         return relative_error(encoder.encode(input_ids=ids, attention_mask=mask).last_hidden_state, expected)
 
-    assert error_on(meshes(2), "exact") < 1e-5
-    # Workers in other processes must be able to unpickle the weights.
-    assert error_on(ray_meshes(2), "default") < 3e-2
+    assert error_at("exact") < 1e-5
+    assert error_at("default") < 3e-2

@@ -69,6 +69,7 @@ def test_folders_with_variants_shards_and_old_names(tmp_path):
     vae.save_config(tmp_path / "vae")
     old = {name.replace("to_q", "query").replace("to_out.0", "proj_attn"): x for name, x in vae.state_dict().items()}
     save(old | {"bn.num_batches_tracked": torch.tensor(7)}, tmp_path / "vae/diffusion_pytorch_model.safetensors")
+    assert opened(tmp_path, "ddpm").source == str(tmp_path / "unet")
     index = {"unet": ["diffusers", "UNet2DModel"], "vae": ["diffusers", "AutoencoderKLFlux2"]}
     (tmp_path / "model_index.json").write_text(json.dumps(index))
 

@@ -24,7 +24,9 @@ def select_part(checkpoint: Checkpoint, name: str) -> Checkpoint:
     """The checkpoint, under the prefix that the part `name` has there."""
     names = checkpoint.names()
     is_vae = name in ("vae", "vqvae")
-    prefixes = (f"{name}.", *(_VAE_PREFIXES if is_vae else _DENOISER_PREFIXES))
+    prefixes: tuple[str, ...] = (f"{name}.", *(_VAE_PREFIXES if is_vae else (*_DENOISER_PREFIXES, "model.")))
+    if checkpoint.is_whole_folder:  # diffusers saved it, with nothing else in it
+        prefixes = ()
     part = checkpoint.within(next((each for each in prefixes if any(n.startswith(each) for n in names)), ""))
     if lora := next(filter(_IN_A_LORA.search, part.names()), None):
         raise ModelFileError(
@@ -53,12 +55,10 @@ def check_family(part: Checkpoint, family: Family, name: str) -> None:
 
 def own_names(part: Checkpoint, family: Family) -> list[str]:
     """The names of the part's tensors, less the notes on them and all that is known to play no part."""
-    return [
-        name
-        for name in part.names()
-        if not (is_a_note(name) or name.startswith(_PART_PREFIXES) or name in family.flags)
-        and not matches(name, family.harmless)
-    ]
+    # stable-diffusion.cpp may put a VAE beside a denoiser that has no prefix.
+    other_parts = () if part.prefix or part.is_whole_folder else _PART_PREFIXES
+    names = [name for name in part.names() if not name.startswith(other_parts) and not is_a_note(name)]
+    return [name for name in names if name not in family.flags and not matches(name, family.harmless)]
 
 
 def converted_tensors(part: Checkpoint, family: Family) -> dict[str, StandIn]:

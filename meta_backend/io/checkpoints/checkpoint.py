@@ -76,6 +76,11 @@ class Checkpoint:
         """Whether the settings are a GGUF's metadata."""
         return "general.architecture" in self.settings
 
+    @property
+    def is_whole_folder(self) -> bool:
+        """Whether a folder was named, so that the settings are surely those of these tensors."""
+        return self.folder is not None and not self.is_loose_file
+
     def within(self, prefix: str) -> "Checkpoint":
         return dataclasses.replace(self, prefix=prefix, tensors=dict(self.tensors), used=set())
 

@@ -4,6 +4,7 @@ Each has a note in JSON, as the tensor LAYER.comfy_quant or in the file's metada
 taken for weights, since nothing else tells whether they are rotated.
 """
 
+import dataclasses
 import json
 import math
 import warnings
@@ -23,10 +24,8 @@ from meta_backend.io.tensors.comfy_tensors import (
     Nvfp4Tensor,
 )
 from meta_backend.io.tensors.converted_tensor import read_bytes
-from meta_backend.io.tensors.decoded_tensor import DecodedTensor
 from meta_backend.io.tensors.lazy_tensor import FileTensor, LazyTensor
-from meta_backend.io.tensors.views import reshaped
-from meta_backend.ir.dtypes import BF16, F16, F32, DType
+from meta_backend.ir.dtypes import BF16, F16, F32, U8, DType, TensorType
 
 _IN_METADATA = "_quantization_metadata"
 _DENOISER_PREFIX = "model.diffusion_model."
@@ -44,22 +43,14 @@ class _UnusableError(Exception):
 def add_quantized_layers(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> None:
     """A layer that cannot be decoded is only marked, since it may belong to a model that nobody asks for."""
     listed = _listed_notes(checkpoint, metadata)
-    for name, (raw, shape, plain_type) in checkpoint.plain.items():
+    for name in checkpoint.names():
         layer, _, kind = name.rpartition(".")
-        if kind != "weight" or plain_type not in ("i1", "u1") or len(shape) != 2 or name in checkpoint.decoded:
-            continue
-        codes = reshaped(raw, shape)
-        assert isinstance(codes, FileTensor)
         try:
-            if (note := _note_of(checkpoint, layer, listed)) is None:
-                continue
-            checkpoint.decoded[name] = _decoded(checkpoint, layer, codes, plain_type, note)
+            if kind == "weight" and (note := _note_of(checkpoint, layer, listed)) is not None:
+                _add_layer(checkpoint, layer, note)
         except _UnusableError as problem:
             checkpoint.tensors.pop(name, None)
             checkpoint.unsupported[name] = str(problem)
-        else:
-            checkpoint.unsupported.pop(name, None)
-            checkpoint.tensors[name] = codes
 
 
 def _listed_notes(checkpoint: Checkpoint, metadata: Mapping[str, str]) -> dict[str, Any]:
@@ -81,23 +72,29 @@ def _note_of(checkpoint: Checkpoint, layer: str, listed: Mapping[str, Any]) -> d
             note = json.loads(read_bytes(stored[0].rows(0, size)))
         return None if note is None else {**note.get("params", {}), **note}
     except (ValueError, TypeError, AttributeError, RecursionError):
-        raise _UnusableError(f"of integers, with a damaged note {layer}.comfy_quant") from None
+        raise _UnusableError(f"that is named in the damaged note {layer}.comfy_quant") from None
 
 
-def _decoded(
-    checkpoint: Checkpoint, layer: str, codes: FileTensor, plain_type: str, note: Mapping[str, Any]
-) -> DecodedTensor:
+def _add_layer(checkpoint: Checkpoint, layer: str, note: Mapping[str, Any]) -> None:
+    name = f"{layer}.weight"
     layout = note.get("format")
-    tensor: DecodedTensor
-    if (layout, plain_type) == ("int8_tensorwise", "i1"):
-        tensor = _int8(checkpoint, layer, codes, note)
-    elif (layout, plain_type) == ("nvfp4", "u1") and not note.get("convrot"):
-        tensor = _nvfp4(checkpoint, layer, codes)
+    unknown_layout = _UnusableError(f"of ComfyUI's that is noted as {json.dumps(note)}")
+    if note.get("convrot") and (layout != "int8_tensorwise" or name not in checkpoint.plain):
+        raise unknown_layout
+    if name not in checkpoint.plain:  # FP8 needs no note
+        return
+    raw, shape, plain_type = checkpoint.plain[name]
+    if (layout, plain_type) not in (("int8_tensorwise", "i1"), ("nvfp4", "u1")) or len(shape) != 2:
+        raise unknown_layout
+    codes = dataclasses.replace(raw, whole=TensorType(shape, U8))
+    if layout == "nvfp4":
+        checkpoint.decoded[name] = _nvfp4(checkpoint, layer, codes)
     else:
-        raise _UnusableError(f"of ComfyUI's that is noted as {json.dumps(note)}")
+        checkpoint.decoded[name] = _int8(checkpoint, layer, codes, note)
+    checkpoint.unsupported.pop(name, None)
+    checkpoint.tensors[name] = codes
     if unknown := [key for key in note if key not in (*_USED_KEYS, *_HARMLESS_KEYS)]:
         warnings.warn(f"{checkpoint.source} notes {named(unknown)} for its layers, which is not applied", stacklevel=1)
-    return tensor
 
 
 def _int8(checkpoint: Checkpoint, layer: str, codes: FileTensor, note: Mapping[str, Any]) -> Int8Tensor:

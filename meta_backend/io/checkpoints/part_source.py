@@ -31,7 +31,8 @@ def _is_file(source: Source) -> bool:
 
 def _part_folder(folder: Folder, name: str) -> Folder:
     if (index := folder.json(PIPELINE_INDEX)) is None:
-        return folder
+        is_within = folder.get(CONFIG) is None and folder.child(name).get(CONFIG)
+        return folder.child(name) if is_within else folder
     parts = [part for part, kind in index.items() if isinstance(kind, list) and None not in kind]
     if name not in parts:
         raise ModelFileError(f"the pipeline {folder} has no {name}; its parts are {', '.join(parts)}")
