@@ -2,6 +2,7 @@
 
 import json
 import re
+import zlib
 
 import gguf
 import numpy as np
@@ -92,7 +93,34 @@ def save(tensors, path):
     return path
 
 
-def save_gguf(tensors, path, type_name="F32", architecture=None, metadata=(), rename=str, per_part=0):
+def random_blocks(array, type_name):
+    """As `quantize`, for an IQ1 or IQ2 type, whose quantizers take up to ten seconds to start.
+
+    Any bytes are a valid block. Each block's scale gives its values the size of those in `array`.
+    """
+    kind = gguf.GGMLQuantizationType[type_name]
+    size, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    wanted = np.linalg.norm(array.reshape(-1, size), axis=1)
+    rng = np.random.default_rng(zlib.crc32(array.tobytes()))
+    blocks = rng.integers(256, size=(len(wanted), block_bytes), dtype=np.uint8)
+    _set_scales(blocks, type_name, np.ones(len(blocks)))
+    _set_scales(blocks, type_name, wanted / np.linalg.norm(gguf.dequantize(blocks, kind), axis=1))
+    data = blocks.reshape(len(array), -1)
+    return data, gguf.dequantize(data, kind)
+
+
+def _set_scales(blocks, type_name, scales):
+    words, bits = blocks.view(np.uint16), np.float16(scales).view(np.uint16)
+    if type_name == "IQ1_M":  # it keeps the scale in the top four bits of its last four words
+        nibbles = bits[:, None] >> np.uint16([0, 4, 8, 12])
+        words[:, -4:] = (words[:, -4:] & 0x0FFF) | (nibbles << 12)
+    else:
+        words[:, 0] = bits
+
+
+def save_gguf(
+    tensors, path, type_name="F32", architecture=None, metadata=(), rename=str, per_part=0, quantizer=quantize
+):
     """Returns the values that were stored. With no architecture there is no metadata, as from stable-diffusion.cpp."""
     writer, values = gguf.GGUFWriter(path, architecture or "", split_max_tensors=per_part), dict(tensors)
     if architecture is None:
@@ -101,7 +129,7 @@ def save_gguf(tensors, path, type_name="F32", architecture=None, metadata=(), re
         writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         if is_matrix(name, tensor) or (name == "shared.weight" and type_name.startswith("IQ")):
-            data, decoded = quantize(tensor.numpy(), type_name)
+            data, decoded = quantizer(tensor.numpy(), type_name)
             writer.add_tensor(rename(name), data, raw_dtype=gguf.GGMLQuantizationType[type_name])
             values[name] = torch.tensor(decoded)
         else:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import re
 import struct
 import subprocess
@@ -9,6 +10,7 @@ import sys
 import time
 from collections import Counter
 from pathlib import Path
+from typing import ClassVar
 
 import gguf
 import numpy as np
@@ -68,6 +70,12 @@ def quantized_bytes(array, type_name):
     return data
 
 
+def repeated_rows(array, type_name):
+    """As `quantized_bytes`, for rows whose values do not matter. The first 61 stand for all, which is far quicker."""
+    first = quantized_bytes(array[:61], type_name)
+    return first[np.arange(len(array)) % len(first)]
+
+
 def transformers_states(model, input_ids, attention_mask=None):
     import torch
 
@@ -110,10 +118,24 @@ def finish_gguf(writer):
     writer.close()
 
 
-def write_gguf(folder, path, type_name, architecture="t5encoder"):
+class _RememberingWriter(gguf.GGUFWriter):
+    """Packs each of the header's arrays once. The base class takes half a second for a vocabulary."""
+
+    _packed: ClassVar = {}
+
+    def _pack_val(self, value, kind, add_vtype, sub_type=None):
+        if kind != gguf.GGUFValueType.ARRAY:
+            return super()._pack_val(value, kind, add_vtype, sub_type)
+        key = pickle.dumps((self.endianess, value, add_vtype, sub_type))
+        if key not in self._packed:
+            self._packed[key] = super()._pack_val(value, kind, add_vtype, sub_type)
+        return self._packed[key]
+
+
+def write_gguf(folder, path, type_name, architecture="t5encoder", quantizer=quantized_bytes):
     """The encoder in `folder` with llama.cpp's names and keys. Rows that fit no K-quant block get Q8_0."""
     config = json.loads((folder / "config.json").read_text())
-    writer = gguf.GGUFWriter(path, architecture)
+    writer = _RememberingWriter(path, architecture)
     writer.add_embedding_length(config["d_model"])
     writer.add_feed_forward_length(config["d_ff"])
     writer.add_block_count(config["num_layers"])
@@ -142,7 +164,7 @@ def write_gguf(folder, path, type_name, architecture="t5encoder"):
             writer.add_tensor(new_name, array)
         else:
             fitting = "Q8_0" if array.shape[1] % gguf.GGML_QUANT_SIZES[Type[type_name]][0] else type_name
-            writer.add_tensor(new_name, quantized_bytes(array, fitting), raw_dtype=Type[fitting])
+            writer.add_tensor(new_name, quantizer(array, fitting), raw_dtype=Type[fitting])
     finish_gguf(writer)
     return path
 

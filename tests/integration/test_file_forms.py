@@ -6,9 +6,19 @@ import json
 import gguf
 import pytest
 import torch
-from file_forms import as_fp8, as_open_clip, as_wan, prefixed, save, save_gguf, save_llama_cpp_decoder, tensors_of
+from file_forms import (
+    as_fp8,
+    as_open_clip,
+    as_wan,
+    prefixed,
+    random_blocks,
+    save,
+    save_gguf,
+    save_llama_cpp_decoder,
+    tensors_of,
+)
 from seeded_models import reference, sample_batch, seeded
-from support import CODEBOOK_TYPES, gguf_names, relative_error, run_python
+from support import CODEBOOK_TYPES, gguf_names, quantize, relative_error, run_python
 
 import meta_backend as mb
 from meta_backend.io.tensors.converted_tensor import read_bytes, read_floats
@@ -94,7 +104,10 @@ def test_every_form(meshes, umt5, tmp_path, form):
 @pytest.mark.parametrize("type_name", CODEBOOK_TYPES)
 def test_iq_types(meshes, tmp_path, type_name):
     model = seeded("umt5", d_model=256, d_kv=64, d_ff=256, num_layers=1)
-    values = save_gguf(tensors_of(model), tmp_path / "m.gguf", type_name, "t5encoder", rename=llama_cpp_name)
+    quantizer = random_blocks if type_name.startswith(("IQ1", "IQ2")) else quantize
+    values = save_gguf(
+        tensors_of(model), tmp_path / "m.gguf", type_name, "t5encoder", rename=llama_cpp_name, quantizer=quantizer
+    )
     for precision, bound in (("exact", 1e-5), ("default", 3e-2)):
         assert error_of(meshes(2), tmp_path / "m.gguf", with_weights(model, values), precision=precision) < bound
 

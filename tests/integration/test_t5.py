@@ -7,13 +7,16 @@ import pytest
 from support import (
     WEIGHT_TYPES,
     download,
+    quantized_bytes,
     relative_error,
+    repeated_rows,
     save_seeded_t5,
     transformers_encoder,
     transformers_states,
     transformers_with_gguf_weights,
     write_gguf,
 )
+from transformers import AutoTokenizer
 
 import meta_backend as mb
 from meta_backend.tasks import token_batch
@@ -90,14 +93,32 @@ def test_seeded_checkpoints(meshes, tmp_path, options):
     assert_matches(encoder.encode(input_ids=ids), transformers_encoder(tmp_path))
 
 
+@pytest.fixture(scope="module")
+def quantizer(small):
+    """Half of the model is its table of tokens. Only the rows that PROMPTS look up need their own values."""
+    vocabulary = reference("google/flan-t5-small").config.vocab_size
+    tokens = np.unique(AutoTokenizer.from_pretrained(small)(PROMPTS, padding=True).input_ids)
+
+    def quantize(array, type_name):
+        if len(array) != vocabulary:
+            return quantized_bytes(array, type_name)
+        data = repeated_rows(array, type_name)
+        data[tokens] = quantized_bytes(array[tokens], type_name)
+        return data
+
+    return quantize
+
+
 @pytest.mark.parametrize("type_name", WEIGHT_TYPES)
-def test_gguf_equals_transformers_on_the_dequantized_weights(meshes, small, tmp_path, type_name):
-    path = write_gguf(small, tmp_path / "model.gguf", type_name, "t5" if type_name == "F16" else "t5encoder")
+def test_gguf_equals_transformers_on_the_dequantized_weights(meshes, small, quantizer, tmp_path, type_name):
+    architecture = "t5" if type_name == "F16" else "t5encoder"
+    path = write_gguf(small, tmp_path / "model.gguf", type_name, architecture, quantizer)
     exact = mb.load(path, meshes(3), "tensor", precision="exact").encode(PROMPTS)
     assert_matches(exact, transformers_with_gguf_weights(small, path))
     bound = {"F32": 1e-5, "F16": 1e-3, "BF16": 1e-2}.get(type_name, 3e-2)
     for devices in (1, 2):
-        default = mb.load(path, meshes(devices), "tensor").encode(PROMPTS)
+        encoder = mb.load(path, meshes(devices), "tensor")
+        default = encoder.encode(input_ids=exact.input_ids, attention_mask=exact.attention_mask)
         assert relative_error(default.last_hidden_state, exact.last_hidden_state) < bound
     path.unlink()
 
