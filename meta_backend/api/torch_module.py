@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from meta_backend.api.torch_runner import ModuleRunner
+from meta_backend.api.torch_runner import ModuleRunner, RunnerOptions
 from meta_backend.api.weights import Shard
 from meta_backend.compat.torch import uncompiled
 from meta_backend.compat.torch_export import HOST
@@ -35,7 +35,7 @@ class CompiledModule(torch.nn.Module):
         super().__init__()
         self.training = module.training
         checkpoint = None if weights is None else open_state_dict(weights)
-        self._runner = ModuleRunner(uncompiled(module), policy, checkpoint, quantize, shard)
+        self._runner = ModuleRunner(uncompiled(module), policy, checkpoint, quantize, shard, RunnerOptions())
 
     @torch.compiler.disable
     def forward(self, *args: Any, **kwargs: Any) -> Any:

@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,25 +68,32 @@ class Prepared:
         return self.model.explanation(self.compiled((self.graph_stages or [0])[0]), notes_on(self.staged) + notes)
 
 
-class ModuleRunner:
-    """Captures, imports and plans a module for each new kind of arguments, and follows changes to it.
+class RunnerOptions(NamedTuple):
+    """What is known about how a module is used."""
 
-    The `steady` arguments of its forward are expected to keep their values for many calls. What follows from them alone
-    is computed once for each set of values. If it `allows_bands`, a call that is too large runs in bands of rows.
-    """
+    steady: Collection[str] = ()
+    """The arguments that keep their values for many calls. What follows from them alone is computed once."""
+    allows_bands: bool = False
+    """A call that is too large for the devices runs in bands of rows."""
+    records: bool = False
+    """Its code may be run again for each new shape, which allows a far quicker capture."""
+
+
+class ModuleRunner:
+    """Captures, imports and plans a module for each new kind of arguments, and follows changes to it."""
 
     def __init__(
         self, module: torch.nn.Module, policy: Policy, weights: Checkpoint | Mapping[str, Weight] | None,
-        quantize: str | None, shard: Shard, steady: Collection[str] = (), allows_bands: bool = False,
+        quantize: str | None, shard: Shard, options: RunnerOptions,
     ) -> None:  # fmt: skip
         self.module, self._policy, self._quantize, self._shard = module, policy, quantize, shard
-        self._weights, self._steady, self._allows_bands = weights, steady, allows_bands
+        self._weights, self._options = weights, options
         self._adapters: Mapping[str, Sequence[LowRank]] = {}
         self._parameters = inspect.signature(module.forward).parameters
         self._lock = threading.RLock()
         self._warner = Warner(type(module).__name__)
         self.is_unloaded = False
-        self._captures = CaptureCache(module)
+        self._captures = CaptureCache(module, options.records)
         self._read_module()
 
     def _read_module(self) -> None:
@@ -170,7 +177,7 @@ class ModuleRunner:
         structure, data = self._state.stamp()
         if (structure, data) != self._stamp:
             if structure != self._stamp[0]:
-                self._captures = CaptureCache(self.module)
+                self._captures = CaptureCache(self.module, self._options.records)
             self.model.sleep()
             self._read_module()
 
@@ -205,8 +212,8 @@ class ModuleRunner:
                 self.model = self._new_model(quantized_for(graphs, self._state.weights, str(self._quantize)))
                 self._is_typed = True
                 staged = imported(self.model.types)
-            steady = [position for position, name in enumerate(names) if name.partition(".")[0] in self._steady]
-            prepared = Prepared(self.model, staged, staged.steady_work(steady), self._allows_bands)
+            steady = [position for position, name in enumerate(names) if name.partition(".")[0] in self._options.steady]
+            prepared = Prepared(self.model, staged, staged.steady_work(steady), self._options.allows_bands)
             for compiled in [prepared.compiled(stage) for stage in prepared.graph_stages]:
                 if load:
                     self.model.load(compiled, progress)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 class MoveAwareModule(torch.nn.Module):
@@ -122,6 +123,11 @@ class WrapperTensor(torch.Tensor):
         with torch.inference_mode(False):  # or it could not be changed outside that mode
             return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
 
+    @classmethod
+    def laid_out_as(cls, like: torch.Tensor) -> Self:
+        """It claims to be on the CPU."""
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, like.stride(), dtype=like.dtype, device="cpu")
+
     def take_description_of(self, other: Self) -> None:
         """Its shape, its type and its device."""
         torch._C.TensorBase.data.__set__(self, other)
@@ -131,6 +137,14 @@ def written_operands(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> li
     """Those that an ATen op changes in place."""
     given = dict(zip((each.name for each in op._schema.arguments), args, strict=False)) | kwargs
     return [given.get(each.name) for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def shares_memory(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return torch._C._is_alias_of(first, second)
+
+
+class DispatchMode(TorchDispatchMode):
+    """While it is entered, its `__torch_dispatch__` answers every ATen op of this thread."""
 
 
 map_tensors = torch.utils._pytree.tree_map_only

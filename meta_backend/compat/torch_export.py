@@ -4,13 +4,14 @@ import contextlib
 import functools
 import importlib
 import io
+import linecache
 import logging
 import os
 import re
 import sys
 import traceback
 import warnings
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,10 +57,11 @@ def find_op(name: str) -> Any:
 
 def all_arguments(node: torch.fx.Node) -> list[Any]:
     """In the order of the op's schema, with the defaults filled in."""
-    if not is_overload(node.target):
-        return list(node.args)
-    rest = node.target._schema.arguments[len(node.args) :]
-    return [*node.args, *(node.kwargs.get(each.name, _default(each)) for each in rest)]
+    return in_schema_order(node.target, node.args, node.kwargs) if is_overload(node.target) else list(node.args)
+
+
+def in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    return [*args, *(kwargs.get(each.name, _default(each)) for each in op._schema.arguments[len(args) :])]
 
 
 def _default(argument: Any) -> Any:
@@ -106,6 +108,29 @@ def decompositions(keeping: Collection[str]) -> Any:
         if find_op(name) in table:
             del table[find_op(name)]
     return table
+
+
+def decomposed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The result of an op from simpler ones, or NotImplemented."""
+    if rule := _core_decompositions().get(op):
+        return rule(*args, **kwargs)
+    return op.decompose(*args, **kwargs)
+
+
+@functools.cache
+def _core_decompositions() -> Mapping[Any, Any]:
+    return torch._decomp._core_aten_decompositions_post_autograd()
+
+
+def users_line() -> str:
+    """The innermost line of this thread's stack that is neither PyTorch's nor ours."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_filename.startswith((*LIBRARIES, "<", contextlib.__file__)):
+        frame = frame.f_back
+    if frame is None:
+        return "an unknown line"
+    file = frame.f_code.co_filename
+    return f"{file}:{frame.f_lineno}: {linecache.getline(file, frame.f_lineno).strip()}"
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ import torch
 from diffusers.utils import scale_lora_layers, unscale_lora_layers
 
 from meta_backend.api.mesh import Mesh
-from meta_backend.api.torch_runner import ModuleRunner
+from meta_backend.api.torch_runner import ModuleRunner, RunnerOptions
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.compat.diffusers import hook_names
 from meta_backend.errors import InputError
@@ -118,10 +118,8 @@ class ShardedForward:
         options, twin = self.options, twin_of(layers)
         is_exact = options.kernels.precision == "exact"
         weights = {name: unrounded(weight) if is_exact else weight for name, weight in twin.weights.items()}
-        steady = () if options.is_vae else _STEADY
-        return ModuleRunner(
-            twin.module, options.policy, weights, options.quantize, options.shard, steady, options.is_vae
-        )
+        use = RunnerOptions(() if options.is_vae else _STEADY, allows_bands=options.is_vae, records=True)
+        return ModuleRunner(twin.module, options.policy, weights, options.quantize, options.shard, use)
 
     def _refuse_hooks(self, layers: Sequence[Layer]) -> None:
         for name, module, _ in layers:

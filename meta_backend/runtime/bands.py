@@ -27,23 +27,30 @@ from meta_backend.sharding.simulate import Offer, exchange
 MOST_BANDS = 256
 _HELD_BYTES = 256 << 10
 """A larger tensor goes to disk."""
-# Devices share a band unevenly, and hold halos beside it.
+# A step also holds the inputs that it has finished with.
 _SPARE = 1.2
 _numbers = itertools.count()
 
 
 def bands_for(model: ShardedModel, graph: Graph) -> "Bands | None":
     """None if the graph fits as it is, or if no number of bands would make it fit."""
-    planner, room = Planner(graph), model.room_beside(sum(value.nbytes for value in graph.weights.values())) / _SPARE
-    count, last = 1, math.inf
-    while room > 0 and count <= MOST_BANDS:
+    planner, devices = Planner(graph), len(model.layout.ratios)
+    room = model.room_beside(sum(value.nbytes for value in graph.weights.values())) / devices
+
+    def planned(count: int) -> tuple[Plan, int]:
         plan = planner.partition(Layout.of("rows", model.types, graph.inputs, count))
-        peak = max(program.peak_activation_bytes() for program in plan.programs)
-        if peak <= room:
-            return Bands(model, graph, plan) if count > 1 else None
-        if peak >= last:
+        return plan, max(program.peak_activation_bytes() for program in plan.programs)
+
+    count, (_, peak) = devices, planned(devices)
+    if peak <= room or room <= 0:
+        return None
+    # A band must fit one device, since not each of its steps divides evenly.
+    while (count := math.ceil(count * max(peak * _SPARE / room, 1.5))) <= MOST_BANDS:
+        before, (plan, peak) = peak, planned(count)
+        if peak * _SPARE <= room:
+            return Bands(model, graph, plan)
+        if peak >= before:
             break
-        count, last = math.ceil(count * max(peak / room, 1.5)), peak
     return None
 
 

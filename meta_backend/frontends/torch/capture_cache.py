@@ -17,6 +17,7 @@ from meta_backend.frontends.torch.capture import Capture, Sizes
 from meta_backend.frontends.torch.exporting import capture_module
 from meta_backend.frontends.torch.fingerprint import fingerprint
 from meta_backend.frontends.torch.nesting import Template
+from meta_backend.frontends.torch.recording import record_module
 from meta_backend.io.cache_folder import cache_folder
 
 VERSION = 1
@@ -36,14 +37,17 @@ class _Captures:
 
 
 class CaptureCache:
-    def __init__(self, module: torch.nn.Module) -> None:
-        self._module = module
+    def __init__(self, module: torch.nn.Module, records: bool = False) -> None:
+        """If it `records`, it runs the module's code for each new shape, and exports only what it cannot record."""
+        self._module, self._records = module, records
         self._by_signature: dict[Hashable, _Captures] = {}
         self.exports = 0
         """How often the module has been run to capture it."""
 
     def get(self, arguments: Template, tensors: Sequence[torch.Tensor]) -> tuple[Capture, Sizes]:
         """The first capture has fixed sizes, which is quickest. A later one has symbols for those that have changed."""
+        if self._records and (recorded := record_module(self._module, arguments, tensors)):
+            return recorded, Sizes({})
         captures, shapes = self._captures_for(arguments, tensors), tuple(tuple(each.shape) for each in tensors)
         for capture in captures.items:
             if sizes := capture.sizes_for(shapes):

@@ -25,7 +25,7 @@ _BY_STRIDES = ("aten.as_strided.default", "aten.as_strided_scatter.default", "at
 _USE_THE_BACKEND = 'or use torch.compile(module, backend="meta_backend"), which leaves such lines to PyTorch'
 
 
-class _Flat(torch.nn.Module):
+class FlatModule(torch.nn.Module):
     """The module as a function from tensors to tensors."""
 
     def __init__(
@@ -69,7 +69,7 @@ def capture_module(
     Raises InputError if the module cannot be captured, or does not take these arguments.
     """
     templates: list[nesting.Template] = []
-    flat = _Flat(module, arguments, templates.append)
+    flat = FlatModule(module, arguments, templates.append)
     dims = tuple(
         {dim: torch.export.Dim.AUTO for index, dim in varying if index == position} for position in range(len(tensors))
     )

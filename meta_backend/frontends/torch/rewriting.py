@@ -13,8 +13,8 @@ RESTATEMENTS = frozenset({"aten._assert_tensor_metadata.default"})
 """These only say again what a capture records about a tensor."""
 _USUAL_IN_PLACE = "add_.Tensor sub_.Tensor mul_.Tensor div_.Tensor clamp_ relu_ leaky_relu_ hardtanh_ silu_ sigmoid_"
 _IN_PLACE = frozenset(map(full_name, _USUAL_IN_PLACE.split()))
-_DROPOUTS = frozenset(map(full_name, ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"]))
-_TAKEN = frozenset({*TABLE, *COMPLEX_TABLE, *READS_SHAPE, *RESTATEMENTS})
+DROPOUTS = frozenset(map(full_name, ["dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout"]))
+TAKEN = frozenset({*TABLE, *COMPLEX_TABLE, *READS_SHAPE, *RESTATEMENTS})
 
 
 def rewritten(program: Any) -> Any:
@@ -22,7 +22,7 @@ def rewritten(program: Any) -> Any:
     for node in program.graph.nodes:
         if _name(node) == "aten.detach_.default" or (_name(node) in _IN_PLACE and _overwrites_its_own_tensor(node)):
             node.target = torch_export.find_op(_name(node).replace("_.", "."))
-        elif _name(node) in _DROPOUTS and not node.args[2]:
+        elif _name(node) in DROPOUTS and not node.args[2]:
             # In inference it gives its operand itself, but PyTorch's rewriting would take that for a copy.
             node.target, node.args = torch.ops.aten.alias.default, node.args[:1]
     varying = {node for node in program.graph.find_nodes(op="placeholder") if _is_data(node, program)}
@@ -30,7 +30,7 @@ def rewritten(program: Any) -> Any:
         if not varying.isdisjoint(node.all_input_nodes) and _name(node) not in READS_SHAPE:
             varying.add(node)
         # What depends on no data is computed at import, whatever its op.
-        is_taken = _name(node) in _TAKEN or node not in varying or not torch_export.is_overload(node.target)
+        is_taken = _name(node) in TAKEN or node not in varying or not torch_export.is_overload(node.target)
         if not is_taken or torch_export.writes_in_place(node.target) or _name(node).startswith("higher_order"):
             program.graph_module.recompile()
             return program.run_decompositions(torch_export.decompositions(keeping=TABLE.keys()))
