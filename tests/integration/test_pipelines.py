@@ -193,7 +193,7 @@ def test_changes_to_a_sharded_part_are_followed_or_refused(meshes):
 
     flux = shard(pipeline("FLUX.1"), meshes(2))
     flux.transformer.enable_cache(diffusers.FasterCacheConfig(current_timestep_callback=lambda: 0))
-    with pytest.raises(mb.InputError, match="hook .*cannot be carried out"):
+    with pytest.raises(mb.InputError, match=r"hook .*cannot be carried out"):
         picture(flux, "FLUX.1")
 
 
@@ -220,9 +220,9 @@ def megabytes(module):
 
 def test_too_little_memory_is_refused_at_once():
     pipe = pipeline("SD")
-    with mb.Mesh("2xcpu", executor="inline", memory=f"{megabytes(pipe.unet) * 0.4:.2f}MB") as mesh:
-        with pytest.raises(mb.DeviceError, match=r"unet does not fit: its weights are [\d.]+ MB"):
-            shard(pipe, mesh)
+    mesh = mb.Mesh("2xcpu", executor="inline", memory=f"{megabytes(pipe.unet) * 0.4:.2f}MB")
+    with mesh, pytest.raises(mb.DeviceError, match=r"unet does not fit: its weights are [\d.]+ MB"):
+        shard(pipe, mesh)
 
 
 def test_parts_that_do_not_fit_together_take_turns():
@@ -257,11 +257,12 @@ def test_a_vae_that_does_not_fit_runs_in_exact_bands(family, devices):
         assert max(each.memory_bytes for each in mesh._usage()) < (0.6 + 1.8 / devices) * 1e6
 
 
+@pytest.mark.parametrize(("family", "sides"), [("SD", (48, 48)), ("Qwen-Image", (1, 24, 12))])
 @torch.no_grad()
-def test_a_vaes_memory_falls_with_the_number_of_devices(meshes):
-    latents, peaks = torch.randn(1, 4, 48, 48), []
+def test_a_vaes_memory_falls_with_the_number_of_devices(meshes, family, sides):
+    latents, peaks = torch.randn(1, 4, *sides), []
     for devices in (1, 2, 3):
-        vae = shard(pipeline("SD"), meshes(devices), denoiser=False, policy="rows").vae
+        vae = shard(pipeline(family), meshes(devices), denoiser=False, policy="rows").vae
         vae.decode(latents)
         plan = vae.decoder.forward.runner().last.compiled(0).plan
         peaks.append(max(program.peak_activation_bytes() for program in plan.programs) * devices)

@@ -206,3 +206,18 @@ def test_channels_stay_last_across_the_collectives_of_a_split_by_rows():
     assert plan.collectives and program.comm_groups == plan.programs[0].comm_groups
     whole_images = [node for node in program.nodes if node.label == "transpose" and min(node.output.shape[1:]) > 2]
     assert [node.output.shape[-1] == 3 for node in whole_images] == [True, False]
+
+
+@pytest.mark.parametrize(("frames", "planes"), [(1, 1), (4, 3)])
+def test_a_causal_video_convolution_does_its_own_padding_and_skips_the_taps_that_meet_only_that(frames, planes):
+    rng = np.random.default_rng(0)
+    weights, inputs = {"w": rng.normal(size=(5, 2, 3, 3, 3))}, {"x": rng.normal(size=(2, 2, frames, 6, 5))}
+    weights, inputs = ({name: x.astype(np.float32) for name, x in each.items()} for each in (weights, inputs))
+    sides = [(0, 0), (0, 0), (2, 0), (1, 1), (0, 2)]
+
+    def causal(w, x):
+        return ops.conv3d(ops.pad(x, sides), w["w"])
+
+    graph = check_every_pass(causal, weights, inputs, [reference_ops.conv3d(np.pad(inputs["x"], sides), weights["w"])])
+    assert labels(graph) == {"conv3d": 1}
+    assert labels(move_channels_last(graph))["conv2d"] == planes

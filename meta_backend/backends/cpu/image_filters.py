@@ -42,17 +42,26 @@ def _dense_memory(stored: Stored, shape: Shape) -> np.ndarray:
     return np.ctypeslib.as_array(ctypes.cast(gg.get_data(stored.address), ctypes.POINTER(ctypes.c_float)), shape)
 
 
+def _planes(dense: np.ndarray) -> np.ndarray:
+    """A view of filters as [frames, out, in, height, width]. Those of an image have one frame."""
+    return dense[None] if dense.ndim == 4 else np.moveaxis(dense, 2, 0)
+
+
 def _keep_dense(stored: Stored, shape: Shape) -> None:
     dense = _dense_memory(stored, shape)
     if PANELS in stored.layouts:
-        restore_from_panels(stored.layouts[PANELS], dense)
+        for panels, plane in zip(stored.layouts[PANELS], _planes(dense), strict=True):
+            restore_from_panels(panels, plane)
     stored.layouts[DENSE] = dense
 
 
 def _make_panels(stored: Stored, shape: Shape) -> None:
-    dense, layout = _dense_memory(stored, shape), image_panels_shape(kernels.library(), shape)
+    dense = _dense_memory(stored, shape)
+    planes = _planes(dense)
+    layout = (len(planes), *image_panels_shape(kernels.library(), planes.shape[1:]))
     panels = zeroed_pages(F32.nbytes(layout)).view(np.float32).reshape(layout)
-    arrange_for_images(dense, panels)
+    for plane, target in zip(planes, panels, strict=True):
+        arrange_for_images(plane, target)
     stored.layouts[PANELS] = panels
     if DENSE not in stored.layouts:
         advise(dense.ctypes.data, dense.nbytes, mmap.MADV_DONTNEED)  # each weight has pages of its own

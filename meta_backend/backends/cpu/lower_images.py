@@ -1,6 +1,7 @@
 """A CPU's convolutions of images that have their channels last: which method, and in what work items."""
 
 import ctypes
+import dataclasses
 import math
 from typing import NamedTuple
 
@@ -103,8 +104,9 @@ def _convolve(b: CpuBuilder, node: Node, op: ImageConv, panels: int, x: Pointer,
 
 
 def image_conv(b: CpuBuilder, node: Node, op: ImageConv) -> Pointer:
-    x, filters, *_ = node.inputs
-    panels = b.weights[filters].layouts[PANELS]
+    x, filters, *extras = node.inputs
+    panels = b.weights[filters].layouts[PANELS][op.plane or 0]
+    node = Node(dataclasses.replace(op, plane=None), (x, op.flat(filters), *extras), node.outputs)
     return _convolve(b, node, op, panels.ctypes.data, b.tensors[x], node.output)
 
 

@@ -130,7 +130,7 @@ class _Recorder(DispatchMode):
         return self._inferred[key]
 
     def _write(self, op: Any, arguments: list[Any], written: list[Any]) -> _Traced:
-        """An op that works in place gives its operand a new value, and so each tensor that the operand is a slice of."""
+        """An op that works in place gives a new value to its operand, and to what that is a slice of."""
         target = arguments[0]
         if len(written) != 1 or written[0] is not target or not isinstance(target, _Traced):
             raise _NotPlain(f"{op} writes to a constant")

@@ -3,6 +3,7 @@
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.passes.cleanup import fold_constants, merge_duplicates, remove_dead_code
 from meta_backend.ir.passes.layouts import simplify_layouts
+from meta_backend.ir.passes.padding import fold_padding
 from meta_backend.ir.passes.recognition import (
     recognise_attention,
     recognise_grouped_heads,
@@ -20,6 +21,7 @@ PASSES: tuple[Pass, ...] = (
     recognise_attention,
     recognise_grouped_heads,
     simplify_layouts,
+    fold_padding,
     multiply_before_slicing,
     remove_dead_code,
     assign_roles,

@@ -6,6 +6,7 @@ either layout, until it cancels against the next convolution's.
 
 import dataclasses
 import functools
+import operator
 
 from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.ir.passes.cleanup import remove_dead_code
@@ -18,7 +19,7 @@ _TO_LAST, _TO_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 
 
 def move_channels_last(graph: Graph) -> Graph:
-    """Turn each 2-D convolution of one group by stored filters into an ImageConv."""
+    """Turn each 2-D or 3-D convolution of one group by stored filters into an ImageConv."""
     if not any(map(_is_image_conv, graph.nodes)):
         return graph
     rule = functools.partial(_with_channels_last, {})
@@ -28,7 +29,7 @@ def move_channels_last(graph: Graph) -> Graph:
 
 def _is_image_conv(node: Node) -> bool:
     op = node.op
-    if not isinstance(op, Conv) or len(op.stride) != 2 or op.channels_last:
+    if not isinstance(op, Conv) or len(op.stride) < 2 or op.channels_last:
         return False
     return op.groups(node) == 1 and node.inputs[1].role is not None
 
@@ -47,6 +48,8 @@ def _with_channels_last(copies: dict[Value, Tensor], rewriter: Rewriter, node: N
     if isinstance(op, Conv):
         if not _is_image_conv(node):
             return None
+        if len(op.stride) == 3:
+            return _by_planes(op, *operands)
         return apply(ImageConv(op, Epilogue()), moved(operands[0]), operands[1]).transpose(_TO_FIRST)
 
     images = [x for x in operands if _source(rewriter, x) is not None]
@@ -59,6 +62,13 @@ def _with_channels_last(copies: dict[Value, Tensor], rewriter: Rewriter, node: N
     elif all(x.shape != node.output.shape for x in images):
         return None  # a small operand does not decide the layout of a large one
     return apply(op, *map(moved, operands)).transpose(_TO_FIRST)
+
+
+def _by_planes(op: Conv, video: Tensor, filters: Tensor) -> Tensor:
+    met = op.planes_met(video.transpose(0, 2, 3, 4, 1), filters)
+    terms = (apply(ImageConv(op.of_a_plane, Epilogue(), tap), planes, filters) for tap, planes in met.items())
+    total = functools.reduce(operator.add, terms)
+    return total.reshape(len(video), -1, *total.shape[1:]).transpose(0, 4, 1, 2, 3)
 
 
 def _source(rewriter: Rewriter, x: Tensor) -> Tensor | None:

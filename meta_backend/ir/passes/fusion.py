@@ -6,7 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping
 
-from meta_backend.ir.graph import Graph, Node, Role, Value
+from meta_backend.ir.graph import Graph, Node, Op, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Norm, Reduce, Reshape
 from meta_backend.ir.primitives.fused import AddNorm, Chain, Epilogue, FusedConv, ImageConv, Projections, Step, Sum
@@ -146,7 +146,9 @@ def _fuse_epilogues_of(node: Node, fuser: _Fuser) -> None:
         inputs += operands
         members += followers
         outputs.append(followers[-1].output if followers else output)
-    op = ImageConv(node.op.conv, *epilogues) if isinstance(node.op, ImageConv) else Projections(None, tuple(epilogues))
+    op: Op = Projections(None, tuple(epilogues))
+    if isinstance(node.op, ImageConv):
+        op = dataclasses.replace(node.op, epilogue=epilogues[0])
     # One product waits until all that it adds exists. Several cannot, since the first may be read before then.
     fuser.replace(members, Node(op, tuple(inputs), tuple(outputs)), at=members[-1] if is_alone else node)
 

@@ -16,7 +16,7 @@ from meta_backend.ir.primitives.layout import join, pick
 from meta_backend.ir.primitives.reductions import UFUNCS, Reduction
 from meta_backend.ir.ranges import Ranges
 from meta_backend.ir.rule import Dims, Factor, Rule, Window, free_but
-from meta_backend.ir.runs import FILL, Runs, runs_of
+from meta_backend.ir.runs import FILL, Runs, bounds, runs_of
 from meta_backend.ir.tensor import Tensor, apply, value_of
 
 Padding = tuple[int, int]
@@ -174,28 +174,37 @@ class Conv(Op):
         y = y.transpose(0, *range(2, rank), 1)
         return y if x.ndim == rank else y.squeeze(0)
 
-    def _rows_met(self, x: Tensor, filters: Tensor, side: int, taps: Sequence[int]) -> Runs:
+    def _rows_met(self, length: int, filters: Tensor, side: int, taps: Sequence[int]) -> Runs:
         """For each of those taps in turn, the row that it meets in each window."""
-        length = x.shape[2 + side]
         count = count_windows(length, self._extent(value_of(filters), side), self.stride[side], self.padding[side])
         starts = np.arange(count) * self.stride[side] - self.padding[side][0]
         indices = (np.array(taps)[:, None] * self.dilation[side] + starts).ravel()
         return runs_of(np.where((indices < 0) | (indices >= length), FILL, indices))
 
+    def planes_met(self, planes_first: Tensor, filters: Tensor) -> dict[int, Tensor]:
+        """For each tap of the first side, the planes of [batch, planes, ...] that it meets, as one batch.
+
+        A tap that meets only padding is left out, as two of three are when a causal video VAE decodes a picture.
+        """
+        met = {tap: self._rows_met(planes_first.shape[1], filters, 0, [tap]) for tap in range(filters.shape[2])}
+        real = {tap: runs for tap, runs in met.items() if bounds(runs)} or {0: met[0]}
+        return {tap: pick([planes_first], 1, runs).flatten(0, 1) for tap, runs in real.items()}
+
+    @property
+    def of_a_plane(self) -> "Conv":
+        return Conv(self.stride[1:], self.padding[1:], self.dilation[1:])
+
     def _by_planes(self, x: Tensor, filters: Tensor) -> Tensor:
         """A 2-D convolution for each tap of the first side, with the planes that it meets as a batch."""
-        plane, planes_first = Conv(self.stride[1:], self.padding[1:], self.dilation[1:]), x.swapaxes(1, 2)
-        terms = []
-        for tap in range(filters.shape[2]):
-            met = pick([planes_first], 1, self._rows_met(x, filters, 0, [tap]))
-            terms.append(apply(plane, met.flatten(0, 1), filters[:, :, tap]))
+        met = self.planes_met(x.swapaxes(1, 2), filters)
+        terms = [apply(self.of_a_plane, planes, filters[:, :, tap]) for tap, planes in met.items()]
         total = functools.reduce(operator.add, terms)
         return total.reshape(len(x), -1, *total.shape[1:]).swapaxes(1, 2)
 
     def _as_matmul(self, x: Tensor, filters: Tensor) -> Tensor:
         (batch, channels, _, _), (out, depth, rows, columns) = x.shape, filters.shape
-        patches = pick([x], 2, self._rows_met(x, filters, 0, range(rows)))
-        patches = pick([patches], 3, self._rows_met(x, filters, 1, range(columns)))
+        patches = pick([x], 2, self._rows_met(x.shape[2], filters, 0, range(rows)))
+        patches = pick([patches], 3, self._rows_met(x.shape[3], filters, 1, range(columns)))
         height, width = patches.shape[2] // rows, patches.shape[3] // columns
         if columns > 1:
             patches = patches.reshape(batch * channels * rows, height, columns, width).swapaxes(1, 2)

@@ -123,9 +123,15 @@ class ImageConv(Op):
     NAME = "conv2d"
     conv: Conv
     epilogue: Epilogue
+    plane: int | None = None
+    """If the filters are a video's, [out, in, frames, height, width], the frame of them that it uses."""
+
+    def flat(self, filters: Value) -> Value:
+        """The filters that it uses."""
+        return filters if self.plane is None else Value(filters.shape[:2] + filters.shape[3:], filters.dtype)
 
     def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
-        x, filters = operands[:2]
+        x, filters = operands[0], self.flat(operands[1])
         (batch, *sides, channels), (_, depth, *_) = x.shape, filters.shape
         require(channels == depth, "filters of one group")
         (found,) = self.conv.infer([Value((batch, channels, *sides), x.dtype), filters])
@@ -133,11 +139,11 @@ class ImageConv(Op):
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, filters, *extras = arrays
-        (y,) = self.conv.evaluate([np.moveaxis(x, -1, 1), filters])
+        (y,) = self.conv.evaluate([np.moveaxis(x, -1, 1), filters if self.plane is None else filters[:, :, self.plane]])
         return [self.epilogue.evaluate(np.moveaxis(y, 1, -1), extras)]
 
     def cost(self, node: Node) -> Cost:
-        return self.conv.cost(node)
+        return self.conv.cost(Node(self.conv, (node.inputs[0], self.flat(node.inputs[1])), node.outputs))
 
 
 @dataclass(frozen=True)
