@@ -21,7 +21,7 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
     """The report, and the denoiser's plan if it fits. Each part is planned as if it had the devices to itself."""
     check_quantize(arguments.quantize)
     files = open_pipeline(arguments, arguments.model, download=False)
-    from meta_backend.integrations.part_workloads import part_workloads
+    from meta_backend.integrations.part_workloads import band_count, part_workloads
 
     width, height = arguments.size or (None, None)
     prompt = EXAMPLE_PROMPT if files.defaults.takes_prompt else None
@@ -36,13 +36,17 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
             hardware, limits = profile(part.work.typical, part.types)
             limits = limits or _host_limits(arguments, config.names)
             policy = arguments.policy if name == files.denoiser else "auto"
+            bands = band_count(part, limits, len(config.names)) if name == "vae" else 1
             try:
-                found, plans[name] = model_report(part, part.work, policy, config, hardware, limits)
+                # In bands it does the same work, and so it is predicted as a whole.
+                found, plans[name] = model_report(
+                    part, part.work, policy, config, hardware, limits if bands == 1 else []
+                )
                 found["seconds"] = next(each["seconds"] for each in found["prediction"]["candidates"] if each["chosen"])
             except DeviceError as error:
                 weight_bytes = sum(value.nbytes for value in part.work.graph.weights.values())
                 found = {"weight_bytes": weight_bytes, "problem": str(error)}
-            parts[name] = found | {"calls": part.calls}
+            parts[name] = found | {"calls": part.calls, "bands": bands}
 
     all_fit = len(plans) == len(parts)
     is_known = {rank for limit in limits for rank in limit.ranks} == set(range(len(config.names)))

@@ -62,6 +62,8 @@ def _print_pipeline(report: dict[str, Any]) -> None:
             continue
         needs = " + ".join(size(each["weight_bytes"] + each["activation_bytes"]) for each in part["devices"])
         fits = "yes" if report["memory_is_known"] else "?"
+        if part["bands"] > 1:
+            fits = f"in {part['bands']} bands of rows, which is slower"
         rows.append(
             (name, size(part["weight_bytes"]), part["policy"], needs, duration(part["seconds"]), part["calls"], fits)
         )

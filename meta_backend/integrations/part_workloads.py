@@ -3,7 +3,8 @@
 import copy
 import functools
 import inspect
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,10 @@ from meta_backend.integrations.pipeline_building import meta_module, part_class
 from meta_backend.integrations.pipeline_files import PipelineFiles
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.ir.dtypes import TensorType
+from meta_backend.runtime.bands import bands_for
+from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import partition
+from meta_backend.sharding.search.capacity import Limit, capacity
 from meta_backend.tasks.model_spec import Workload
 
 
@@ -50,6 +54,19 @@ def part_workloads(files: PipelineFiles, run: DryRun, quantize: str | None) -> I
             name.removeprefix("decoder."): weight for name, weight in vae.weights.items() if name.startswith("decoder.")
         }
         yield "vae", _workload(module.decoder, weights, calls[-1], len(calls), None)
+
+
+def band_count(part: PartWorkload, limits: Sequence[Limit], devices: int) -> int:
+    """In how many bands of rows a VAE would run within these limits. It is 1 if bands are needless or useless."""
+
+    def room_beside(mirrored_bytes: int) -> float:
+        left = [each._replace(nbytes=each.nbytes - mirrored_bytes * len(each.ranks)) for each in limits]
+        return capacity(left, devices)
+
+    layout = Layout.of("rows", part.types, part.input_names, devices)
+    model: Any = SimpleNamespace(types=part.types, layout=layout, room_beside=room_beside)  # all that choosing reads
+    bands = bands_for(model, part.work.graph)
+    return bands.count if bands else 1
 
 
 def _decoder_calls(vae: Any, decode: Arguments) -> list[Arguments]:

@@ -37,6 +37,7 @@ from meta_backend.models.text.recognition import check_declared
 MOST_LORAS = 16
 _DRAWN_SEEDS = 2**32  # short enough to type, and exact in any reader of JSON
 _LARGEST_MULTIPLE = 64
+_POSITION_TABLES = ("pos_embed_max_size", "rope_max_seq_len", "axes_lens")
 _MARKERS = (PIPELINE_INDEX, CONFIG)
 
 
@@ -189,11 +190,23 @@ class PipelineFiles:
 
     def _find_multiple(self, prompt: str | None) -> int:
         """A patch of latents is the least. Some pipelines ask for more, so larger ones are tried on them."""
-        patch = getattr(self._blank, self.denoiser).config.get("patch_size") or 1
-        multiple = vae_scale(self._blank) * (patch if isinstance(patch, int) else patch[-1])
+        multiple = self._patch_pixels()
+        if processor := getattr(self._blank, "image_processor", None):
+            multiple = max(multiple, processor.config.vae_scale_factor)
         while multiple < _LARGEST_MULTIPLE and not self._makes_size(prompt, 3 * multiple):
             multiple *= 2
         return multiple
+
+    def _patch_pixels(self) -> int:
+        config = getattr(self._blank, self.denoiser).config
+        patch = config.get("patch_size") or config.get("all_patch_size") or 1
+        return vae_scale(self._blank) * (patch if isinstance(patch, int) else patch[-1])
+
+    def _longest_side(self) -> float:
+        """Some denoisers look their patches' positions up in a table, which a dry run does not reach."""
+        config = getattr(self._blank, self.denoiser).config
+        patches = next(filter(None, map(config.get, _POSITION_TABLES)), math.inf)
+        return self._patch_pixels() * (patches[-1] if isinstance(patches, list | tuple) else patches)
 
     def _makes_size(self, prompt: str | None, side: int) -> bool:
         try:
@@ -207,6 +220,8 @@ class PipelineFiles:
         problem = f"{subject} {width}x{height}, but {self.class_name}"
         if multiple is None and (width, height) != own:
             raise InputError(f"{problem} makes only {own[0]}x{own[1]}")
+        if max(width, height) > self._longest_side():
+            raise InputError(f"{problem} has positions for at most {self._longest_side()} pixels on a side")
         if multiple and (width % multiple or height % multiple):
             near = "x".join(str(max(1, round(side / multiple)) * multiple) for side in (width, height))
             raise InputError(f"{problem} needs multiples of {multiple}; give a size such as {near}")

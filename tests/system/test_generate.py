@@ -185,8 +185,11 @@ def test_a_pipeline_with_one_encoder_still_stands_for_it(run):
     assert "does not go with --component" in run("plan SD --size 32 --component text_encoder")[2]
 
 
-def test_plan_prints_a_table(run):
-    assert re.search(r"\nunet .* 1000 +yes.*A step takes", run("plan DDPM --devices cpu")[1], re.DOTALL)
+def test_plan_prints_that_a_vae_runs_in_bands(run):
+    code, output, _ = run("plan FLUX.1 --size 128 --devices cpu --memory 6MB")
+    assert code == 0
+    assert re.search(r"\ntransformer .* 28 +yes *\nvae .* in \d+ bands", output)
+    assert re.search(r"take turns in memory.*\nA step takes \d", output)
 
 
 def test_the_time_left_leaves_out_the_first_step(monkeypatch, capsys):
