@@ -80,7 +80,8 @@ class Node:
 
 
 class Network:
-    def __init__(self, head_cpus=1):
+    def __init__(self, head_cpus=1, agents=True):
+        """Without `agents`, the head lacks the dashboard's agent, whose polling costs CPU time."""
         assert list(psutil.net_if_stats()) == ["lo"], "not under ISOLATED"
         sh("mount -t tmpfs shm /dev/shm; ip link set lo up; ip link add switch address 02:00:00:00:00:01 type bridge")
         sh(f"ip address add {HEAD}/24 dev switch; ip link set switch up")
@@ -90,9 +91,10 @@ class Network:
             RAY_TMPDIR=self._folder.name, HF_HUB_OFFLINE="1",
         )  # fmt: skip
         self.cores, self.nodes = sorted(os.sched_getaffinity(0)), []
-        self._start(Node(0, subprocess.Popen(self._command(0, head_cpus), stdout=subprocess.PIPE, cwd=_ROOT)))
+        head = subprocess.Popen(self._command(0, head_cpus, agents), stdout=subprocess.PIPE, cwd=_ROOT)
+        self._start(Node(0, head))
 
-    def add(self, cpus=1, hidden=(), environment=None, wait=True):
+    def add(self, cpus=1, hidden=(), environment=None, wait=True, agents=True):
         """A node on a core of its own, while they last. It sees empty folders in place of the `hidden` ones."""
         number = len(self.nodes)
         mounts = "".join(f"mount -t tmpfs none {folder}; " for folder in ("/dev/shm", *hidden))
@@ -103,7 +105,7 @@ class Network:
             "-ec",
             script + 'ip link set lo up; exec "$@"',
             "node",
-            *self._command(number, cpus),
+            *self._command(number, cpus, agents),
         ]
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, cwd=_ROOT, env=os.environ | (environment or {})
@@ -115,9 +117,10 @@ class Network:
         process.stdin.flush()
         return self._start(Node(number, process), wait)
 
-    def _command(self, number, cpus):
+    def _command(self, number, cpus, agents):
         core = self.cores[number % len(self.cores)]
-        return ["taskset", "-c", str(core), sys.executable, "-m", __name__, f"10.77.0.{number + 1}", str(cpus)]
+        arguments = [f"10.77.0.{number + 1}", str(cpus), "agents" if agents else "idle"]
+        return ["taskset", "-c", str(core), sys.executable, "-m", __name__, *arguments]
 
     def _start(self, node, wait=True):
         self.nodes.append(node)
@@ -137,7 +140,13 @@ class Network:
         self._folder.cleanup()
 
 
-def _be_a_node(address, cpus):
+def _idle_agents():
+    from meta_backend.compat.ray import idle_agents  # only now, because a node may have a broken package
+
+    return idle_agents()
+
+
+def _be_a_node(address, cpus, agents):
     from ray._private import node, parameter, services
 
     signal.alarm(_START_SECONDS)
@@ -150,6 +159,7 @@ def _be_a_node(address, cpus):
     with (
         mock.patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
         mock.patch.object(services, "node_ip_address_from_perspective", lambda *args: address),
+        contextlib.nullcontext() if agents else _idle_agents(),
     ):
         started = node.Node(params, head=address == HEAD, shutdown_at_exit=False, spawn_reaper=False)
     signal.alarm(0)
@@ -161,4 +171,4 @@ def _be_a_node(address, cpus):
 
 
 if __name__ == "__main__":
-    _be_a_node(sys.argv[1], int(sys.argv[2]))
+    _be_a_node(sys.argv[1], int(sys.argv[2]), sys.argv[3] == "agents")

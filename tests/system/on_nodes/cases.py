@@ -52,8 +52,8 @@ def private(tmp_path_factory):
 
 @pytest.fixture(scope="module", autouse=True)
 def network(private):
-    """The second node has no hub cache, and a `private` folder of its own."""
-    with nodes.Network(head_cpus=2) as started:
+    """The second node has no hub cache, a `private` folder of its own, and the agents of a usual Ray node."""
+    with nodes.Network(head_cpus=2, agents=False) as started:
         started.add(cpus=2, hidden=[HF_HUB_CACHE, private])
         with ray_session(1, nodes.ADDRESS):
             yield started
@@ -171,7 +171,7 @@ def test_a_mesh_waits_for_a_third_node(network):
     with ThreadPoolExecutor(1) as pool:
         coming = pool.submit(mb.Mesh, "3xcpu", address=nodes.ADDRESS, threads=2, wait=60)
         assert eventually(asks_for_nodes)
-        network.add(cpus=2)
+        network.add(cpus=2, agents=False)
         coming.result(90).close()
 
 
