@@ -79,9 +79,10 @@ def test_the_same_image_also_when_offloading(meshes, small):
 
 def test_the_manuals_example(small, tmp_path):
     flux(small).save_pretrained(tmp_path)
-    smaller = {'snow")': 'snow", height=16, width=16, num_inference_steps=1)', "offload()": 'offload(device="cpu")'}
+    smaller = {'snow")': 'snow", height=16, width=16, num_inference_steps=1)'}
+    smaller["flux1-dev-Q4_K_S.gguf"] = tmp_path / "transformer"
     found = run_with_stand_ins("diffusers.md-0", {"black-forest-labs/FLUX.1-dev": tmp_path} | smaller)
-    assert sharded(found["pipe"]) == ["text_encoder_2"]
+    assert list(mb.sharded_parts(found["pipe"])) == ["text_encoder_2", "vae", "transformer"]
     assert np.asarray(found["image"]).std() > 0
 
 
@@ -106,28 +107,28 @@ def lora(layer, inputs, outputs, names=("lora_A", "lora_B")):
 
 FOR_DENOISER = lora("transformer.transformer_blocks.0.attn.to_q", 32, 32)
 FOR_CLIP = lora("text_encoder.text_model.encoder.layers.0.self_attn.q_proj", 64, 64)
+FOR_T5 = lora("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", 64, 64)
 
 
 @pytest.mark.parametrize(
     "keys",
     [
-        FOR_CLIP,
-        lora("text_encoder_2.encoder.block.0.layer.0.SelfAttention.q", 64, 64),
+        FOR_T5,
         lora("lora_te3_encoder_block_0_layer_0_SelfAttention_q", 64, 64, ("lora_down", "lora_up")),
         lora(
             "text_encoders.t5xxl.transformer.encoder.block.0.layer.0.SelfAttention.q", 64, 64, ("lora_down", "lora_up")
         ),
     ],
-    ids=["clip", "t5", "kohya", "comfy"],
+    ids=["t5", "kohya", "comfy"],
 )
-def test_a_lora_for_a_sharded_encoder_is_refused_whole(meshes, small, tmp_path, keys):
+def test_a_lora_for_a_sharded_t5_is_refused_whole(meshes, small, tmp_path, keys):
     pipeline = mb.shard_pipeline(flux(small), meshes(2), "all")
     with pytest.raises(mb.InputError, match=r"this LoRA changes text_encoder.*fuse_lora"):
         pipeline.load_lora_weights(save(FOR_DENOISER | keys, tmp_path / "lora.safetensors"))
     assert not pipeline.get_active_adapters()
 
 
-def test_adapters_that_are_fused_first_or_aimed_elsewhere_apply(meshes, small):
+def test_adapters_that_are_fused_first_or_loaded_later_apply(meshes, small):
     plain, adapted = embeddings(flux(small)), flux(small)
     adapted.load_lora_weights(FOR_DENOISER | FOR_CLIP)
     expected = embeddings(adapted)
@@ -139,9 +140,10 @@ def test_adapters_that_are_fused_first_or_aimed_elsewhere_apply(meshes, small):
     adapted.unload_lora_weights()
     assert_same(embeddings(mb.shard_pipeline(adapted, meshes(2), "all")), expected)
 
-    elsewhere = mb.shard_pipeline(flux(small), meshes(2))
-    elsewhere.load_lora_weights(FOR_DENOISER | FOR_CLIP)
-    assert_same(embeddings(elsewhere), expected)
+    for encoders in ("text_encoder_2", "all"):
+        later = mb.shard_pipeline(flux(small), meshes(2), encoders)
+        later.load_lora_weights(FOR_DENOISER | FOR_CLIP)
+        assert_same(embeddings(later), expected)
 
 
 def test_textual_inversion_applies_before_and_is_refused_after(meshes, small):
@@ -199,7 +201,7 @@ def test_a_copy_of_a_pipeline_behaves_as_the_original(meshes, saved_flux, tmp_pa
     other = COPIES[way](original)
     assert_same(embeddings(other), expected)
     with pytest.raises(mb.InputError, match="this LoRA changes text_encoder"):
-        other.load_lora_weights(FOR_DENOISER | FOR_CLIP)
+        other.load_lora_weights(FOR_DENOISER | FOR_T5)
     assert not other.get_active_adapters()
     other.save_pretrained(tmp_path)
     assert_same(embeddings(load_flux(tmp_path)), expected)
@@ -207,6 +209,9 @@ def test_a_copy_of_a_pipeline_behaves_as_the_original(meshes, saved_flux, tmp_pa
     other.load_lora_weights(FOR_DENOISER, "style")
     assert other.get_active_adapters() == ["style"]
     assert original.get_active_adapters() == ([] if way in ("assigned", "deepcopy") else ["style"])
+    other.load_lora_weights(FOR_CLIP, "words")
+    assert relative_error(embeddings(other)[1].numpy(), expected[1].numpy()) > 1e-2
+    assert_same(embeddings(original), expected if way == "deepcopy" else embeddings(other))
 
 
 def test_a_copy_with_an_unsharded_encoder_takes_its_lora(meshes, saved_flux):
