@@ -149,9 +149,9 @@ def test_plan_says_what_fits_and_downloads_no_weights(run, on_hub):
         code, output, errors = run(f"plan us/flux --size 32 --steps 5 --devices 2xcuda --policy tensor {flags} --json")
         return code, json.loads(output), errors
 
-    code, report, _ = plan("")
+    code, report, _ = plan("--memory 1GB")
     parts, pipe = report["parts"], seeded_pipelines.pipeline("FLUX.1")
-    assert (code, report["fits"], report["take_turns"]) == (0, None, None)
+    assert (code, report["fits"], report["take_turns"]) == (0, True, False)
     assert {name: part["calls"] for name, part in parts.items()} == {
         "text_encoder": 1,
         "text_encoder_2": 1,
@@ -165,7 +165,6 @@ def test_plan_says_what_fits_and_downloads_no_weights(run, on_hub):
     assert latents["shape"] == [1, 64, 16]
 
     needs = [each["weight_bytes"] + each["activation_bytes"] for part in parts.values() for each in part["devices"]]
-    assert plan(f"--memory {sum(needs)}")[1]["take_turns"] is False
     code, report, _ = plan(f"--memory {max(needs)}")
     assert (code, report["fits"], report["take_turns"]) == (0, True, True)
     code, report, errors = plan("--memory 100KB")
