@@ -25,12 +25,14 @@ from meta_backend.frontends.torch.staged_call import Ahead, StagedCall, SteadyWo
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.runtime.adapter_weights import LowRank
-from meta_backend.runtime.bands import Bands, bands_for
+from meta_backend.runtime.bands import Bands
 from meta_backend.runtime.calls import CACHED_PROGRAMS
 from meta_backend.runtime.model import Compiled, ShardedModel
 from meta_backend.runtime.weight_store import SLOTS
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
+from meta_backend.sharding.search.banding import plan_bands
+from meta_backend.sharding.search.capacity import device_count
 
 _QUIET_SECONDS = 3.0
 _numbers = itertools.count()
@@ -47,8 +49,9 @@ class Prepared:
         self.bands: dict[int, Bands] = {}
         """The stages that do not fit in memory at once."""
         for stage in self.graph_stages if allows_bands else ():
-            if bands := bands_for(model, staged.stages[stage].graph):
-                self.bands[stage] = bands
+            graph, limits = staged.stages[stage].graph, model.limits()
+            if plan := plan_bands(graph, model.types, limits, device_count(limits)):
+                self.bands[stage] = Bands(model, graph, plan)
 
     def compiled(self, stage: int) -> Compiled:
         """For a stage that runs in bands, that of its heaviest step."""

@@ -53,6 +53,11 @@ def lora_parts(pipeline: Any) -> dict[str, Any]:
     return {name: getattr(pipeline, name, None) for name in getattr(pipeline, "_lora_loadable_modules", ())}
 
 
+def skip_remaining_steps(pipeline: Any) -> None:
+    """For a callback. The pipeline goes on to decode what it has."""
+    pipeline._interrupt = True
+
+
 def hook_names(module: Any) -> list[str]:
     """Of the hooks by which diffusers changes this one module's forward, such as those of its step caches."""
     registry = vars(module).get("_diffusers_hook")
@@ -61,11 +66,14 @@ def hook_names(module: Any) -> list[str]:
 
 def rebuild_around(pipeline: Any, parts: Mapping[str, Any]) -> None:
     """Put parts into a pipeline, and renew what its `__init__` has derived from the old ones, such as its scale."""
-    pipeline.register_modules(**parts)
     taken = inspect.signature(type(pipeline).__init__).parameters
-    options = {name: value for name, value in pipeline.config.items() if name in taken}
-    fresh = type(pipeline)(**options | pipeline.components)
-    vars(pipeline).update({name: each for name, each in vars(fresh).items() if name != "_internal_dict"})
+    options = {name: value for name, value in pipeline.config.items() if name in taken} | pipeline.components
+    before, after = (vars(type(pipeline)(**each)) for each in (options, {**options, **parts}))
+    pipeline.register_modules(**parts)
+    for name, value in after.items():
+        # One of another type was chosen by the user, as a watermark of None is.
+        if name != "_internal_dict" and type(vars(pipeline).get(name)) is type(before.get(name)):
+            vars(pipeline)[name] = value
 
 
 @functools.cache

@@ -16,6 +16,7 @@ from diffusers.models.modeling_outputs import AutoencoderKLOutput
 from diffusers.utils import BaseOutput
 from transformers.utils import ModelOutput
 
+from meta_backend.compat.diffusers import skip_remaining_steps
 from meta_backend.errors import InputError, MetaBackendError, ModelFileError
 from meta_backend.integrations.pipeline_call import PipelineCall
 from meta_backend.io.outputs.model_card import EncoderCard
@@ -149,7 +150,7 @@ class _Recorder:
         if done >= min(_STEPS, total):
             if self._vae is None:
                 raise _Finished
-            self._pipeline._interrupt = True  # as diffusers' guide to callbacks does
+            skip_remaining_steps(self._pipeline)
 
     def tokenized(self, name: str, text: str, tokens: int, most: int | None) -> None:
         limits = [most or tokens]

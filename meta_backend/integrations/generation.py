@@ -15,12 +15,12 @@ from PIL import Image
 
 from meta_backend.api.mesh import Mesh
 from meta_backend.backends.matmul_kernels import KernelOptions
-from meta_backend.errors import DeviceError
 from meta_backend.integrations.pipeline_call import OnStep, PipelineCall
 from meta_backend.integrations.pipelines import shard_pipeline
 from meta_backend.io.outputs.png_file import with_settings
 from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.sharding.layout import Policy
+from meta_backend.sharding.search.capacity import require_capacity
 from meta_backend.tasks.text_encoder import TextEncoder
 
 
@@ -122,13 +122,9 @@ class ImageGenerator:
 
 def _require_room(files: PipelineFiles, mesh: Mesh, quantize: str | None) -> None:
     """The headers show that a part is too large before it is downloaded."""
-    room = mesh._shard({}, (), "mirrored", KernelOptions()).room_beside(0)
+    limits = mesh._shard({}, (), "mirrored", KernelOptions()).limits()
     for name, nbytes in files.least_bytes(quantize).items():
-        if nbytes > room:
-            raise DeviceError(
-                f"{name} does not fit: its weights are {nbytes / 1e6:,.1f} MB, and the devices have "
-                f"{room / 1e6:,.1f} MB between them. Free some memory, add a device, or use a quantized file"
-            )
+        require_capacity(name, nbytes, limits)
 
 
 def _settings(request: ImageRequest, seed: int) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Finds a LoRA's file, and refuses one for another model before any weights load."""
 
-import importlib.util
 import re
 from pathlib import Path
 from typing import Any
@@ -36,8 +35,6 @@ def check_lora(pipeline: Any, denoiser: str, path: Path) -> None:
     name = type(pipeline).__name__
     if not hasattr(pipeline, "load_lora_weights"):
         raise InputError(f"{name} takes no LoRA; leave out {path.name}")
-    if importlib.util.find_spec("peft") is None:
-        raise InputError("diffusers loads a LoRA with peft; run `pip install peft`")
     module, problem = getattr(pipeline, denoiser), f"{path} is not a LoRA for this {name}"
     try:
         converted = type(pipeline).lora_state_dict(load_file(path), unet_config=module.config)

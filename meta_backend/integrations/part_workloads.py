@@ -4,7 +4,6 @@ import copy
 import functools
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +18,9 @@ from meta_backend.integrations.pipeline_building import meta_module, part_class
 from meta_backend.integrations.pipeline_files import PipelineFiles
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.ir.dtypes import TensorType
-from meta_backend.runtime.bands import bands_for
-from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import partition
-from meta_backend.sharding.search.capacity import Limit, capacity
+from meta_backend.sharding.search.banding import plan_bands
+from meta_backend.sharding.search.capacity import Limit
 from meta_backend.tasks.model_spec import Workload
 
 
@@ -58,15 +56,8 @@ def part_workloads(files: PipelineFiles, run: DryRun, quantize: str | None) -> I
 
 def band_count(part: PartWorkload, limits: Sequence[Limit], devices: int) -> int:
     """In how many bands of rows a VAE would run within these limits. It is 1 if bands are needless or useless."""
-
-    def room_beside(mirrored_bytes: int) -> float:
-        left = [each._replace(nbytes=each.nbytes - mirrored_bytes * len(each.ranks)) for each in limits]
-        return capacity(left, devices)
-
-    layout = Layout.of("rows", part.types, part.input_names, devices)
-    model: Any = SimpleNamespace(types=part.types, layout=layout, room_beside=room_beside)  # all that choosing reads
-    bands = bands_for(model, part.work.graph)
-    return bands.count if bands else 1
+    plan = plan_bands(part.work.graph, part.types, limits, devices)
+    return len(plan.programs) if plan else 1
 
 
 def _decoder_calls(vae: Any, decode: Arguments) -> list[Arguments]:
@@ -99,7 +90,7 @@ def _workload(
     template, tensors = nesting.flatten((arguments.args, arguments.kwargs))
     names = _input_names(module, arguments)
     state = ModuleState(module, weights)
-    capture, sizes = CaptureCache(module).get(template, tensors)
+    capture, sizes = CaptureCache(module, records=True).get(template, tensors)
     types = {name: weight.type for name, weight in state.weights.items()}
     graphs = [stage.graph for stage in import_capture(capture, sizes, state, types, names).stages]
     if quantize:

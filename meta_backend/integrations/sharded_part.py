@@ -9,7 +9,7 @@ import torch
 
 from meta_backend.compat.diffusers import OUTER_FORWARD
 from meta_backend.compat.torch import uncompiled
-from meta_backend.errors import DeviceError, InputError
+from meta_backend.errors import InputError
 from meta_backend.integrations.parts import module_from
 from meta_backend.integrations.sharded_forward import PartOptions as PartOptions
 from meta_backend.integrations.sharded_forward import ShardedForward, sharded_forward
@@ -18,6 +18,7 @@ from meta_backend.io.checkpoints.model_source import Source
 from meta_backend.io.tensors.file_copies import files_of
 from meta_backend.ir.dtypes import QUANT_TYPES
 from meta_backend.sharding.explain.explanation import Explanation
+from meta_backend.sharding.search.capacity import require_capacity
 
 
 class ShardedPart:
@@ -71,7 +72,9 @@ class ShardedPart:
         remove_stand_ins(self._module)
 
     def _given_back(self) -> torch.nn.Module | None:
-        self._let_go() if self._original is self._module else self.sleep()
+        self.sleep()
+        if self._original is self._module:
+            self._let_go()
         return self._original
 
     def _save(
@@ -115,12 +118,7 @@ def _require_room(module: torch.nn.Module, options: PartOptions) -> None:
         stored = tensor.weight(name).type if isinstance(tensor, StandIn) else None
         nbytes = stored.dtype.nbytes(stored.shape) if stored else tensor.nbytes
         needed += min(nbytes, tensor.numel() * least.block_bytes // least.block) if least else nbytes
-    room = options.shard({}, (), "mirrored").room_beside(0)
-    if needed > room:
-        raise DeviceError(
-            f"{options.name} does not fit: its weights are {needed / 1e6:,.1f} MB, and the devices have "
-            f"{room / 1e6:,.1f} MB between them. Free some memory, add a device, or use a quantized file"
-        )
+    require_capacity(options.name, needed, options.shard({}, (), "mirrored").limits())
 
 
 def sharded_together(parts: Sequence[ShardedPart]) -> dict[str, torch.nn.Module]:

@@ -1,13 +1,13 @@
 """Tensors that take the place of a sharded part's weights, so that diffusers and peft can go on handling the part."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 
 from meta_backend.compat.torch import WrapperTensor, map_tensors, written_operands
-from meta_backend.frontends.torch.module_state import view_of
+from meta_backend.frontends.torch.module_state import named_state, view_of
 from meta_backend.io.tensors.converted_tensor import Weight, read_floats
 
 _aten = torch.ops.aten
@@ -94,30 +94,31 @@ class StandIn(WrapperTensor):
 
 
 def put_stand_ins(module: torch.nn.Module) -> None:
-    """Give each layer's float parameters stand-ins. The data of those on a GPU moves to the CPU."""
-    made: dict[int, torch.nn.Parameter] = {}
-    for name, tensor in list(module.named_parameters(remove_duplicate=False)):
+    """Give the module's float tensors stand-ins, but for its LoRAs. The data of those on a GPU moves to the CPU."""
+
+    def stand_in(name: str, tensor: torch.Tensor) -> torch.Tensor | None:
         # Another library's quantized tensor stays, to be refused by name.
-        if tensor.is_floating_point() and type(tensor) is torch.nn.Parameter and ".lora_" not in name:
-            if id(tensor) not in made:
-                stand_in = StandIn.of(tensor.detach().cpu(), tensor.dtype, tensor.device)
-                made[id(tensor)] = torch.nn.Parameter(stand_in, tensor.requires_grad)
-            _assign(module, name, made[id(tensor)])
+        is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_floating_point()
+        if not is_plain or ".lora_" in name:
+            return None
+        return StandIn.of(tensor.detach().cpu(), tensor.dtype, tensor.device)
+
+    _replace_tensors(module, stand_in)
 
 
 def remove_stand_ins(module: torch.nn.Module) -> None:
     """Give the module real tensors again. Those that are in a file are read now."""
-    made: dict[int, torch.Tensor] = {}
-    for name, tensor in [*module.named_parameters(remove_duplicate=False), *module.named_buffers()]:
-        if isinstance(tensor, StandIn):
-            if id(tensor) not in made:
-                is_parameter = isinstance(tensor, torch.nn.Parameter)
-                made[id(tensor)] = (
-                    torch.nn.Parameter(tensor.real(), tensor.requires_grad) if is_parameter else tensor.real()
-                )
-            _assign(module, name, made[id(tensor)])
+    _replace_tensors(module, lambda name, tensor: tensor.real() if isinstance(tensor, StandIn) else None)
 
 
-def _assign(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
-    path, _, own_name = name.rpartition(".")
-    setattr(module.get_submodule(path), own_name, tensor)
+def _replace_tensors(module: torch.nn.Module, replacement: Callable[[str, torch.Tensor], torch.Tensor | None]) -> None:
+    """Those for which `replacement` gives None stay. Tied tensors stay tied."""
+    made: dict[int, torch.Tensor | None] = {}
+    for name, tensor in list(named_state(module)):
+        if id(tensor) not in made:
+            new = replacement(name, tensor)
+            is_parameter = new is not None and isinstance(tensor, torch.nn.Parameter)
+            made[id(tensor)] = torch.nn.Parameter(new, tensor.requires_grad) if is_parameter else new
+        if made[id(tensor)] is not None:
+            path, _, own_name = name.rpartition(".")
+            setattr(module.get_submodule(path), own_name, made[id(tensor)])

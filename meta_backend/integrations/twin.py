@@ -18,7 +18,7 @@ _SETTINGS = frozenset({bool, int, float, str})
 
 class Twin(NamedTuple):
     module: torch.nn.Module
-    """It has no plain LoRAs, and its stand-ins are on the meta device."""
+    """It has no plain LoRAs, and its weights are on the meta device."""
     weights: dict[str, Weight]
     """What those stood for."""
 
@@ -31,7 +31,7 @@ def twin_of(layers: Sequence[Layer]) -> Twin:
         memo |= {id(each): None for name, each in vars(layer.module).items() if _is_left_out(name, each)}
         for tensor in own_tensors(layer.module):
             if isinstance(tensor, StandIn):
-                stand_ins[id(memo.setdefault(id(tensor), _on_meta(tensor)))] = tensor
+                stand_ins[id(memo.setdefault(id(tensor), _in_twin(tensor)))] = tensor
     for layer in layers:
         if layer.lora is not None:
             memo[id(layer.lora)] = copy.deepcopy(layer.module, memo)
@@ -41,7 +41,7 @@ def twin_of(layers: Sequence[Layer]) -> Twin:
             del vars(part)[name]
     clear_hooks(module)  # they have run around the original's forward
     in_stable_order(module)
-    state = (*module.named_parameters(), *module.named_buffers())
+    state = [(name, each) for name, each in (*module.named_parameters(), *module.named_buffers()) if each.is_meta]
     return Twin(module, {name: stand_ins[id(each)].weight(name) for name, each in state if id(each) in stand_ins})
 
 
@@ -50,9 +50,12 @@ def _is_left_out(name: str, value: object) -> bool:
     return name in NOT_CAPTURED and type(value) not in _SETTINGS
 
 
-def _on_meta(tensor: StandIn) -> torch.Tensor:
+def _in_twin(tensor: StandIn) -> torch.Tensor:
+    """A buffer that is in memory may be a table of positions, which the importer wants as a constant."""
     meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    return torch.nn.Parameter(meta, requires_grad=False) if isinstance(tensor, torch.nn.Parameter) else meta
+    if isinstance(tensor, torch.nn.Parameter):
+        return torch.nn.Parameter(meta, requires_grad=False)
+    return tensor.source.to(tensor.dtype) if isinstance(tensor.source, torch.Tensor) else meta
 
 
 def stamp_of(layers: Sequence[Layer]) -> list[Any]:

@@ -6,7 +6,6 @@ a band's tensors wait on disk.
 """
 
 import itertools
-import math
 import tempfile
 from collections.abc import Generator, Hashable, Iterator
 from pathlib import Path
@@ -18,40 +17,13 @@ from meta_backend.io.cache_folder import cache_folder
 from meta_backend.ir.blocks import Block, Substitution, as_blocks
 from meta_backend.ir.graph import Graph, Value
 from meta_backend.runtime.model import Arrays, ShardedModel
-from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Group
-from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.program import Collective, Compute, Plan, in_lockstep
 from meta_backend.sharding.simulate import Offer, exchange
 
-MOST_BANDS = 256
 _HELD_BYTES = 256 << 10
 """A larger tensor goes to disk."""
-# A step also holds the inputs that it has finished with.
-_SPARE = 1.2
 _numbers = itertools.count()
-
-
-def bands_for(model: ShardedModel, graph: Graph) -> "Bands | None":
-    """None if the graph fits as it is, or if no number of bands would make it fit."""
-    planner, devices = Planner(graph), len(model.layout.ratios)
-    room = model.room_beside(sum(value.nbytes for value in graph.weights.values())) / devices
-
-    def planned(count: int) -> tuple[Plan, int]:
-        plan = planner.partition(Layout.of("rows", model.types, graph.inputs, count))
-        return plan, max(program.peak_activation_bytes() for program in plan.programs)
-
-    count, (_, peak) = devices, planned(devices)
-    if peak <= room or room <= 0:
-        return None
-    # A band must fit one device, since not each of its steps divides evenly.
-    while (count := math.ceil(count * max(peak * _SPARE / room, 1.5))) <= MOST_BANDS:
-        before, (plan, peak) = peak, planned(count)
-        if peak * _SPARE <= room:
-            return Bands(model, graph, plan)
-        if peak >= before:
-            break
-    return None
 
 
 class _Shelf:
@@ -79,6 +51,8 @@ class _Shelf:
 
 
 class Bands:
+    """`plan` is from `plan_bands`."""
+
     def __init__(self, model: ShardedModel, graph: Graph, plan: Plan) -> None:
         self.count = len(plan.programs)
         self._model, self._graph, self._plan, self._number = model, graph, plan, next(_numbers)

@@ -35,7 +35,7 @@ from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.layout import Layout, Policy
 from meta_backend.sharding.planning import partition_and_fix
 from meta_backend.sharding.program import Plan
-from meta_backend.sharding.search.capacity import capacity
+from meta_backend.sharding.search.capacity import Limit
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 from meta_backend.sharding.steady import SteadyPlans, split_off_steady
 
@@ -221,14 +221,11 @@ class ShardedModel:
         """Call this before it loads. It then sleeps whenever another model that takes turns does not fit beside it."""
         self.weight_store.takes_turns = True
 
-    def room_beside(self, mirrored_bytes: int) -> float:
-        """The bytes that the devices have between them for this model, once each holds that many."""
+    def limits(self) -> list[Limit]:
+        """The memory that the devices have for this model."""
 
-        def job() -> float:
-            executor = self._dispatcher.executor()
-            limits = self.weight_store.limits(executor)
-            left = [each._replace(nbytes=each.nbytes - mirrored_bytes * len(each.ranks)) for each in limits]
-            return capacity(left, len(executor.names))
+        def job() -> list[Limit]:
+            return self.weight_store.limits(self._dispatcher.executor())
 
         return self._persist(lambda: self._dispatcher.call(job, self._dispatcher.deadline()))
 

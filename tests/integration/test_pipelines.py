@@ -180,6 +180,13 @@ def test_copying_saving_offloading_and_changing_type(meshes, saved, tmp_path):
     assert 1e-4 < relative_error(halved, picture(load(tmp_path), "FLUX.1", latents=torch.ones(1, 64, 16))) < 3e-2
 
 
+def test_moving_a_part_loads_nothing_again(meshes):
+    """Offloading moves it for each picture. Wan's denoiser has buffers, which a move replaces."""
+    transformer = shard(pipeline("Wan"), meshes(1), vae=False).transformer
+    runner = transformer.forward.runner()
+    assert transformer.to(torch.float64).to(torch.float32).forward.runner() is runner
+
+
 def test_changes_to_a_sharded_part_are_followed_or_refused(meshes):
     ours, theirs = shard(pipeline("SD"), meshes(2)), pipeline("SD")
     picture(ours, "SD")

@@ -184,7 +184,7 @@ def _on_meta(item: torch.Tensor | torch.device) -> Any:
     return item.like if isinstance(item, _Traced) else item.to("meta")
 
 
-def _summary(argument: Any) -> Hashable:
+def _summary(argument: Any) -> object:
     if isinstance(argument, tuple | list):
         return tuple(map(_summary, argument))
     if isinstance(argument, torch.Tensor):

@@ -30,6 +30,18 @@ def fits(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Li
     )
 
 
+def require_fit(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> None:
+    """Raise DeviceError unless they are."""
+    if not fits(weights, activations, limits):
+        totals = _totals(weights, activations, limits)
+        raise _does_not_fit(limits, totals, adjustable=False, mostly_activations=sum(activations) > sum(weights))
+
+
+def device_count(limits: Sequence[Limit]) -> int:
+    """Each device of a mesh is under at least one limit, that of its free memory."""
+    return len({rank for limit in limits for rank in limit.ranks})
+
+
 def capacity(limits: Sequence[Limit], devices: int) -> float:
     """The most bytes that the devices can hold between them."""
     left = [max(limit.nbytes, 0) for limit in limits]
@@ -41,13 +53,6 @@ def capacity(limits: Sequence[Limit], devices: int) -> float:
         for at in own:
             left[at] -= share
     return total
-
-
-def require_fit(weights: Sequence[int], activations: Sequence[int], limits: Sequence[Limit]) -> None:
-    """Raise DeviceError unless they are."""
-    if not fits(weights, activations, limits):
-        totals = _totals(weights, activations, limits)
-        raise _does_not_fit(limits, totals, adjustable=False, mostly_activations=sum(activations) > sum(weights))
 
 
 def shares_by_memory(limits: Sequence[Limit], devices: int) -> tuple[float, ...]:
@@ -91,6 +96,15 @@ def fit(
 
     assert closest
     raise _does_not_fit(limits, closest[1], adjustable, mostly_activations=sum(activations) > sum(weights))
+
+
+def require_capacity(name: str, weight_bytes: int, limits: Sequence[Limit]) -> None:
+    """Raise DeviceError if the weights of the model `name` are too large however they are split."""
+    if weight_bytes > (room := capacity(limits, device_count(limits))):
+        raise DeviceError(
+            f"{name} does not fit: its weights are {weight_bytes / 1e6:,.1f} MB, and the devices have "
+            f"{room / 1e6:,.1f} MB between them. Free some memory, add a device, or use a quantized file"
+        )
 
 
 def _does_not_fit(

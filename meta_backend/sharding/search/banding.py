@@ -1,0 +1,40 @@
+"""Chooses into how many bands of rows a graph must be cut for each to fit in memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.graph import Graph
+from meta_backend.sharding.layout import Layout
+from meta_backend.sharding.planning import Planner
+from meta_backend.sharding.program import Plan
+from meta_backend.sharding.search.capacity import Limit, capacity
+
+MOST_BANDS = 256
+# A step also holds the inputs that it has finished with.
+_SPARE = 1.2
+
+
+def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[Limit], devices: int) -> Plan | None:
+    """A plan with a program for each band. None if the graph fits as it is, or if no bands would make it fit."""
+    planner, weight_bytes = Planner(graph), sum(value.nbytes for value in graph.weights.values())
+    left = [each._replace(nbytes=each.nbytes - weight_bytes * len(each.ranks)) for each in limits]
+    room = capacity(left, devices) / devices
+
+    def planned(count: int) -> tuple[Plan, int]:
+        plan = planner.partition(Layout.of("rows", types, graph.inputs, count))
+        return plan, max(program.peak_activation_bytes() for program in plan.programs)
+
+    count = devices
+    _, peak = planned(count)
+    if peak <= room or room <= 0:
+        return None
+    # A band must fit one device, since not each of its steps divides evenly.
+    while (count := math.ceil(count * max(peak * _SPARE / room, 1.5))) <= MOST_BANDS:
+        before = peak
+        plan, peak = planned(count)
+        if peak * _SPARE <= room:
+            return plan
+        if peak >= before:
+            break
+    return None
