@@ -82,9 +82,9 @@ def meshes():
     yield from _meshes_of("inline")
 
 
-@pytest.fixture(scope="session")
-def ray_meshes():
-    """The same, with a Ray actor for each device. While one is open, other meshes need not start Ray."""
+@pytest.fixture(scope="module")
+def ray_meshes(running_ray):
+    """The same, with a Ray actor for each device. They end with the file: two idle minutes cost as much as a start."""
     yield from _meshes_of("ray")
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import download, eventually, quantize, write_gguf
+from support import download, eventually, quantize, repeated_rows, write_gguf
 
 import meta_backend as mb
 from meta_backend.cli.main import main
@@ -31,7 +31,7 @@ def bytes_read(pid):
 def test_an_actor_reads_and_holds_what_the_plan_says(running_ray, tmp_path, capsys, type_name, devices):
     source = download("google/flan-t5-base")
     if type_name:
-        source = write_gguf(source, tmp_path / "base.gguf", type_name)
+        source = write_gguf(source, tmp_path / "base.gguf", type_name, quantizer=repeated_rows)
     assert main(["plan", str(source), "--devices", f"{devices}xcpu", "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
     planned = np.array([device["weight_bytes"] for device in report["devices"]])
