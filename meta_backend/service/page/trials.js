@@ -68,9 +68,8 @@ function pipelineTrial(model, call) {
   return {
     label: "Generate",
     working: "Generating…",
-    field: "Prompt to try",
+    field: prompt && "Prompt to try", // a pipeline that reads no text has an empty example
     example: prompt,
-    isOptional: prompt === "",
     settings: defaults,
     canStop: true,
     async run({ text, fields, signal }) {
@@ -85,7 +84,7 @@ function pipelineTrial(model, call) {
       const { b64_json: encoded, seed } = answer.data[0];
       const bytes = Uint8Array.from(atob(encoded), (letter) => letter.charCodeAt(0));
       return {
-        summary: `${answer.size}, ${answer.steps} steps, seed ${seed}`,
+        summary: [`${answer.size}, ${answer.steps} steps, seed ${seed}`, ...answer.warnings].join("\n"),
         subject: text ? echo(text) : "no prompt",
         picture: new Blob([bytes], { type: "image/png" }),
         filename: `picture-${seed}.png`,
@@ -107,7 +106,7 @@ export function offerTrial(section, model, call) {
   form.hidden = false;
   button.textContent = trial.label;
   if (!trial.takesFile) file.parentElement.remove();
-  if (trial.field) Object.assign(text, { ariaLabel: trial.field, value: trial.example, required: !trial.isOptional });
+  if (trial.field) Object.assign(text, { ariaLabel: trial.field, value: trial.example });
   else text.remove();
   if (trial.settings) {
     for (const [name, value] of Object.entries(trial.settings)) form.elements[name].value = value;
