@@ -44,6 +44,7 @@ def test_results_are_cached_by_thread_count(cache, monkeypatch):
         lambda text: text.replace('"version": 1', '"version": 99'),
         lambda text: text.replace("tile-f32", "no-such-kernel"),
         lambda text: text.replace('"Q4_1/small"', '"nonsense"'),
+        lambda text: text.replace('"tile-f32": ', '"tile-f32": -'),
     ],
 )
 def test_a_damaged_cache_costs_a_new_probe(cache, damage):

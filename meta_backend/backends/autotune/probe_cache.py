@@ -3,12 +3,12 @@
 import contextlib
 import hashlib
 import importlib.metadata
+import json
 import os
+import re
 import tempfile
 from pathlib import Path
-from typing import Annotated, Literal
-
-import pydantic
+from typing import Literal, get_args
 
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.kinds import HOST_KIND, kind_of
@@ -17,17 +17,26 @@ from meta_backend.compat import ggml
 from meta_backend.io.cache_folder import cache_folder
 from meta_backend.ir.dtypes import WEIGHT_TYPES
 
-Outcomes = dict[str, pydantic.PositiveFloat | Literal["crashed", "inaccurate", "overflows"]]
+Failure = Literal["crashed", "inaccurate", "overflows"]
+Outcomes = dict[str, float | Failure]
 """For each kernel that applies to a case: its GFLOPS, or why it cannot be used."""
 
+_FILE_VERSION = 1
+_CASE_NAME = re.compile(rf"({'|'.join(WEIGHT_TYPES)})/[a-z]+")
 
-_CaseName = Annotated[str, pydantic.StringConstraints(pattern=rf"^({'|'.join(WEIGHT_TYPES)})/[a-z]+$")]
+
+def _is_outcome(value: object) -> bool:
+    if isinstance(value, int | float):
+        return value > 0
+    return value in get_args(Failure)
 
 
-class _File(pydantic.BaseModel):
-    version: Literal[1]
-    key: dict[str, str]
-    cases: dict[_CaseName, Outcomes]
+def _are_cases(cases: object) -> bool:
+    """This is checked by hand, because importing pydantic would add a fifth to the start of every worker."""
+    return isinstance(cases, dict) and all(
+        _CASE_NAME.fullmatch(name) and isinstance(outcomes, dict) and all(map(_is_outcome, outcomes.values()))
+        for name, outcomes in cases.items()
+    )
 
 
 def _version(package: str) -> str:
@@ -58,13 +67,16 @@ class ProbeCache:
 
     def read(self) -> dict[str, Outcomes]:
         try:
-            stored = _File.model_validate_json(self.path.read_bytes())
-        except (OSError, ValueError):
+            stored = json.loads(self.path.read_bytes())
+            version, key, cases = stored["version"], stored["key"], stored["cases"]
+        except (OSError, ValueError, KeyError, TypeError, RecursionError):
             return {}
-        return {case: found for case, found in stored.cases.items() if stored.key == self._key and is_usable(found)}
+        if version != _FILE_VERSION or key != self._key or not _are_cases(cases):
+            return {}
+        return {case: found for case, found in cases.items() if is_usable(found)}
 
     def add(self, cases: dict[str, Outcomes]) -> None:
-        text = _File(version=1, key=self._key, cases=self.read() | cases).model_dump_json(indent=1)
+        text = json.dumps({"version": _FILE_VERSION, "key": self._key, "cases": self.read() | cases}, indent=1)
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.path.parent) as folder:
