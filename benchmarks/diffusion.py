@@ -2,7 +2,8 @@
 
 "flux" is FLUX.1 cut to 2 double and 4 single blocks, in floats, and is what its quantized cases are compared with.
 Each engine has a process of its own, and those of one case take turns. "1x2" is one device with all the threads, and
-"2x1" two with half each. The rows with LoRAs have four of rank 32.
+"2x1" two with half each. The rows with LoRAs have four of rank 32. stable-diffusion.cpp gives FLUX 256 tokens of
+text, so it gets 640 x 512 pixels, which makes the same 1,536 tokens in all.
 """
 
 import argparse
