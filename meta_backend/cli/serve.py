@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from meta_backend.cli.service_config import service_config
+from meta_backend.compat.patching import variables
 from meta_backend.errors import InputError, MetaBackendError
 from meta_backend.service.files import pin_model
 
@@ -27,7 +28,9 @@ def run(arguments: argparse.Namespace) -> None:
         if not arguments.address and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
             for model in config.models:
                 pin_model(model)
-        from meta_backend.service.standalone import run_server
+        # Serve's threads outlive our Ray, and a late call of theirs would start another, on every interface.
+        with variables({"RAY_ENABLE_AUTO_CONNECT": "0"}):  # Ray reads it when it is imported
+            from meta_backend.service.standalone import run_server
     except ModuleNotFoundError as error:
         raise MetaBackendError(
             f'serving needs more packages ({error}); run `pip install "meta-backend[serve]"`'
