@@ -103,6 +103,7 @@ def _seeded_model(site, size):
 def _main(site, folder, size, frames=None, samples=None, timed_calls="0", device="cpu"):
     gc.disable()  # it would only walk the growing imports, again and again
     sys.path.insert(0, site)
+    sys.modules["sklearn"] = None  # that transformers would import it, with SciPy and pandas, for generating text
     import torch
 
     torch.set_grad_enabled(False)

@@ -17,6 +17,14 @@ def voice_path(name):
     return [hf_hub_download("rhasspy/piper-voices", path + end) for end in ("", ".json")][0]  # noqa: RUF015
 
 
+@functools.lru_cache(maxsize=2)
+def _session(path):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1  # more would spin on the cores of other tests
+    options.enable_cpu_mem_arena = False  # it would keep the memory of the longest sentence
+    return onnxruntime.InferenceSession(path, options)
+
+
 @functools.cache
 def expected_audio(path, ids, length_scale=1.0, **speaker):
     inputs = {
@@ -24,7 +32,5 @@ def expected_audio(path, ids, length_scale=1.0, **speaker):
         "input_lengths": np.array([len(ids)]),
         "scales": np.float32([0, length_scale, 0]),
     }
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 1  # more would spin on the cores of other tests
     inputs |= {name: np.array([value]) for name, value in speaker.items()}
-    return onnxruntime.InferenceSession(path, options).run(None, inputs)[0].ravel()
+    return _session(path).run(None, inputs)[0].ravel()
