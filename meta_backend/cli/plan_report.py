@@ -15,7 +15,8 @@ from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devi
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
-from meta_backend.sharding.hardware import Hardware, assumed, read_hardware_file
+from meta_backend.sharding.hardware import Hardware, assumed
+from meta_backend.sharding.hardware_file import read_hardware_file
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.planning import partition

@@ -10,7 +10,7 @@ import signal
 import socket
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import ray
@@ -19,6 +19,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from meta_backend.backends.gpus import require_devices
+from meta_backend.compat.patching import variables
 from meta_backend.compat.ray import without_crash_handler
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import parse_devices
@@ -30,12 +31,13 @@ from meta_backend.service.connections import BoundedConnection
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.ingress import deployment_name
 from meta_backend.service.replica import model_application
+from meta_backend.service.served import ServedModel
 
-_OWN_SERVE: dict[str, Any] = {
-    "logging_config": {"log_level": "WARNING", "enable_access_log": False},
-    # Each turn of the controller's loop takes a core from a device, whose other threads then wait for it.
-    "controller_options": {"runtime_env": {"env_vars": {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4"}}},
-}
+_OWN_SERVE: dict[str, Any] = {"logging_config": {"log_level": "WARNING", "enable_access_log": False}}
+# Each turn of the controller's loop takes a core from a device, whose other threads then wait for it.
+# Our own Ray inherits this. As a runtime environment, it would make every replica and device import Ray twice.
+_OWN_VARIABLES = {"RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.4"}
+_STATUS_SECONDS = 2.0  # each look at Serve's status costs this process several milliseconds for each model
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep theirs
 
 
@@ -45,7 +47,7 @@ def run_server(config: ServiceConfig, listener: socket.socket, address: str | No
     port = listener.getsockname()[1]
     names = [f"meta-backend-{port}-{deployment_name(index, model.name)}" for index, model in enumerate(config.models)]
     with contextlib.ExitStack() as stack:
-        with without_crash_handler():
+        with without_crash_handler(), variables(_OWN_VARIABLES):
             stack.enter_context(ray_session(1, address))
         handles = stack.enter_context(_deployed(config, names))
         app = create_app(config, handles)
@@ -137,10 +139,16 @@ async def _await_models(gateway: Gateway, names: list[str], seconds: float, read
             # Our own Ray has room, so there it only means a slow start. It is shown once for each text.
             if "to be scheduled" in said and uses_users_ray():
                 warnings.warn(f"{models[name].name} is waiting for room on the cluster. {said}", stacklevel=1)
-        await asyncio.sleep(0.25)
+        await _until_ready(models.values(), _STATUS_SECONDS)
     gc.collect()
     gc.freeze()  # or each full collection would walk all that Ray and Serve imported
     ready()
+
+
+async def _until_ready(models: Collection[ServedModel], seconds: float) -> None:
+    deadline = time.monotonic() + seconds
+    while not all(model.ready for model in models) and time.monotonic() < deadline:
+        await asyncio.sleep(0.1)
 
 
 def _last_error(traceback: str) -> str:

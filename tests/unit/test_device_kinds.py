@@ -12,7 +12,8 @@ from support import ROOT, run_python
 import meta_backend as mb
 from meta_backend.backends.kinds import KINDS
 from meta_backend.cli.main import main
-from meta_backend.sharding.hardware import Speed, read_hardware_file
+from meta_backend.sharding.hardware import Speed
+from meta_backend.sharding.hardware_file import read_hardware_file
 
 PACKAGE = ROOT / "meta_backend"
 KIND_OR_DEVICE = re.compile(rf"({'|'.join(KINDS)})(:\d*)?")
