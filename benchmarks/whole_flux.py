@@ -72,9 +72,8 @@ def main():
         for size in arguments.sizes:
             seconds = step_seconds(pipe.transformer, size, arguments.text_tokens)
             model = pipe.transformer.forward.runner().model
-            note(
-                f"a step at {size}: {model.device_seconds:.1f} s on the devices, and {seconds - model.device_seconds:.1f} more"
-            )
+            own = model.device_seconds
+            note(f"a step at {size}: {own:.1f} s on the devices, and {seconds - own:.1f} s more")
         file_bytes = path.stat().st_size
         held = next(iter(mesh._dispatcher.call(mesh._dispatcher.executor).held.values()))
         print(f"The file has {file_bytes / 1e9:.2f} GB. The policy is {model.layout.preset}: {model.layout.reason}.")

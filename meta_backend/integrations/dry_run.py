@@ -17,6 +17,7 @@ from diffusers.utils import BaseOutput
 from transformers.utils import ModelOutput
 
 from meta_backend.compat.diffusers import skip_remaining_steps
+from meta_backend.compat.torch_export import HOST
 from meta_backend.errors import InputError, MetaBackendError, ModelFileError
 from meta_backend.integrations.pipeline_call import PipelineCall
 from meta_backend.io.outputs.model_card import EncoderCard
@@ -70,7 +71,7 @@ class BlankEncoder(torch.nn.Module):
     """Gives zeros in the shapes of a text encoder's results."""
 
     dtype = torch.float32
-    device = torch.device("cpu")
+    device = HOST
 
     def __init__(self, card: EncoderCard, projects: bool) -> None:
         super().__init__()

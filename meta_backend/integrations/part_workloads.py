@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from meta_backend.api.weights import quantized_for
+from meta_backend.compat.torch_export import HOST
 from meta_backend.frontends.torch import nesting
 from meta_backend.frontends.torch.capture_cache import CaptureCache
 from meta_backend.frontends.torch.importer import import_capture
@@ -65,7 +66,7 @@ def _decoder_calls(vae: Any, decode: Arguments) -> list[Arguments]:
     calls = []
 
     def record(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        calls.append(Arguments(*_moved((args, kwargs), "cpu")))
+        calls.append(Arguments(*_moved((args, kwargs), HOST)))
 
     args, kwargs = _moved((decode.args, decode.kwargs), "meta")
     copied = copy.deepcopy(vae).to("meta")
@@ -75,7 +76,7 @@ def _decoder_calls(vae: Any, decode: Arguments) -> list[Arguments]:
     return calls
 
 
-def _moved(nest: Any, device: str) -> Any:
+def _moved(nest: Any, device: torch.device | str) -> Any:
     """A copy whose tensors have the same shapes and types, and no values."""
     if isinstance(nest, torch.Tensor):
         return torch.empty(nest.shape, dtype=nest.dtype, device=device)

@@ -10,6 +10,7 @@ import diffusers
 import torch
 from accelerate import init_empty_weights
 
+from meta_backend.compat.torch_export import HOST
 from meta_backend.errors import InputError
 from meta_backend.integrations.own_files import has_own_files, own_folder, stored_class
 from meta_backend.integrations.part_files import open_part
@@ -81,4 +82,4 @@ def module_from(pipeline: Any, name: str, source: Source | None, headers_only: b
     state: dict[str, torch.Tensor] = {key: StandIn.of(weight, dtype) for key, weight in files.weights.items()}
     state |= {key: torch.tensor(array) for key, array in files.arrays.items()}
     module.load_state_dict(state, assign=True)
-    return module.eval().requires_grad_(False).to("cpu" if device.type == "meta" else device)
+    return module.eval().requires_grad_(False).to(HOST if device.type == "meta" else device)

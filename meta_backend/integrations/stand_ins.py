@@ -7,6 +7,7 @@ from typing import Any, Self
 import torch
 
 from meta_backend.compat.torch import WrapperTensor, map_tensors, written_operands
+from meta_backend.compat.torch_export import HOST
 from meta_backend.frontends.torch.module_state import named_state, view_of
 from meta_backend.io.tensors.converted_tensor import Weight, read_floats
 
@@ -29,7 +30,7 @@ class StandIn(WrapperTensor):
     _cell: _Cell
 
     @classmethod
-    def of(cls, source: Weight | torch.Tensor, dtype: torch.dtype, device: torch.device | str = "cpu") -> Self:
+    def of(cls, source: Weight | torch.Tensor, dtype: torch.dtype, device: torch.device | str = HOST) -> Self:
         shape = source.shape if isinstance(source, torch.Tensor) else source.type.shape
         return cls._sharing(_Cell(source), shape, dtype, device)
 

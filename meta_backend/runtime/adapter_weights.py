@@ -10,6 +10,8 @@ from meta_backend.io.tensors.converted_tensor import read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.ir.dtypes import F32, QUANT_TYPES, DType, TensorType
 
+_Q6_K = QUANT_TYPES["Q6_K"]
+
 
 class LowRank(NamedTuple):
     """It adds `scale * up @ down` to a weight."""
@@ -28,7 +30,9 @@ def joined_factors(terms: Sequence[LowRank], weight: TensorType, is_exact: bool)
         down, up = _balanced(down, up)
         spare = -len(down) % dtype.block
         down, up = np.pad(down, ((0, spare), (0, 0))), np.pad(up, ((0, 0), (0, spare)))
-    return _stored(down, dtype), _stored(up, dtype)
+    # Without VNNI, 8-bit weights are the slowest. Q6_K is as fine as any K-quant, and is cut at the same places.
+    is_k_quant = dtype.block > 1 and weight.dtype.block == _Q6_K.block
+    return _stored(down, _Q6_K if is_k_quant else dtype), _stored(up, dtype)
 
 
 def _type_beside(weight: TensorType, is_exact: bool) -> DType:

@@ -166,7 +166,8 @@ def _epilogue_after(y: Value, fuser: _Fuser, only_stored_bias: bool) -> tuple[Ep
             if not steps or (only_stored_bias and not other.role):
                 break
             extras[steps[0]] = other
-            del open_steps[: open_steps.index(steps[0]) + 1]
+            # Two sums commute, so a layer's bias may follow the side term of its LoRA.
+            open_steps = ["bias"] if list(extras) == ["residual"] else open_steps[open_steps.index(steps[0]) + 1 :]
         followers.append(node)
         y = node.output
     if activation := fuser.only_user(y, EPILOGUE_ACTIVATIONS):

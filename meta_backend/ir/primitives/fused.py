@@ -66,7 +66,7 @@ class Epilogue(NamedTuple):
     """
 
     extras: tuple[str, ...] = ()
-    """The names of the operands that it has, in that order."""
+    """The names of the operands that it has, in the order of the node's."""
     activation: str | None = None
 
     def evaluate(self, y: np.ndarray, operands: Sequence[np.ndarray]) -> np.ndarray:
