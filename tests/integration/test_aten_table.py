@@ -170,7 +170,9 @@ def on_mesh(mesh, name, arguments, expected, rng):
     def run_graph(stage, arrays):
         return model.run(model.compiled(stage, lambda: (staged.stages[stage].graph, None)), arrays)
 
-    return staged.run(list(inputs.values()), run_graph), staged.host_calls
+    arguments = list(inputs.values())
+    ahead = staged.run_ahead(staged.steady_work(()), arguments)
+    return staged.run(arguments, ahead, run_graph), staged.host_calls
 
 
 def is_usable(name, arguments):

@@ -15,11 +15,6 @@ from meta_backend.ir.arrays import as_numpy, is_bfloat16, is_real
 from meta_backend.ir.dtypes import BF16, F16, F32, DType, Shape, TensorType
 from meta_backend.ir.ranges import Ranges, take_ranges
 
-_SHORT_ROW_BYTES = 32 << 10
-_ROWS_AT_ONCE_BYTES = 512 << 10
-_MOST_JOINED_BYTES = 4 << 20
-"""A larger chunk would be copied too often as it grows."""
-
 
 class Loadable(Protocol):
     """What a device needs of a weight."""
@@ -63,26 +58,6 @@ class FileTensor:
 
     def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         """The bytes in order. They are read, not mapped, and each chunk reuses the last one's memory."""
-        stride = self.whole.dtype.nbytes(self.whole.shape[self.dim :])
-        if self.dim and self.ranges and 0 < stride <= _SHORT_ROW_BYTES and chunk_bytes <= _MOST_JOINED_BYTES:
-            return self._from_whole_rows(chunk_bytes, stride)
-        return self._run_by_run(chunk_bytes)
-
-    def _from_whole_rows(self, chunk_bytes: int, stride: int) -> Iterator[np.ndarray]:
-        """A system call for each piece of each row would take longer than reading the columns between them."""
-        whole, spans = dataclasses.replace(self, dim=0, ranges=None), self._spans()
-        left = np.empty(0, np.uint8)
-        for chunk in whole.chunks(_ROWS_AT_ONCE_BYTES // stride * stride):
-            rows = chunk.reshape(-1, stride)
-            pieces = np.concatenate([rows[:, start : start + size] for start, size in spans], axis=1)
-            left = np.concatenate([left, pieces.ravel()]) if left.size else pieces.ravel()
-            while left.size >= max(chunk_bytes, 1):
-                yield left[:chunk_bytes]
-                left = left[chunk_bytes:]
-        if left.size:
-            yield left
-
-    def _run_by_run(self, chunk_bytes: int) -> Iterator[np.ndarray]:
         buffer = np.empty(min(chunk_bytes, self.type.dtype.nbytes(self.type.shape)), np.uint8)
         view, filled = buffer.data, 0
         try:
@@ -108,15 +83,11 @@ class FileTensor:
         if self.ranges is None:
             yield self.offset, dtype.nbytes(shape)
             return
-        stride, spans = dtype.nbytes(shape[self.dim :]), self._spans()
+        inner, stride = shape[self.dim + 1 :], dtype.nbytes(shape[self.dim :])
+        spans = [(dtype.nbytes((start, *inner)), dtype.nbytes((stop - start, *inner))) for start, stop in self.ranges]
         for outer in range(math.prod(shape[: self.dim])):
             for start, size in spans:
                 yield self.offset + outer * stride + start, size
-
-    def _spans(self) -> list[tuple[int, int]]:
-        """The start and the size in bytes of each range, within one step of the dimension before."""
-        inner, nbytes = self.whole.shape[self.dim + 1 :], self.whole.dtype.nbytes
-        return [(nbytes((start, *inner)), nbytes((stop - start, *inner))) for start, stop in self.ranges or ()]
 
 
 @dataclass(frozen=True)
