@@ -205,9 +205,9 @@ def run_python(*arguments, **options):
 
 def eventually(condition, seconds=20):
     deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
+    while not (outcome := condition()) and time.monotonic() < deadline:
         time.sleep(0.05)
-    return condition()
+    return outcome
 
 
 def worst_window_db(found, expected, size=1024):
