@@ -87,7 +87,7 @@ def pytorch(setting, dtype=torch.float32, channels_last=False):
         yield lambda: step(*inputs).float()
 
 
-def _empty_pipeline(part):
+def empty_pipeline(part):
     """It has that part's config, and no weights."""
     if part == "flux":
         others = dict.fromkeys(("vae", "text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2"))
@@ -105,7 +105,7 @@ def ours(setting, devices, loras=0):
 
     part, path = setting.case.part, setting.case.path(setting.files)
     torch.set_num_threads(1)  # its idle threads would spin on the devices' cores
-    pipe, inputs = _empty_pipeline(part), inputs_of(part)
+    pipe, inputs = empty_pipeline(part), inputs_of(part)
     with mb.Mesh(f"{devices}xcpu", threads=setting.threads // devices) as mesh, torch.no_grad():
         mb.shard_pipeline(pipe, mesh, encoders=(), **{"vae" if part == "vae" else "denoiser": path})
         names = [f"lora{index}" for index in range(loras)]
