@@ -38,6 +38,7 @@ typedef struct {
     int64_t batch, head, start, keys;
     const float *mask; /* at the block's first query and first key */
     bool is_last_chunk;
+    bool is_biased; /* whether anything is added to this chunk's scores by key or by distance */
     bool has_next_head; /* whether this thread goes on to the same block of the next head */
 } task;
 
@@ -97,24 +98,32 @@ static void gather_keys(const attention_job *job, const buffers *b, int64_t row,
         }
 }
 
-/* What depends only on the key goes into `mask`, and what depends only on its distance from the query into `bias`. */
-static void gather_biases(const attention_job *job, const buffers *b, const task *t) {
+/* What depends only on the key goes into `mask`, and what depends only on its distance from the query into `bias`.
+ * Returns false, and writes neither, if both would be all zeros. */
+static bool gather_biases(const attention_job *job, const buffers *b, const task *t) {
     const int64_t padded = round_up(t->keys, PANEL), last = t->block.queries - 1, reach = job->bias_reach;
+    const int64_t first_offset = t->start - t->block.position - last;
     const bool is_by_key = t->mask && !job->mask_strides[2];
+    const bool sees_all = first_offset >= -job->before && first_offset + last + t->keys - 1 <= job->after;
+    if (sees_all && padded == t->keys && !is_by_key && !job->relative_bias) return false;
     for (int64_t j = 0; j < padded; j++) b->mask[j] = j >= t->keys ? -INFINITY : is_by_key ? t->mask[t->start + j] : 0;
     for (int64_t i = 0; i < last + padded; i++) {
-        const int64_t offset = t->start + i - t->block.position - last;
+        const int64_t offset = first_offset + i;
         if (offset < -job->before || offset > job->after) b->bias[i] = -INFINITY;
         else if (!job->relative_bias || i >= last + t->keys) b->bias[i] = 0;
         else b->bias[i] = job->relative_bias[(reach + max64(-reach, min64(offset, reach))) * job->heads + t->head];
     }
+    return true;
 }
 
 /* Turns the scores of query `row` from key `from` on into weights, and brings its earlier sums to their scale. */
 INLINE void soften(const buffers *b, float *row_scores, const float *row_bias, int64_t row, int64_t from, int64_t vectors) {
     vf *scores = (vf *)(row_scores + from), top = splat(b->tops[row]), total = {0};
-    const vf *bias = (const vf *)(row_bias + from), *mask = (const vf *)(b->mask + from);
-    for (int64_t i = 0; i < vectors; i++) top = larger(top, scores[i] += bias[i] + mask[i]);
+    if (row_bias) {
+        const vf *bias = (const vf *)(row_bias + from), *mask = (const vf *)(b->mask + from);
+        for (int64_t i = 0; i < vectors; i++) top = larger(top, scores[i] += bias[i] + mask[i]);
+    } else
+        for (int64_t i = 0; i < vectors; i += 2) top = larger(top, larger(scores[i], scores[i + 1]));
     const float shift = lane_max(top);
     for (int64_t i = 0; i < vectors; i++) total += scores[i] = exp_negative(scores[i] - shift);
     if (b->totals[row] != 0 && shift != b->tops[row]) {
@@ -162,7 +171,7 @@ static void attend(const attention_job *job, const buffers *b, const task *t, in
             const float *mask = t->mask + row * job->mask_strides[2] + t->start;
             for (int64_t j = from; j < to; j += LANES) *(vf *)(scores + j) += load_some(mask + j, to - j);
         }
-        soften(b, scores, b->bias + t->block.queries - 1 - row, row, from, ceil_div(to - from, PANEL) * 2);
+        soften(b, scores, t->is_biased ? b->bias + t->block.queries - 1 - row : NULL, row, from, ceil_div(to - from, PANEL) * 2);
         if (job->relative_values) add_relative_values(job, b->sums + row * b->value_width, scores, position + i, from, to);
     }
     for (int64_t i = 0; i < b->value_width; i += PANEL)
@@ -195,7 +204,7 @@ static void run_task(const attention_job *job, const buffers *b, task t, gathere
         t.is_last_chunk = t.start + t.keys == keys;
         if (row != held->row || t.keys != held->keys) gather_keys(job, b, row, t.keys);
         *held = (gathered){row, t.keys};
-        gather_biases(job, b, &t);
+        t.is_biased = gather_biases(job, b, &t);
         for (int64_t first = 0; first < t.block.queries; first += F32_TOKENS) attend(job, b, &t, first);
     }
     write_results(job, b, &t);
