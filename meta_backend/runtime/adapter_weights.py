@@ -10,7 +10,7 @@ from meta_backend.io.tensors.converted_tensor import read_floats
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.ir.dtypes import F32, QUANT_TYPES, DType, TensorType
 
-_Q6_K = QUANT_TYPES["Q6_K"]
+_Q5_1, _Q8_0 = QUANT_TYPES["Q5_1"], QUANT_TYPES["Q8_0"]
 
 
 class LowRank(NamedTuple):
@@ -30,16 +30,20 @@ def joined_factors(terms: Sequence[LowRank], weight: TensorType, is_exact: bool)
         down, up = _balanced(down, up)
         spare = -len(down) % dtype.block
         down, up = np.pad(down, ((0, spare), (0, 0))), np.pad(up, ((0, 0), (0, spare)))
-    # Without VNNI, 8-bit weights are the slowest. Q6_K is as fine as any K-quant, and is cut at the same places.
-    is_k_quant = dtype.block > 1 and weight.dtype.block == _Q6_K.block
-    return _stored(down, _Q6_K if is_k_quant else dtype), _stored(up, dtype)
+    return _stored(down, dtype), _stored(up, dtype)
 
 
 def _type_beside(weight: TensorType, is_exact: bool) -> DType:
     """At least as precise as the weight's, and with a kernel of about its speed."""
     if is_exact or len(weight.shape) > 2:
         return F32
-    return QUANT_TYPES["Q8_0"] if weight.dtype.block > 1 else weight.dtype
+    if weight.dtype.block == 1:
+        return weight.dtype
+    return _Q5_1 if _bits(weight.dtype) <= _bits(_Q5_1) else _Q8_0
+
+
+def _bits(dtype: DType) -> float:
+    return 8 * dtype.block_bytes / dtype.block
 
 
 def _balanced(down: np.ndarray, up: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -107,21 +107,27 @@ def random_epilogue(rng, shape, activation):
     return with_addresses(target, **arrays), reference
 
 
-def multiply(lib, engine, x, weights, threads, gate=0, epilogues=()):
-    """`weights` holds (ggml type, bytes) pairs."""
+def matmul_job(lib, engine, x, weights, threads):
+    """The job, its results, and the other arrays that it points at. `weights` holds (ggml type, bytes) pairs."""
     (tokens, depth), kept = x.shape, []
     packed = np.full(lib.mb_packed_bytes(engine, tokens, depth), 0xFF, np.uint8)
     run_op(lib.mb_pack, kernels.PackJob(engine, x.ctypes.data, packed.ctypes.data, tokens, depth), threads)
-    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights), gate, len(epilogues))
-    job.epilogues = tuple(epilogues)
+    job = kernels.MatmulJob(engine, packed.ctypes.data, tokens, depth, len(weights))
     for index, (kind, data) in enumerate(weights):
         panels = np.zeros(-(-len(data) // lib.mb_panel_rows()) * lib.mb_panel_bytes(kind, depth), np.uint8)
         lib.mb_repack(kind, data.ctypes.data, len(data), depth, data.shape[1], panels.ctypes.data)
         kept.append((panels, np.full((tokens, len(data)), np.nan, np.float32)))
         job.parts[index] = kernels.MatmulPart(panels.ctypes.data, kind, len(data), kept[-1][1].ctypes.data)
+    return job, [out for _, out in kept], (packed, kept)
+
+
+def multiply(lib, engine, x, weights, threads, gate=0, epilogues=(), addend=None):
+    job, results, _kept = matmul_job(lib, engine, x, weights, threads)
+    job.gate, job.n_epilogues, job.epilogues = gate, len(epilogues), tuple(epilogues)
+    job.addend = addend and ctypes.addressof(addend)
     run_op(lib.mb_matmul, job, threads, lib.mb_matmul_scratch(engine))
     assert job.next == 0
-    return [out for _, out in kept]
+    return results
 
 
 @pytest.fixture(params=[(build, name) for name, (builds, _) in ENGINES.items() for build in builds], ids="-".join)
@@ -181,6 +187,20 @@ def test_gated_matmul_of_mixed_types(engine, name):
     found, _ = multiply(lib, address, x, [(kinds[0], gate), (kinds[-1], up)], threads=3, gate=ACTIVATION_CODES[name])
     expected = ACTIVATIONS[name](np.float64(x) @ gate_values.T) * (np.float64(x) @ up_values.T)
     assert relative_error(found, expected) < 2 * bound
+
+
+@pytest.mark.parametrize("depths", [(768, 256), (256, 1280)])
+def test_a_second_product_of_another_type_and_depth_is_added(engine, depths):
+    lib, address, kinds, bound = engine
+    rng, terms, expected = np.random.default_rng(0), [], 0
+    for kind, depth in zip((kinds[0], kinds[-1]), depths, strict=True):
+        x = rng.standard_normal((571, depth), np.float32)
+        data, values = quantize(rng.normal(size=(75, depth)), kind.name)
+        terms.append((x, [(kind, data)]))
+        expected += np.float64(x) @ values.T
+    addend, _, _kept = matmul_job(lib, address, *terms[1], threads=1)
+    (found,) = multiply(lib, address, *terms[0], threads=3, addend=addend)
+    assert relative_error(found, expected) < bound
 
 
 @pytest.mark.parametrize("build", kernels.BUILDS)

@@ -117,18 +117,20 @@ def test_an_encoder_from_load_keeps_its_own_results(meshes, tmp_path):
     np.testing.assert_array_equal(encoder.encode(input_ids=[[3, 4, 5]]).last_hidden_state, before)
 
 
-@pytest.mark.parametrize(("precision", "bound"), [("exact", 1e-4), ("default", 1e-2)])
-def test_two_loras_on_quantized_weights(meshes, precision, bound):
+@pytest.mark.parametrize(
+    ("type_name", "precision", "bound"), [("Q8_0", "exact", 1e-4), ("Q8_0", "default", 1e-2), ("Q4_0", "default", 1e-2)]
+)
+def test_two_loras_on_quantized_weights(meshes, type_name, precision, bound):
     ours, theirs = pipeline("FLUX.1"), pipeline("FLUX.1")
     for layer in theirs.transformer.modules():
         if isinstance(layer, torch.nn.Linear) and layer.in_features % 32 == 0:
-            kind = gguf.GGMLQuantizationType.Q8_0
+            kind = gguf.GGMLQuantizationType[type_name]
             layer.weight.data = torch.tensor(gguf.dequantize(gguf.quantize(layer.weight.data.numpy(), kind), kind))
     # Trained LoRAs have a tiny second factor.
     loras = [lora_for(theirs.transformer, "transformer", seed) for seed in (1, 2)]
     loras[1] = {key: each * (1e-4 if "lora_B" in key else 1e4) for key, each in loras[1].items()}
     plain = picture(theirs, "FLUX.1")
-    mb.shard_pipeline(ours, meshes(2), (), denoiser=True, policy="tensor", quantize="q8_0", precision=precision)
+    mb.shard_pipeline(ours, meshes(2), (), denoiser=True, policy="tensor", quantize=type_name, precision=precision)
     for pipe in (ours, theirs):
         for name, lora in zip("ab", loras, strict=True):
             pipe.load_lora_weights(lora, name)

@@ -183,6 +183,27 @@ def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_t
     assert 1e-5 < relative_error(run_graph(narrowed, weights | inputs)[0], expected) < 2e-3
 
 
+def test_on_a_cpu_two_linear_layers_that_are_only_added_become_one_if_they_share_a_kernel():
+    rng = np.random.default_rng(0)
+    shapes = {"base": (6, 8), "down": (2, 8), "up": (6, 2), "bias": 6}
+    weights = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    x = rng.standard_normal((5, 8), np.float32)
+    base = x @ weights["base"].T
+    result = np.maximum(base + x @ weights["down"].T @ weights["up"].T + weights["bias"], 0)
+
+    def adapted(w, x):
+        base = ops.linear(x, w["base"])
+        return ops.relu(base + ops.linear(ops.linear(x, w["down"]), w["up"]) + w["bias"]), base
+
+    graph = check_every_pass(lambda w, x: adapted(w, x)[0], weights, {"x": x}, [result])
+    alike = kernels_for(graph, "tile-f32")
+    assert labels(CPU_LOWERING.prepare(graph, alike)) == {"linear": 1, "linear + linear": 1}
+    unlike = alike | {graph.weights["up", Role.MATMUL]: KERNELS["tile-int8"]}
+    assert "linear + linear" not in labels(CPU_LOWERING.prepare(graph, unlike))
+    graph = check_every_pass(adapted, weights, {"x": x}, [result, base])
+    assert "linear + linear" not in labels(CPU_LOWERING.prepare(graph, kernels_for(graph, "tile-f32")))
+
+
 def test_on_a_cpu_images_keep_their_channels_last_and_convolutions_take_in_what_follows():
     weights, inputs, expected = image_block.seeded(channels=4, height=6, width=8)
     traced = check_every_pass(image_block.block, weights, inputs, [expected])

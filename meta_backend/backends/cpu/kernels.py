@@ -48,6 +48,7 @@ class MatmulJob(ctypes.Structure):
         ("scratch", c_void_p),
         ("next", c_int64),
         ("epilogues", Epilogue * MOST_PROJECTIONS),
+        ("addend", c_void_p),
     )
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from collections.abc import Sequence
 
 from meta_backend.backends import jobs
 from meta_backend.backends.cpu import blas, kernels, lower_images
@@ -16,7 +17,7 @@ from meta_backend.ir.dtypes import F32, is_float32
 from meta_backend.ir.graph import Node, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Attention, Conv, Matmul
-from meta_backend.ir.primitives.fused import FusedConv, Projections
+from meta_backend.ir.primitives.fused import FusedConv, LinearSum, Projections
 
 _BLAS_PANEL_ROWS = 512
 # A thread lays the keys out again for each block of queries. Both sizes are whole tiles in every build.
@@ -76,26 +77,45 @@ def projections(b: CpuBuilder, node: Node, op: Projections) -> None:
 def _projections_by_engine(b: CpuBuilder, node: Node, op: Projections) -> None:
     """The results lie one after another in one tensor."""
     x, weights, extras = op.split(node.inputs)
-    kernel = b.weights[weights[0]].kernel
-    assert kernel and kernel.engine
-    engine = kernels.engine_address(kernel.engine)
-    job = kernels.MatmulJob(engine, tokens=math.prod(x.shape[:-1]), depth=x.shape[-1], n_parts=len(weights))
+    job = _matmul_job(b, x, weights)
     job.gate = jobs.ACTIVATION_CODES[op.gate] if op.gate else 0
-    job.scratch = b.backend.scratch(library().mb_matmul_scratch(engine))
-    for part, weight in zip(job.parts, weights, strict=False):
-        part.panels, part.type, part.rows = b.weights[weight].address, weight.dtype.ggml_type, weight.shape[0]
 
     job.n_epilogues, read = len(op.epilogues), []
     for target, epilogue, operands, output in zip(job.epilogues, op.epilogues, extras, node.outputs, strict=False):
         read += set_epilogue(b, target, epilogue, operands, output)
 
     sizes = [math.prod(output.shape) for output in node.outputs]
-    joined = native(b, "matmul", job, Value((sum(sizes),), F32), read, packed=_packed(b, x, engine))
+    joined = native(b, "matmul", job, Value((sum(sizes),), F32), read, packed=_packed(b, x, job.engine))
     for index, output in enumerate(node.outputs):
         offset = F32.nbytes((sum(sizes[:index]),))
         piece = gg.view_1d(b.ctx, joined, sizes[index], offset) if sizes[1:] else joined
         b.define(output, b.reshape(piece, output.shape))
         b.link(job.parts[index], "out", piece)
+
+
+def linear_sum(b: CpuBuilder, node: Node, op: LinearSum) -> Pointer:
+    """The second product is added to the first one's sums while they are in the cache."""
+    ((x, weight), (other_x, other_weight)), extras = op.split(node.inputs)
+    job, addend = _matmul_job(b, x, [weight]), _matmul_job(b, other_x, [other_weight])
+    job.addend = ctypes.cast(ctypes.pointer(addend), ctypes.c_void_p)
+    job.n_epilogues = 1
+    read = set_epilogue(b, job.epilogues[0], op.epilogue, extras, node.output)
+    other_packed = _packed(b, other_x, job.engine)
+    out = native(b, "matmul", job, node.output, [*read, other_packed], packed=_packed(b, x, job.engine))
+    b.link(addend, "packed", other_packed)
+    b.link(job.parts[0], "out", out)
+    return out
+
+
+def _matmul_job(b: CpuBuilder, x: Value, weights: Sequence[Value]) -> kernels.MatmulJob:
+    kernel = b.weights[weights[0]].kernel
+    assert kernel and kernel.engine
+    engine = kernels.engine_address(kernel.engine)
+    job = kernels.MatmulJob(engine, tokens=math.prod(x.shape[:-1]), depth=x.shape[-1], n_parts=len(weights))
+    job.scratch = b.backend.scratch(library().mb_matmul_scratch(engine))
+    for part, weight in zip(job.parts, weights, strict=False):
+        part.panels, part.type, part.rows = b.weights[weight].address, weight.dtype.ggml_type, weight.shape[0]
+    return job
 
 
 def _packed(b: CpuBuilder, x: Value, engine: Pointer | None) -> Pointer:

@@ -10,8 +10,8 @@ from meta_backend.backends.ggml.common import COMMON_OPS
 from meta_backend.backends.lowering import Kernels, Lowering, LowerOp
 from meta_backend.ir import primitives
 from meta_backend.ir.graph import Node, Op, Role
+from meta_backend.ir.passes import fusion
 from meta_backend.ir.passes.channels_last import move_channels_last
-from meta_backend.ir.passes.fusion import fuse_chains, fuse_convolutions, fuse_epilogues, fuse_projections, fuse_sums
 from meta_backend.ir.passes.rewriter import Pass
 from meta_backend.ir.primitives import fused
 
@@ -20,6 +20,7 @@ _OPS: dict[type[Op], LowerOp] = {
     fused.Chain: tensors.chain,
     fused.FusedConv: products.stored_conv,
     fused.ImageConv: images.image_conv,
+    fused.LinearSum: products.linear_sum,
     fused.Projections: products.projections,
     fused.Sum: tensors.sum_,
     primitives.Attention: products.attention,
@@ -55,11 +56,12 @@ def _supports(node: Node) -> bool:
 def _passes(kernels: Kernels) -> list[Pass]:
     engines = {weight: kernel.engine for weight, kernel in kernels.items()}
     return [
-        functools.partial(fuse_projections, kernel_of=engines.get),
-        fuse_convolutions,
-        fuse_epilogues,
-        fuse_sums,
-        fuse_chains,
+        functools.partial(fusion.fuse_linear_sums, kernel_of=engines.get),
+        functools.partial(fusion.fuse_projections, kernel_of=engines.get),
+        fusion.fuse_convolutions,
+        fusion.fuse_epilogues,
+        fusion.fuse_sums,
+        fusion.fuse_chains,
     ]
 
 

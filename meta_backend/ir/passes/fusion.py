@@ -9,7 +9,17 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from meta_backend.ir.graph import Graph, Node, Op, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Norm, Reduce, Reshape
-from meta_backend.ir.primitives.fused import AddNorm, Chain, Epilogue, FusedConv, ImageConv, Projections, Step, Sum
+from meta_backend.ir.primitives.fused import (
+    AddNorm,
+    Chain,
+    Epilogue,
+    FusedConv,
+    ImageConv,
+    LinearSum,
+    Projections,
+    Step,
+    Sum,
+)
 
 MOST_PROJECTIONS = 4
 MOST_CHAIN_OPERANDS, MOST_CHAIN_STEPS = 8, 16
@@ -63,6 +73,22 @@ class _Fuser:
     def result(self) -> Graph:
         kept = (self._replaced.get(node, node) for node in self._graph.nodes)
         return dataclasses.replace(self._graph, nodes=[node for node in kept if node])
+
+
+def fuse_linear_sums(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Graph:
+    """Join two linear layers that are only added, if their weights have the same kernel."""
+    fuser = _Fuser(graph)
+    for addition in graph.nodes:
+        if addition.op != Elementwise("add"):
+            continue
+        terms = [term for term in addition.inputs if term.shape == addition.output.shape]
+        makers = [fuser.makers.get(term) for term in terms if len(fuser.users[term]) == 1]
+        layers = [node for node in makers if node and isinstance(node.op, Matmul) and node.op.is_linear(node)]
+        kernels = {kernel_of(layer.inputs[1]) for layer in layers}
+        if len(layers) == 2 and len(kernels) == 1 and all(kernels):
+            fused = Node(LinearSum(), (*layers[0].inputs, *layers[1].inputs), addition.outputs)
+            fuser.replace([*layers, addition], fused, at=addition)
+    return fuser.result()
 
 
 def fuse_projections(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Graph:
@@ -128,11 +154,11 @@ def _can_activate(node: Node, fuser: _Fuser) -> bool:
 
 
 def fuse_epilogues(graph: Graph) -> Graph:
-    """Let projections and convolutions of images apply the element-wise ops that follow them."""
+    """Let linear layers and convolutions of images apply the element-wise ops that follow them."""
     fuser = _Fuser(graph)
     # The last first: of two products that are added, the later one does the adding.
     for node in reversed(graph.nodes):
-        if isinstance(node.op, ImageConv) or (isinstance(node.op, Projections) and not node.op.gate):
+        if isinstance(node.op, ImageConv | LinearSum) or (isinstance(node.op, Projections) and not node.op.gate):
             _fuse_epilogues_of(node, fuser)
     return fuser.result()
 
@@ -147,7 +173,7 @@ def _fuse_epilogues_of(node: Node, fuser: _Fuser) -> None:
         members += followers
         outputs.append(followers[-1].output if followers else output)
     op: Op = Projections(None, tuple(epilogues))
-    if isinstance(node.op, ImageConv):
+    if isinstance(node.op, ImageConv | LinearSum):
         op = dataclasses.replace(node.op, epilogue=epilogues[0])
     # One product waits until all that it adds exists. Several cannot, since the first may be read before then.
     fuser.replace(members, Node(op, tuple(inputs), tuple(outputs)), at=members[-1] if is_alone else node)

@@ -114,6 +114,38 @@ class Projections(Op):
 
 
 @dataclass(frozen=True)
+class LinearSum(Op):
+    """The sum of two linear layers, such as a layer and the side term of its LoRAs.
+
+    The operands are (x, weight, other x, other weight, *those of the epilogue).
+    """
+
+    NAME = "linear + linear"
+    epilogue: Epilogue = Epilogue()  # noqa: RUF009
+
+    @staticmethod
+    def split(operands: Sequence[T]) -> tuple[list[Sequence[T]], Sequence[T]]:
+        """The input and the weight of each layer, and the operands of the epilogue."""
+        return [operands[:2], operands[2:4]], operands[4:]
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        layers, _ = self.split(operands)
+        first, second = map(_LINEAR.infer, layers)
+        require(first == second, "two products of one shape")
+        return first
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        layers, extras = self.split(arrays)
+        first, second = (x @ weight.T for x, weight in layers)
+        return [self.epilogue.evaluate(first + second, extras)]
+
+    def cost(self, node: Node) -> Cost:
+        layers, _ = self.split(node.inputs)
+        flops = sum(2 * math.prod(x.shape) * weight.shape[0] for x, weight in layers)
+        return Cost(flops, weight_bytes=sum(weight.nbytes for _, weight in layers))
+
+
+@dataclass(frozen=True)
 class ImageConv(Op):
     """`conv`, of one group, on images that have their channels last, from (x, filters, *the epilogue's operands).
 

@@ -57,7 +57,7 @@ typedef struct { const uint8_t *panels; int64_t type, rows; float *out; } matmul
 
 /* Multiplies one set of activations by up to MAX_PARTS weights. If `gate` is GELU_TANH or SILU, there are
  * two, and the first one's `out` gets gate(first) * second. Otherwise each part may have an epilogue. */
-typedef struct {
+typedef struct matmul_job {
     const engine *engine;
     const char *packed;
     int64_t tokens, depth, n_parts;
@@ -66,6 +66,7 @@ typedef struct {
     const workspace *scratch;
     _Atomic int64_t next;
     epilogue epilogues[MAX_PARTS];
+    const struct matmul_job *addend; /* NULL, or a product of the same engine and shape that is added first */
 } matmul_job;
 
 typedef void (*sgemm_function)(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);

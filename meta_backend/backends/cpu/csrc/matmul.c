@@ -64,11 +64,12 @@ static panel panel_at(const matmul_job *job, int64_t index) {
 }
 
 static void accumulate(const matmul_job *job, const panel *panels, int count, int64_t first_tile, int64_t tiles,
-                       void *unpacked, float *sums) {
+                       void *unpacked, float *sums, bool starts_sums) {
     const engine *e = job->engine;
     const int64_t all_tiles = ceil_div(job->tokens, e->tile_tokens);
     for (int64_t k = 0; k < job->depth; k += e->chunk) {
         const int64_t groups = ceil_div(min64(e->chunk, job->depth - k), GROUP);
+        const bool first = starts_sums && k == 0;
         for (int p = 0; p < count; p++) {
             const int type = panels[p].part->type;
             const void *weights = e->unpack(type, panels[p].data + panel_bytes(type, k), groups, unpacked);
@@ -86,8 +87,8 @@ static void accumulate(const matmul_job *job, const panel *panels, int count, in
                 const int64_t tokens = min64(e->tile_tokens, job->tokens - (first_tile + tile) * e->tile_tokens);
                 float *out = sums + (p * tiles + tile) * e->tile_tokens * PANEL;
                 for (int64_t i = 0; i < lines && ahead < stop; i++, ahead += CACHE_LINE) __builtin_prefetch(ahead, 0, 2);
-                if (e->fetching_tile) e->fetching_tile(weights, activations, tokens, groups, out, k == 0, ahead < stop ? ahead : weights);
-                else e->tile(type, weights, activations, groups, out, k == 0);
+                if (e->fetching_tile) e->fetching_tile(weights, activations, tokens, groups, out, first, ahead < stop ? ahead : weights);
+                else e->tile(type, weights, activations, groups, out, first);
                 ahead += by_tile * CACHE_LINE;
             }
         }
@@ -136,8 +137,12 @@ MB_OP(mb_matmul, matmul_job) {
         const int64_t first_tile = tiles * block / token_blocks, item_tiles = tiles * (block + 1) / token_blocks - first_tile;
         const int count = min64(item_panels, all_panels - first_panel);
         panel panels[MAX_BLOCK_PANELS];
+        if (job->addend) {
+            for (int p = 0; p < count; p++) panels[p] = panel_at(job->addend, first_panel + p);
+            accumulate(job->addend, panels, count, first_tile, item_tiles, unpacked, sums, true);
+        }
         for (int p = 0; p < count; p++) panels[p] = panel_at(job, first_panel + p);
-        accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums);
+        accumulate(job, panels, count, first_tile, item_tiles, unpacked, sums, !job->addend);
         write_results(job, panels, count, first_tile * e->tile_tokens, item_tiles * e->tile_tokens, sums);
     }
     if (e->end) e->end();
