@@ -1,9 +1,9 @@
 """A denoising step and a VAE decode at 512 x 512, beside diffusers, stable-diffusion.cpp and OpenVINO.
 
-"flux" is FLUX.1 cut to 2 double and 4 single blocks, in floats, and is what its quantized cases are compared with.
-Each engine has a process of its own, and those of one case take turns. "1x2" is one device with all the threads, and
-"2x1" two with half each. The rows with LoRAs have four of rank 32. stable-diffusion.cpp gives FLUX 256 tokens of
-text, so it gets 640 x 512 pixels, which makes the same 1,536 tokens in all.
+"flux" is FLUX.1 cut to 2 double and 4 single blocks. diffusers and OpenVINO always get its floats. Each engine has a
+process of its own, and those of one case take turns, so each needs its memory at once: up to 8 GB. "1x2" is one
+device with all the threads, and "2x1" two with half each. The rows with LoRAs have four of rank 32. stable-
+diffusion.cpp gives FLUX 256 tokens of text, so it gets 640 x 512 pixels, which makes the same 1,536 tokens in all.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from benchmarks.machine import cpu_name
 # An engine's idle threads spin for a while after its call.
 _SETTLE_SECONDS = 0.2
 _MOST_SECONDS = 3600
-_OPTIONAL = ("diffusers-bf16", "ours-2x1-loras")
+_USUAL = ("diffusers", "sd.cpp-flash", "ours-1x2", "ours-2x1")
 _RIVALS = ("diffusers", "diffusers-bf16", "sd.cpp", "openvino")
 
 
@@ -76,33 +76,36 @@ def _rival_of(engine):
     return max((rival for rival in _RIVALS if engine.startswith(rival)), key=len, default=None)
 
 
-def report(name, rows, floats):
-    """`floats` has the rows of the same model in floats, if this case is quantized."""
-    medians = {engine: statistics.median(samples) for engine, (_, _, samples) in (floats | rows).items()}
+def median_ratio(numerators, denominators):
+    """Round by round, because a shared machine's speed drifts."""
+    return statistics.median(np.divide(numerators, denominators))
+
+
+def report(name, rows):
+    times = {engine: samples for engine, (_, _, samples) in rows.items()}
     best = {}
-    for engine, seconds in medians.items():
+    for engine, samples in times.items():
         if rival := _rival_of(engine):
-            best[rival] = min(seconds, best.get(rival, seconds))
-    expected = (floats | rows).get("diffusers", (None,))[0]
+            best[rival] = min(samples, best.get(rival, samples), key=statistics.median)
+    expected = next((result for engine, (result, _, _) in rows.items() if _rival_of(engine) == "diffusers"), None)
     print(f"{name}\n  {'':24} {'s':>6} {'least':>6} {'most':>6} {'ready, s':>9} {'error':>6}  speed over")
     for engine, (result, ready, samples) in rows.items():
         error, notes = "", []
         if engine.endswith("-loras"):
-            if plain := medians.get(engine.removesuffix("-loras")):
-                notes = [f"(the LoRAs add {medians[engine] / plain - 1:.1%})"]
+            if plain := times.get(engine.removesuffix("-loras")):
+                notes = [f"(the LoRAs add {median_ratio(samples, plain) - 1:.1%})"]
         elif result is not None and expected is not None:
             error = f"{np.linalg.norm(result - expected) / np.linalg.norm(expected):.0e}"
         if engine.startswith("ours") and not notes:
-            notes = [f"{rival} {seconds / medians[engine]:.2f}" for rival, seconds in best.items()]
-        times = f"{medians[engine]:6.2f} {min(samples):6.2f} {max(samples):6.2f} {ready:9.1f}"
-        print(f"  {engine:24} {times} {error:>6}  {', '.join(notes)}", flush=True)
+            notes = [f"{rival} {median_ratio(theirs, samples):.2f}" for rival, theirs in best.items()]
+        spread = f"{statistics.median(samples):6.2f} {min(samples):6.2f} {max(samples):6.2f} {ready:9.1f}"
+        print(f"  {engine:24} {spread} {error:>6}  {', '.join(notes)}", flush=True)
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
-    usual = [engine for engine in diffusion.ENGINES if engine not in _OPTIONAL]
     parser.add_argument("--cases", nargs="+", choices=diffusion.CASES, default=list(diffusion.CASES))
-    parser.add_argument("--engines", nargs="+", choices=diffusion.ENGINES, default=usual)
+    parser.add_argument("--engines", nargs="+", choices=diffusion.ENGINES, default=_USUAL)
     parser.add_argument("--bf16", action="store_true", help="add diffusers in BF16")
     parser.add_argument("--sd-cli", type=Path, help="stable-diffusion.cpp's program; without it, that is left out")
     parser.add_argument("--rounds", type=int, default=3)
@@ -122,7 +125,6 @@ def main():
         engines.append("diffusers-bf16")
     files, cores = DiffusionFiles(arguments.work), sorted(os.sched_getaffinity(0))[: arguments.threads]
     print(f"{cpu_name()}, {arguments.threads} threads", flush=True)
-    measured = {}
     for name, case in diffusion.CASES.items():
         chosen = [engine for engine in engines if diffusion.applies(engine, case)]
         if name not in arguments.cases or not chosen:
@@ -131,8 +133,7 @@ def main():
         for engine in chosen:
             diffusion.prepare(engine, setting)
         if not arguments.prepare:
-            measured[name] = measure(chosen, setting, cores)
-            report(name, measured[name], measured.get("flux", {}) if case.part == "flux" else {})
+            report(name, measure(chosen, setting, cores))
 
 
 if __name__ == "__main__":

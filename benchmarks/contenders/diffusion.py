@@ -31,8 +31,7 @@ class Case:
 
 
 CASES = {
-    "flux": Case("flux"),
-    **{f"flux-{name.lower()}": Case("flux", name) for name in ("Q4_K", "Q4_0", "Q8_0")},
+    **{f"flux-{name.lower()}": Case("flux", name) for name in ("Q4_K", "Q4_0", "Q8_0", "BF16")},
     "sd15": Case("unet"),
     "vae": Case("vae"),
 }
@@ -71,9 +70,10 @@ class Step(torch.nn.Module):
 
 
 def _loaded(setting, dtype):
+    """From the floats that a quantized case was made of. diffusers would decode a GGUF at every step."""
     diffusers.logging.set_verbosity_error()
     part, files = setting.case.part, setting.files
-    path, config = setting.case.path(files), files.config(part)
+    path, config = Case(part).path(files), files.config(part)
     return Step(PARTS[part][0].from_single_file(str(path), config=str(config), dtype=dtype)).eval()
 
 
@@ -202,14 +202,10 @@ ENGINES = {
 
 
 def applies(engine, case):
-    """FLUX has no convolutions. Its floats are for the engines that cannot multiply by blocks."""
+    """FLUX has no convolutions, and only it has LoRAs."""
     if case.part != "flux":
         return "loras" not in engine
-    if "direct" in engine or "channels" in engine:
-        return False
-    if "loras" in engine:
-        return case.type_name == "Q4_K"
-    return engine.startswith(("diffusers", "openvino")) == (case.type_name == "BF16")
+    return "direct" not in engine and "channels" not in engine
 
 
 def prepare(engine, setting):
