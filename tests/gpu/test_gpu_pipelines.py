@@ -26,10 +26,11 @@ def test_every_family_equals_diffusers(card, family):
     assert relative_error(picture(pipe, family, num_inference_steps=3), wanted) < 1e-4
 
 
-def test_loras_and_other_prompts_on_two_actors():
+@pytest.mark.parametrize("devices", ["cuda:0,cuda:0", "cuda:0,cpu"])
+def test_loras_and_other_prompts_on_two_actors(devices):
     ours, theirs = pipeline("FLUX.1"), pipeline("FLUX.1")
     lora = lora_for(theirs.transformer, "transformer") | lora_for(theirs.text_encoder, "text_encoder")
-    with mb.Mesh("cuda:0,cuda:0") as mesh:
+    with mb.Mesh(devices, threads=2, ratios=[1, 1]) as mesh:
         mb.shard_pipeline(ours, mesh, "all", policy="tensor", policies={"vae": "rows"}, **WHOLE)
         for change in (lambda pipe: None, lambda pipe: pipe.load_lora_weights(lora)):
             change(ours)
