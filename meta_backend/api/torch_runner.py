@@ -185,19 +185,16 @@ class ModuleRunner:
             self._read_module()
 
     def _input_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        """An argument that is a tensor has its own name. The tensors within any other are `name.0`, `name.1`, ..."""
         try:
             bound = inspect.signature(self.module.forward).bind(*args, **kwargs).arguments
         except TypeError as error:
             raise InputError(f"{error}; forward takes {', '.join(self._parameters)}") from None
-        names: dict[int, str] = {}
-        for name, value in (kwargs | bound).items():
-            leaves = nesting.flatten(value)[1]
-            if leaves and not torch.is_tensor(value) and isinstance(self._policy, Mapping) and name in self._policy:
+        arguments = kwargs | bound
+        for name, value in arguments.items():
+            is_in_policy = isinstance(self._policy, Mapping) and name in self._policy
+            if is_in_policy and not torch.is_tensor(value) and nesting.flatten(value)[1]:
                 raise PolicyError(f"{name!r} holds several tensors; in the policy, name them {name}.0, {name}.1 and on")
-            for index, leaf in enumerate(leaves):
-                names.setdefault(id(leaf), self._input_name(name if leaf is value else f"{name}.{index}"))
-        return [names[id(leaf)] for leaf in nesting.flatten((args, kwargs))[1]]
+        return [self._input_name(name) for name in nesting.leaf_names(arguments, nesting.flatten((args, kwargs))[1])]
 
     def _prepare_anew(
         self, template: nesting.Template, tensors: Sequence[torch.Tensor], names: list[str], load: bool

@@ -16,7 +16,7 @@ from PIL import Image
 from meta_backend.api.mesh import Mesh
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.integrations.pipeline_call import OnStep, PipelineCall
-from meta_backend.integrations.pipelines import shard_pipeline
+from meta_backend.integrations.pipelines import shard_pipeline, sharded_parts
 from meta_backend.io.outputs.png_file import with_settings
 from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.sharding.layout import Policy
@@ -82,6 +82,11 @@ class ImageGenerator:
     @property
     def defaults(self) -> ImageDefaults:
         return self._files.defaults
+
+    @property
+    def denoiser(self) -> Any:
+        """As `sharded_parts` gives it."""
+        return sharded_parts(self._pipeline)[self._files.denoiser]
 
     def check(self, request: ImageRequest) -> ImageRequest:
         """As `PipelineFiles.check`. It does not wait for a picture that is being made."""

@@ -89,7 +89,8 @@ def _workload(
     module: torch.nn.Module, weights: Mapping[str, Weight], arguments: Arguments, calls: int, quantize: str | None
 ) -> PartWorkload:
     template, tensors = nesting.flatten((arguments.args, arguments.kwargs))
-    names = _input_names(module, arguments)
+    bound = inspect.signature(module.forward).bind(*arguments.args, **arguments.kwargs).arguments
+    names = nesting.leaf_names(arguments.kwargs | bound, tensors)
     state = ModuleState(module, weights)
     capture, sizes = CaptureCache(module, records=True).get(template, tensors)
     types = {name: weight.type for name, weight in state.weights.items()}
@@ -99,13 +100,3 @@ def _workload(
         graphs = [stage.graph for stage in import_capture(capture, sizes, state, types, names).stages]
     graph = max(graphs, key=lambda each: sum(node.flops for node in each.nodes))
     return PartWorkload(types, names, Workload(graph, graph, functools.partial(partition, graph)), calls)
-
-
-def _input_names(module: torch.nn.Module, arguments: Arguments) -> list[str]:
-    """As a policy names them: an argument by its own name, and the tensors within one as `name.0`, `name.1`, ..."""
-    names: dict[int, str] = {}
-    bound = inspect.signature(module.forward).bind(*arguments.args, **arguments.kwargs).arguments
-    for name, value in bound.items():
-        for index, leaf in enumerate(nesting.flatten(value)[1]):
-            names.setdefault(id(leaf), name if leaf is value else f"{name}.{index}")
-    return [names[id(leaf)] for leaf in nesting.flatten((arguments.args, arguments.kwargs))[1]]

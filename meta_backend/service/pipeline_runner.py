@@ -13,7 +13,6 @@ from meta_backend.errors import InputError, MetaBackendError
 from meta_backend.integrations.generation import ImageGenerator
 from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageRequest
 from meta_backend.integrations.pipeline_files import PipelineFiles
-from meta_backend.integrations.pipelines import sharded_parts
 from meta_backend.io.outputs.model_card import PipelineCard
 from meta_backend.io.outputs.png_file import png_bytes
 from meta_backend.service.config import Limits, ModelConfig
@@ -75,9 +74,8 @@ class PipelineRunner:
     def introduce(self) -> Introduction:
         """It shows the denoiser's plan, which exists once the pipeline is warm."""
         card = self._card
-        denoiser = sharded_parts(self._generator._pipeline)[self._files.denoiser]
         example = {"prompt": self._usual.prompt or "", "size": f"{card.width}x{card.height}", "steps": card.steps}
-        return Introduction(card, denoiser.explain().svg(), Capabilities(example))
+        return Introduction(card, self._generator.denoiser.explain().svg(), Capabilities(example))
 
     def generate(self, job: ImageJob, has_left: Callable[[], bool]) -> Pictures:
         """Raises at the first step after `has_left` turns true."""

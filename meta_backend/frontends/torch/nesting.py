@@ -6,7 +6,7 @@ Pickle walks the nest, so a dataclass, a model's output or a cache of keys needs
 import io
 import pickle
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -54,6 +54,15 @@ def flatten(nest: object, kept: Sequence[object] = ()) -> tuple[Template, list[A
     except (TypeError, pickle.PicklingError) as error:
         raise InputError(f"an argument or a result is neither a tensor nor plain data: {error}") from None
     return Template(file.getvalue(), tuple(pickler.tables["reference"])), pickler.tables["leaf"]
+
+
+def leaf_names(arguments: Mapping[str, Any], leaves: Sequence[Any]) -> list[str]:
+    """An argument that is a tensor has its own name. The tensors within any other are `name.0`, `name.1`, ..."""
+    names: dict[int, str] = {}
+    for name, value in arguments.items():
+        for index, leaf in enumerate(flatten(value)[1]):
+            names.setdefault(id(leaf), name if leaf is value else f"{name}.{index}")
+    return [names[id(leaf)] for leaf in leaves]
 
 
 def rebuild(template: Template, leaves: Sequence[Any], kept: Sequence[object] = ()) -> Any:
