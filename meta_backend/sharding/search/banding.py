@@ -13,6 +13,8 @@ from meta_backend.sharding.search.capacity import Limit, capacity
 MOST_BANDS = 256
 # A step also holds the inputs that it has finished with.
 _SPARE = 1.2
+# Its operands and results are also in shared memory and in the caller. Where it can, a band leaves room for those.
+_COPIES = 6
 
 
 def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[Limit], devices: int) -> Plan | None:
@@ -30,11 +32,11 @@ def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[L
     if peak <= room or room <= 0:
         return None
     # A band must fit one device, since not each of its steps divides evenly.
-    while (count := math.ceil(count * max(peak * _SPARE / room, 1.5))) <= MOST_BANDS:
-        before = peak
-        plan, peak = planned(count)
-        if peak * _SPARE <= room:
-            return plan
-        if peak >= before:
+    smallest = None
+    while peak * _COPIES > room and count < MOST_BANDS:
+        count = min(math.ceil(count * max(peak * _COPIES / room, 1.5)), MOST_BANDS)
+        plan, new_peak = planned(count)
+        if new_peak >= peak:
             break
-    return None
+        smallest, peak = plan, new_peak
+    return smallest if peak * _SPARE <= room else None
