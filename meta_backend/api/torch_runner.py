@@ -169,7 +169,8 @@ class ModuleRunner:
         with self._lock:
             self._follow_changes()
             if key not in self._prepared:
-                self._prepared[key] = self._prepare_anew(template, tensors, self._input_names(args, kwargs), load)
+                names = self._input_names(args, kwargs, tensors)
+                self._prepared[key] = self._prepare_anew(template, tensors, names, load)
                 if len(self._prepared) > CACHED_PROGRAMS:
                     self._prepared.popitem(last=False)
             self._prepared.move_to_end(key)
@@ -184,7 +185,7 @@ class ModuleRunner:
             self.model.sleep()
             self._read_module()
 
-    def _input_names(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+    def _input_names(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: Sequence[Any]) -> list[str]:
         try:
             bound = inspect.signature(self.module.forward).bind(*args, **kwargs).arguments
         except TypeError as error:
@@ -194,7 +195,7 @@ class ModuleRunner:
             is_in_policy = isinstance(self._policy, Mapping) and name in self._policy
             if is_in_policy and not torch.is_tensor(value) and nesting.flatten(value)[1]:
                 raise PolicyError(f"{name!r} holds several tensors; in the policy, name them {name}.0, {name}.1 and on")
-        return [self._input_name(name) for name in nesting.leaf_names(arguments, nesting.flatten((args, kwargs))[1])]
+        return [self._input_name(name) for name in nesting.leaf_names(arguments, tensors)]
 
     def _prepare_anew(
         self, template: nesting.Template, tensors: Sequence[torch.Tensor], names: list[str], load: bool
