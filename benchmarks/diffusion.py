@@ -107,7 +107,8 @@ def parse_arguments():
     parser.add_argument("--cases", nargs="+", choices=diffusion.CASES, default=list(diffusion.CASES))
     parser.add_argument("--engines", nargs="+", choices=diffusion.ENGINES, default=_USUAL)
     parser.add_argument("--bf16", action="store_true", help="add diffusers in BF16")
-    parser.add_argument("--sd-cli", type=Path, help="stable-diffusion.cpp's program, built with GGML_LLAMAFILE=ON")
+    sd_cli_help = "stable-diffusion.cpp's program, built with GGML_LLAMAFILE=ON; without it, that peer is left out"
+    parser.add_argument("--sd-cli", type=Path, help=sd_cli_help)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--work", type=Path, default=DEFAULT_FOLDER / "diffusion", help="where the files are kept")

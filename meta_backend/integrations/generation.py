@@ -85,7 +85,7 @@ class ImageGenerator:
 
     @property
     def denoiser(self) -> Any:
-        """As `sharded_parts` gives it."""
+        """The sharded denoiser, whose `explain()` shows its plan."""
         return sharded_parts(self._pipeline)[self._files.denoiser]
 
     def check(self, request: ImageRequest) -> ImageRequest:

@@ -13,7 +13,8 @@ from meta_backend.sharding.search.capacity import Limit, capacity
 MOST_BANDS = 256
 # A step also holds the inputs that it has finished with.
 _SPARE = 1.2
-# Its operands and results are also in shared memory and in the caller. Where it can, a band leaves room for those.
+# A step's operands and results are copied to shared memory and to the caller.
+# To leave room for those copies, bands aim to be this many times smaller than a device's free memory.
 _COPIES = 6
 
 
@@ -31,7 +32,6 @@ def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[L
     _, peak = planned(count)
     if peak <= room or room <= 0:
         return None
-    # A band must fit one device, since not each of its steps divides evenly.
     smallest = None
     while peak * _COPIES > room and count < MOST_BANDS:
         count = min(math.ceil(count * max(peak * _COPIES / room, 1.5)), MOST_BANDS)
@@ -39,4 +39,5 @@ def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[L
         if new_peak >= peak:
             break
         smallest, peak = plan, new_peak
+    # A band must fit one device, since not each of its steps divides evenly.
     return smallest if peak * _SPARE <= room else None
