@@ -11,6 +11,7 @@ import numpy as np
 
 from meta_backend.backends.lowering import Lowering
 from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.backends.transfers import Transfers
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.collectives.staged import StagedCommunicator
 from meta_backend.compat import ggml
@@ -107,7 +108,7 @@ class Backend:
         self.device, self.name = device, name
         self.host = host or self
         """The CPU, which runs the ops that a GPU lacks."""
-        self._host_buffer = np.empty(0, np.uint8)
+        self.transfers = Transfers()
         self.handle: Pointer = gg.backend_dev_init(device, None)
         self.buffer_type: Pointer = gg.backend_get_default_buffer_type(self.handle)
         self.extra_buffer_types = dict(ggml.extra_buffer_types(device))
@@ -121,7 +122,7 @@ class Backend:
             gg.gallocr_free(self._allocator)
             gg.backend_free(self.handle)
             self._allocator = self.handle = 0
-            self._host_buffer = np.empty(0, np.uint8)
+            self.transfers.close()
 
     def new_group_id(self) -> bytes | None:
         """An id by which devices of this kind can form a group that bypasses host memory. None if they cannot."""
@@ -131,7 +132,7 @@ class Backend:
         self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool
     ) -> Communicator:
         """This device's end of a group that `host` joins. `place` is its index there, and the group's size."""
-        return StagedCommunicator(host, self)
+        return StagedCommunicator(host, self.transfers.host_buffer, self.synchronize)
 
     def place(self, graph: Pointer) -> None:
         """Give a graph's tensors addresses in the arena. Programs run one at a time, so they share it."""
@@ -192,19 +193,3 @@ class Backend:
 
     def synchronize(self) -> None:
         """Wait for the work that was started, on a device that does not finish it at once."""
-
-    def host_buffer(self, nbytes: int) -> np.ndarray:
-        """For copies to and from the device. Each caller gets the same memory, until one needs more."""
-        if nbytes > self._host_buffer.size:
-            self._host_buffer = self._new_host_buffer(1 << (nbytes - 1).bit_length())
-        return self._host_buffer[:nbytes]
-
-    def _new_host_buffer(self, nbytes: int) -> np.ndarray:
-        return np.empty(nbytes, np.uint8)
-
-    def lock_pages(self, memory: np.ndarray) -> None:
-        """Make copies to `memory` faster, if that is possible. It must last as long as the backend."""
-
-    def read(self, tensor: Pointer, into: np.ndarray) -> np.ndarray:
-        gg.backend_tensor_get(tensor, into.ctypes.data, 0, into.nbytes)
-        return into

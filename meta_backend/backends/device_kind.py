@@ -1,6 +1,7 @@
 """What the rest of the package may ask about a kind of device, without opening one."""
 
 import abc
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -49,6 +50,9 @@ class DeviceKind(abc.ABC):
     group_transport: str | None = None
     """The library through which a group of only these devices can bypass host memory."""
 
+    can_stream: bool = False
+    """Whether matrices that do not fit can stay in host memory, and be copied in while earlier ones are in use."""
+
     @abc.abstractmethod
     def open(self, device: str, host: "Backend") -> "Backend":
         """The backend of the device with that name. `host` is the CPU's, which runs the ops that a device lacks."""
@@ -60,6 +64,10 @@ class DeviceKind(abc.ABC):
     def probe_key(self, device: str) -> dict[str, str]:
         """What the kernel probe's results depend on, beyond the host's processor and the package's version."""
         return {}
+
+    def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
+        """The buffers that a device needs to multiply by its `matrices`, of which some may be `streamed`."""
+        return 0
 
     def device_name(self, ordinal: int) -> str:
         return f"{self.name}:{ordinal}" if self.is_accelerator else self.name

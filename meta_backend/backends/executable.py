@@ -152,12 +152,7 @@ class _Lowered:
     def run(self, inputs: Inputs, profile: bool, outbox: np.ndarray | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
         fed = [(b.tensors[value], inputs[name]) for name, value in self._program.inputs.items() if value.nbytes]
-        for tensor, data in fed:
-            if isinstance(data, Stored):
-                gg.backend_tensor_copy(data.address, tensor)
-            else:
-                data = np.ascontiguousarray(data)
-                gg.backend_tensor_set(tensor, data.ctypes.data, 0, data.nbytes)
+        b.backend.transfers.feed(fed)
         fed_at, waited = time.perf_counter(), 0.0
         if profile:
             for span, step in self._timed_steps:
@@ -174,14 +169,7 @@ class _Lowered:
         b.backend.synchronize()
         ended = time.perf_counter()
 
-        if outbox is not None:
-            b.backend.lock_pages(outbox)
-        memory = b.backend.host_buffer(self._program.output_bytes) if outbox is None else outbox
-        offset = 0
-        for value in self._program.outputs.values():
-            b.backend.read(b.tensors[value], memory[offset : offset + value.nbytes])
-            offset += value.nbytes
-        results = self._program.view_outputs(memory) if outbox is None else {}
+        results = b.backend.transfers.collect(self._program, b.tensors, outbox)
         return Reply(results, fed_at - began, ended - fed_at, timings, waited, b.backend.arena_bytes())
 
     def _lower(self, node: Node) -> _Span:

@@ -26,9 +26,10 @@ def on_host(b: Builder, node: Node, make_executable: Callable[..., Any]) -> Call
     def run() -> None:
         gpu.synchronize()
         operands = {
-            name: gpu.read(b.tensors[value], np.empty(value.nbytes, np.uint8)) for name, value in copied.items()
+            name: gpu.transfers.read(b.tensors[value], np.empty(value.nbytes, np.uint8))
+            for name, value in copied.items()
         }
-        executable.run(operands, outbox=(result := gpu.host.host_buffer(node.output.nbytes)))
+        executable.run(operands, outbox=(result := gpu.host.transfers.host_buffer(node.output.nbytes)))
         gg.backend_tensor_set(b.tensors[node.output], result.ctypes.data, 0, result.nbytes)
 
     return run

@@ -31,8 +31,18 @@ class Stored:
     """A dense weight in the layouts that programs have asked for, by the layout's name."""
 
 
-def store(backend: Backend, source: Loadable, role: Role, ranking: Sequence[Kernel] = ()) -> Stored:
-    """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape."""
+def store(
+    backend: Backend,
+    source: Loadable,
+    role: Role,
+    ranking: Sequence[Kernel] = (),
+    precision: str = "default",
+    is_streamed: bool = False,
+) -> Stored:
+    """Load `source`. A matmul weight gets the first kernel of `ranking` that takes its shape.
+
+    One that `is_streamed` stays in host memory, and is copied to the device for each use.
+    """
     if role is Role.FILTER:
         arranged = backend.arrange_filters(read_floats(source))
         source = ArrayTensor.from_bytes(arranged, arranged.shape, F32)

@@ -57,14 +57,19 @@ class Runtime:
         self._models: dict[int, _Model] = defaultdict(_Model)
 
     def load(
-        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
+        self,
+        model: int,
+        parts: Mapping[WeightKey, Loadable | Borrowed],
+        rankings: Mapping[WeightKey, Sequence[str]],
+        precision: str = "default",
+        streamed: Collection[WeightKey] = (),
     ) -> None:
         for key, part in parts.items():
             ranking = [KERNELS[kernel] for kernel in rankings.get(key, ())]
             self._models[model].weights[key] = (
                 self._models[part.model].weights[part.key]
                 if isinstance(part, Borrowed)
-                else store(self._backend, part, key[1], ranking)
+                else store(self._backend, part, key[1], ranking, precision, key in streamed)
             )
         return_freed_memory()
 

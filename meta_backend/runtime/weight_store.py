@@ -193,6 +193,11 @@ class WeightStore:
                 progress("loading", done, total)
                 kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
                 ranks = range(len(executor.names))
-                executor.wait({r: executor.submit(r, "load", self.number, parts(r, batch), kernels[r]) for r in ranks})
+                executor.wait(
+                    {
+                        r: executor.submit(r, "load", self.number, parts(r, batch), kernels[r], self.options.precision)
+                        for r in ranks
+                    }
+                )
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)

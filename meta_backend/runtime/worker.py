@@ -161,9 +161,14 @@ class Worker:
         return list(map(find_copy, originals))
 
     def load(
-        self, model: int, parts: Mapping[WeightKey, Loadable | Borrowed], rankings: Mapping[WeightKey, Sequence[str]]
+        self,
+        model: int,
+        parts: Mapping[WeightKey, Loadable | Borrowed],
+        rankings: Mapping[WeightKey, Sequence[str]],
+        precision: str,
+        streamed: Collection[WeightKey] = (),
     ) -> None:
-        self._runtime.load(model, parts, rankings)
+        self._runtime.load(model, parts, rankings, precision, streamed)
 
     def unload(self, model: int) -> None:
         self._runtime.unload(model)

@@ -1,6 +1,5 @@
 """ggml's CUDA backend, with a stream of our own for cuBLAS, our kernels and NCCL."""
 
-import contextlib
 import ctypes
 import itertools
 import os
@@ -11,11 +10,12 @@ import numpy as np
 
 from meta_backend.backends import gpus
 from meta_backend.backends.backend import Backend, Work
-from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels, nccl
+from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels
+from meta_backend.backends.cuda.connected import ConnectedGpu
 from meta_backend.backends.cuda.cuda import cublas, driver, make
 from meta_backend.backends.cuda.lowering import CUDA_LOWERING
+from meta_backend.backends.cuda.transfers import CudaTransfers
 from meta_backend.backends.matmul_kernels import ON_CPU, Kernel
-from meta_backend.collectives.interface import Communicator, HostCommunicator
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
@@ -30,7 +30,7 @@ _CONVERTED_PER_BLOCK = 256 * 8 * 4
 _AMPERE = 80
 
 
-class CudaBackend(Backend):
+class CudaBackend(ConnectedGpu):
     """Runs on the first visible GPU. Work is queued, and done only after `synchronize`."""
 
     lowering = CUDA_LOWERING
@@ -40,9 +40,9 @@ class CudaBackend(Backend):
         super().__init__(gpus.require_gpu("cuda:0").handle, "cuda:0", host)
         driver.CtxSetCurrent(make(driver.DevicePrimaryCtxRetain, 0))
         self._capability = cuda.compute_capability()
-        self._locked: set[int] = set()
         # Weights are decoded at low priority, in what the matmuls leave idle.
         self.stream, self._side_stream = (make(driver.StreamCreateWithPriority, _NON_BLOCKING, p) for p in (-5, 0))
+        self.transfers = CudaTransfers(self.stream)
         self._cublas = make(cublas.Create_v2)
         cublas.SetStream_v2(self._cublas, self.stream)
         cublas.SetMathMode(self._cublas, _SUMS_IN_F32)
@@ -56,9 +56,6 @@ class CudaBackend(Backend):
     def close(self) -> None:
         if self.handle:
             driver.CtxSynchronize()
-            for address in self._locked:
-                with contextlib.suppress(DeviceError):  # locking it may have failed
-                    driver.MemHostUnregister(address)
             self._resize_slots(0)
             cublas.Destroy_v2(self._cublas)
             driver.MemFree_v2(self._workspace)
@@ -68,15 +65,6 @@ class CudaBackend(Backend):
                 driver.StreamDestroy_v2(stream)
             gg.backend_event_free(self._handover)
         super().close()
-
-    def new_group_id(self) -> bytes | None:
-        return nccl.new_group_id()
-
-    def communicator(
-        self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool
-    ) -> Communicator:
-        staged = super().communicator(host, group_id, place, only_sends)
-        return nccl.NcclCommunicator(group_id, *place, self.stream, host, staged, only_sends) if group_id else staged
 
     def can_multiply(self, kernel: Kernel, weight: TensorType) -> bool:
         dtype = weight.dtype
@@ -95,21 +83,9 @@ class CudaBackend(Backend):
     def can_look_up(self, table: TensorType) -> bool:
         return has_decoder(table.dtype)
 
-    def lock_pages(self, memory: np.ndarray) -> None:
-        if memory.ctypes.data not in self._locked:
-            self._locked.add(memory.ctypes.data)
-            with contextlib.suppress(DeviceError):
-                driver.MemHostRegister_v2(memory.ctypes.data, memory.nbytes, 0)
-
     def release_arena(self) -> None:
         super().release_arena()
         self._resize_slots(0)
-
-    def _new_host_buffer(self, nbytes: int) -> np.ndarray:
-        """Pinned, so that the GPU copies at full speed."""
-        memory = (ctypes.c_ubyte * nbytes).from_address(address := make(driver.MemHostAlloc, nbytes, 0))
-        weakref.finalize(memory, driver.MemFreeHost, address).atexit = False
-        return np.frombuffer(memoryview(memory), np.uint8)
 
     def synchronize(self) -> None:
         driver.StreamSynchronize(self.stream)

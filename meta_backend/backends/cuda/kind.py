@@ -1,9 +1,10 @@
 """Describes NVIDIA's GPUs."""
 
 import hashlib
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from meta_backend.backends.cuda import cuda
+from meta_backend.backends.cuda import cuda, workspace
 from meta_backend.backends.device_kind import ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
 from meta_backend.compat import ggml
@@ -27,6 +28,9 @@ class CudaKind(GgmlGpuKind):
 
         digest = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()
         return super().probe_key(device) | {"gpu-kernels": digest[:16]}
+
+    def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
+        return workspace.scratch_bytes(matrices, streamed)
 
     def has_hardware(self) -> bool:
         return bool(cuda.card_names())
@@ -62,5 +66,6 @@ CUDA = CudaKind(
     ray_resource="GPU",
     visibility_variable="CUDA_VISIBLE_DEVICES",
     window_factor=4,
+    can_stream=True,
     group_transport="NCCL",
 )
