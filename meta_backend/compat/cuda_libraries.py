@@ -11,11 +11,12 @@ from meta_backend.errors import DeviceError
 
 # Each comes after those that it needs.
 _PRELOAD_ORDER = ("cudart", "nvJitLink", "nvrtc-builtins", "nvrtc", "cublasLt", "cublas", "nccl")
-_VERSIONS = {"cuda": (1,), "nccl": (2,), "cublas": (13, 12), "nvrtc": (13, 12)}
+_VERSIONS = {"cuda": (1,), "nccl": (2,), "cublas": (13, 12), "cublasLt": (13, 12), "nvrtc": (13, 12)}
 _SOURCES = {
     "cuda": "install NVIDIA's driver",
     "nccl": "run `pip install nvidia-nccl-cu13` (or -cu12)",
     "cublas": "install the CUDA toolkit, or run `pip install nvidia-cublas`",
+    "cublasLt": "install the CUDA toolkit, or run `pip install nvidia-cublas`",
     "nvrtc": "install the CUDA toolkit, or run `pip install nvidia-cuda-nvrtc`",
 }
 

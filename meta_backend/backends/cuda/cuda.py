@@ -38,6 +38,7 @@ class _Api:
 driver = _Api("cuda", "cu", "cuGetErrorString")
 nvrtc = _Api("nvrtc", "nvrtc", "nvrtcGetErrorString")
 cublas = _Api("cublas", "cublas", "cublasGetStatusString")
+cublas_lt = _Api("cublasLt", "cublasLt", "cublasLtGetStatusString")
 nccl = _Api("nccl", "nccl", "ncclGetErrorString")
 
 
