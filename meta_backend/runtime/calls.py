@@ -9,6 +9,7 @@ import numpy as np
 from meta_backend.backends.executable import Reply
 from meta_backend.runtime.device_runtime import Request
 from meta_backend.runtime.executor import Executor
+from meta_backend.runtime.inline import InlineExecutor
 from meta_backend.runtime.messages import shares, unwrap, wrap
 from meta_backend.runtime.weight_store import WeightStore
 from meta_backend.sharding.program import Plan
@@ -69,6 +70,7 @@ class PendingCall:
                 request = Request(
                     weight_store.number, number, share, sent, forget, epoch, profile, size, slot, is_prelude
                 )
+                request.in_process = isinstance(executor, InlineExecutor)
                 self._calls[rank] = executor.submit(rank, "run", wrap(request, share.values()))
 
     @property

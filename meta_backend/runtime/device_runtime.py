@@ -12,8 +12,10 @@ from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS
 from meta_backend.backends.weights import Stored, keep, store
 from meta_backend.collectives.router import Router
+from meta_backend.collectives.segment import Segment
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime.host_memory import return_freed_memory
+from meta_backend.runtime.messages import received, unwrap, wrap
 from meta_backend.sharding.program import Program, WeightKey
 from meta_backend.sharding.steady import kept_name
 
@@ -34,6 +36,8 @@ class Request:
     slot: int | None = None
     """Where the device keeps a prelude's results, which are further inputs of any other program."""
     is_prelude: bool = False
+    in_process: bool = False
+    """Whether the worker is a thread of the caller's process."""
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,17 @@ class Runtime:
         for model in list(self._models):
             self.unload(model)
         self._backend.close()
+
+    def serve(self, message: Request | bytes, segment: Segment, rank: int) -> Reply | bytes:
+        """Run a request as the driver sent it, and return the reply as it travels back."""
+        request = unwrap(message)
+        outbox = segment.outbox(rank, request.outbox_bytes) if request.outbox_bytes else None
+        request.inputs = {name: received(segment, x) for name, x in request.inputs.items()}
+        reply = self.run(request, outbox)
+        if request.in_process:
+            # The results lie in memory that the next request overwrites.
+            return reply._replace(results={index: array.copy() for index, array in reply.results.items()})
+        return wrap(reply, reply.results.values())
 
     def run(self, request: Request, outbox: np.ndarray | None = None) -> Reply:
         model, number = self._models[request.model], request.program_id

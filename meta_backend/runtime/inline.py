@@ -12,12 +12,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from meta_backend.backends.executable import Reply
 from meta_backend.backends.gpus import require_devices
 from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError
 from meta_backend.runtime import cores
-from meta_backend.runtime.device_runtime import Request
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 from meta_backend.runtime.executor import (
     INTERRUPTED,
@@ -61,13 +59,6 @@ class InlineWorker(Worker):
         if self.is_cancelled():
             raise DeviceError("its worker was stopped")
         return getattr(self, method)(*arguments)
-
-    def run(self, request: Request | bytes) -> Reply | bytes:
-        reply = super().run(request)
-        if isinstance(reply, bytes):
-            return reply
-        # The results lie in memory that the next request overwrites.
-        return reply._replace(results={index: array.copy() for index, array in reply.results.items()})
 
     def close(self) -> None:
         """Give back what a process would give back by ending."""

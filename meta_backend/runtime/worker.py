@@ -23,7 +23,6 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime import cores
 from meta_backend.runtime.device_runtime import Borrowed, Request, Runtime
 from meta_backend.runtime.host_memory import available_bytes
-from meta_backend.runtime.messages import received, unwrap, wrap
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import CommGroup, WeightKey
@@ -177,8 +176,4 @@ class Worker:
         self._runtime.drop(model, keys)
 
     def run(self, request: Request | bytes) -> Reply | bytes:
-        request = unwrap(request)
-        outbox = self._segment.outbox(self._config.rank, request.outbox_bytes) if request.outbox_bytes else None
-        request.inputs = {name: received(self._segment, x) for name, x in request.inputs.items()}
-        reply = self._runtime.run(request, outbox)
-        return wrap(reply, reply.results.values())
+        return self._runtime.serve(request, self._segment, self._config.rank)
