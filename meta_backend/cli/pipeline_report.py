@@ -14,7 +14,7 @@ from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageRequest
 from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.sharding.program import Plan
-from meta_backend.sharding.search.capacity import Limit, require_fit
+from meta_backend.sharding.search.capacity import Limit, fits, footprints_under
 
 
 def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan | None]:
@@ -82,11 +82,14 @@ def _host_limits(arguments: argparse.Namespace, names: Sequence[str]) -> list[Li
 
 
 def _must_take_turns(plans: Mapping[str, Plan], limits: Sequence[Limit]) -> bool:
-    """Together, the parts need all their weights, and the activations of the one that is running."""
-    weights = [sum(each) for each in zip(*(plan.weight_bytes() for plan in plans.values()), strict=True)]
-    try:
-        for plan in plans.values():
-            require_fit(weights, [program.peak_activation_bytes() for program in plan.programs], limits)
-    except DeviceError:
-        return True
+    """Together, the parts need all their weights, and the activations and buffers of the one that is running."""
+    parts = [footprints_under(plan, limits) for plan in plans.values()]
+    for running in parts:
+        others = [part for part in parts if part is not running]
+        left = [
+            limit._replace(nbytes=limit.nbytes - sum(part[r].resident_bytes for part in others for r in limit.ranks))
+            for limit in limits
+        ]
+        if not fits(running, left):
+            return True
     return False

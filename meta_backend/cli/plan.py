@@ -60,8 +60,10 @@ def _print_pipeline(report: dict[str, Any]) -> None:
         if "problem" in part:
             rows.append((name, size(part["weight_bytes"]), "", "", "", part["calls"], "no"))
             continue
-        needs = " + ".join(size(each["weight_bytes"] + each["activation_bytes"]) for each in part["devices"])
+        needs = " + ".join(size(_device_bytes(each)) for each in part["devices"])
         fits = "yes" if report["memory_is_known"] else "?"
+        if streamed := sum(each["streamed_bytes"] for each in part["devices"]):
+            fits = f"with {size(streamed)} streamed from host memory"
         if part["bands"] > 1:
             fits = f"in {part['bands']} bands of rows, which is slower"
         rows.append(
@@ -82,6 +84,11 @@ def _print_pipeline(report: dict[str, Any]) -> None:
     denoiser = report["parts"][report["denoiser"]]
     print(f"\nFor one call of the {report['denoiser']}:", end="")
     _print_prediction(denoiser["prediction"])
+
+
+def _device_bytes(device: dict[str, Any]) -> int:
+    resident = device["weight_bytes"] - device["streamed_bytes"]
+    return resident + device["activation_bytes"] + device["scratch_bytes"]
 
 
 def _print_prediction(prediction: dict[str, Any]) -> None:
@@ -106,6 +113,32 @@ def _print_prediction(prediction: dict[str, Any]) -> None:
 def _runs(sizes: Sequence[int]) -> str:
     runs = [(share, len(list(equal))) for share, equal in itertools.groupby(sizes)]
     return " + ".join(f"{count} x {share}" if count > 1 else str(share) for share, count in runs)
+
+
+def _print_devices(report: dict[str, Any]) -> None:
+    devices = report["devices"]
+    columns = {">activations": "activation_bytes"}
+    if any(d["scratch_bytes"] for d in devices):
+        columns[">buffers"] = "scratch_bytes"
+    rows = [
+        (
+            f"{d['rank']} ({d['name']})",
+            size(d["weight_bytes"]),
+            f"{d['weight_bytes'] / report['weight_bytes']:.1%}",
+            *(size(d[key]) for key in columns.values()),
+        )
+        for d in devices
+    ]
+    print_table(("device", ">weights", ">share", *columns), rows)
+
+    for d in devices:
+        label = f"device {d['rank']} ({d['name']})"
+        if d["streamed"]:
+            streamed = size(d["streamed_bytes"])
+            print(f"{label} streams {streamed} of its weights from host memory, and needs {size(_device_bytes(d))}\n")
+        if d["on_cpu"]:
+            weights = ", ".join(dict.fromkeys(map(pattern, d["on_cpu"])))
+            print(f"{label} lacks the ops for {weights}: they run on the CPU\n")
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -136,23 +169,7 @@ def _print(report: dict[str, Any]) -> None:
         rows.append((folded([t["name"] for t in same]), dtype, " x ".join(map(str, shape)), placement))
     print_table(("tensor", "type", "shape", "placement"), rows)
 
-    print_table(
-        ("device", ">weights", ">share", ">activations"),
-        (
-            (
-                f"{d['rank']} ({d['name']})",
-                size(d["weight_bytes"]),
-                f"{d['weight_bytes'] / report['weight_bytes']:.1%}",
-                size(d["activation_bytes"]),
-            )
-            for d in report["devices"]
-        ),
-    )
-
-    for d in report["devices"]:
-        if d["on_cpu"]:
-            weights = ", ".join(dict.fromkeys(map(pattern, d["on_cpu"])))
-            print(f"device {d['rank']} ({d['name']}) lacks the ops for {weights}: they run on the CPU\n")
+    _print_devices(report)
 
     steps = defaultdict(list)
     for step in report["collectives"]:

@@ -15,6 +15,7 @@ from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devi
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
+from meta_backend.sharding.footprint import Footprint, footprints_of
 from meta_backend.sharding.hardware import Hardware, assumed
 from meta_backend.sharding.hardware_file import read_hardware_file
 from meta_backend.sharding.layout import Layout
@@ -22,7 +23,7 @@ from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.search.auto import Candidate
-from meta_backend.sharding.search.capacity import Limit
+from meta_backend.sharding.search.capacity import Limit, can_stream, fitted
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 from meta_backend.tasks.model_spec import SpecOptions, Workload
 from meta_backend.tasks.registry import open_model
@@ -94,10 +95,14 @@ def model_report(
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
     layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
-    if winner is None:
-        winner = Candidate(layout.preset or "the policy", predict(partition(work.typical, layout), hardware))
-        candidates = [winner]
     plan, graph = work.plan(layout), work.graph
+    footprints = footprints_of(plan, [kind_of(name) for name in hardware.names])
+    if can_stream(limits):
+        footprints = fitted(footprints, limits)
+    if winner is None:
+        prediction = predict(partition(work.typical, layout), hardware, [each.streamed_bytes for each in footprints])
+        winner = Candidate(layout.preset or "the policy", prediction)
+        candidates = [winner]
 
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
@@ -115,11 +120,10 @@ def model_report(
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
         "tensors": tensors,
         "devices": [
-            {"rank": rank, "name": name, "host": hardware.hosts[rank], "weight_bytes": weights}
-            | {"activation_bytes": program.peak_activation_bytes(), "on_cpu": _left_to_the_cpu(name, program)}
-            for rank, (name, weights, program) in enumerate(
-                zip(hardware.names, plan.weight_bytes(), plan.programs, strict=True)
-            )
+            {"rank": rank, "name": name, "host": hardware.hosts[rank]}
+            | _memory(footprints[rank])
+            | {"on_cpu": _left_to_the_cpu(name, plan.programs[rank])}
+            for rank, name in enumerate(hardware.names)
         ],
         "collectives": [
             {"kind": step.kind, "after": step.label, "bytes": step.whole.nbytes, "group": step.group}
@@ -133,6 +137,16 @@ def model_report(
         },
     }
     return report, plan
+
+
+def _memory(footprint: Footprint) -> dict[str, Any]:
+    return {
+        "weight_bytes": footprint.bytes_of(footprint.weights),
+        "activation_bytes": footprint.activation_bytes,
+        "scratch_bytes": footprint.scratch_bytes,
+        "streamed_bytes": footprint.streamed_bytes,
+        "streamed": [key[0] for key in footprint.streamable if key in footprint.streamed],
+    }
 
 
 def _times(candidate: Candidate) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class CallMemory(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, steady: SteadyPlans | None = None) -> "CallMemory":
-        activations = [program.peak_activation_bytes() for program in plan.programs]
+        activations = list(plan.activation_bytes)
         for rank, prelude in enumerate(steady.prelude.programs if steady else ()):
             activations[rank] += (SLOTS + 1) * prelude.output_bytes  # a call copies one slot into its arena
         return cls(activations, [program.output_bytes for program in plan.programs])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pydantic
 
+from meta_backend.backends.kinds import kind_of
 from meta_backend.errors import InputError
 from meta_backend.sharding.search.capacity import Limit
 
@@ -52,7 +53,7 @@ class MeshConfig:
     def limits(self, held: Sequence[int]) -> list[Limit]:
         """What is left of each budget, beside the `held` bytes of other models."""
         return [
-            Limit(f"device {rank} ({self.names[rank]})", [rank], budget - held[rank])
+            Limit(f"device {rank} ({self.names[rank]})", [rank], budget - held[rank], kind_of(self.names[rank]))
             for rank, budget in enumerate(self.budgets)
             if budget < math.inf
         ]

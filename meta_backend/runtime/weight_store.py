@@ -1,20 +1,24 @@
 """What a mesh's current workers hold of one model. Only the dispatcher's thread touches it."""
 
+import warnings
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from meta_backend.backends.autotune.probe import case_of, check_pin
 from meta_backend.backends.matmul_kernels import KernelOptions
-from meta_backend.errors import InputError
+from meta_backend.errors import DeviceError, InputError
 from meta_backend.io.tensors.lazy_tensor import Loadable, block_of
 from meta_backend.ir.graph import Role
 from meta_backend.runtime.delivery import Delivery
 from meta_backend.runtime.device_runtime import Borrowed
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.mesh_config import MeshConfig
+from meta_backend.runtime.residency import Room, at_most, is_streaming, require_host_memory, with_room_for_call
+from meta_backend.sharding.explain.plan_summary import streaming_summary
+from meta_backend.sharding.footprint import Footprint, footprints_of
 from meta_backend.sharding.program import Plan, WeightKey
-from meta_backend.sharding.search.capacity import Limit, fits, require_fit
+from meta_backend.sharding.search.capacity import Limit, fits, fitted
 
 _LOAD_BATCH_BYTES = 64 << 20
 SLOTS = 3
@@ -56,9 +60,17 @@ class WeightStore:
         self._last_plan: Plan | None = None
         self._first_peaks: dict[tuple[int, ...], list[int]] = {}
         """For each set of devices, the activations' bytes in the first plan that was loaded on them."""
+        self._footprints: list[Footprint] = []
+        """What each device has made room for: the weights of every plan since it woke, and the largest call."""
+        self._too_large: set[tuple[int, ...]] = set()
+        """The activations of the calls for which streaming could not make room."""
+        self._has_warned = False
+        self.notes: list[str] = []
+        """What an explanation should say of how the weights were last loaded. Any thread may read it."""
 
     def vacate(self, for_good: bool = False) -> None:
         executor, self._executor, self._loaded = self._executor, None, {}
+        self._footprints, self._too_large = [], set()
         self._forget_programs()
         if for_good:
             self._weights, self._loans, self._adapters = None, {}, {}
@@ -71,14 +83,19 @@ class WeightStore:
     def replace_adapters(self, adapters: Mapping[str, Loadable]) -> None:
         """Free the factors of the old LoRAs. The new ones are loaded when a plan asks for them."""
         old = [key for key in self._loaded if key[0] in self._adapters]
+        self._footprints = [each.without(self._adapters) for each in self._footprints]
         self._adapters = adapters
+        self._drop(old)
+
+    def _drop(self, keys: Collection[WeightKey]) -> None:
+        """Free these weights, and with them the model's programs and the devices' arenas."""
         self._forget_programs()
-        for key in old:
+        for key in keys:
             del self._loaded[key]
         if (executor := self._executor) and executor.alive:
             self._count_held(executor)
             executor.admitted = []
-            executor.collective_rpc("drop", self.number, set(old))
+            executor.collective_rpc("drop", self.number, set(keys))
 
     def free_slot(self) -> int:
         """One that is unused, or else the one that was used longest ago."""
@@ -90,33 +107,39 @@ class WeightStore:
 
     def limits(self, executor: Executor) -> list[Limit]:
         """The budgets and the memory that is free now, less what the models hold that will not give way."""
-        return self._limits(executor, executor.turn_takers if self.takes_turns else ())
+        return self._room(executor, executor.turn_takers if self.takes_turns else ()).limits
 
-    def _limits(self, executor: Executor, giving_way: Collection[int]) -> list[Limit]:
+    def _room(self, executor: Executor, giving_way: Collection[int] = ()) -> Room:
         ranks, free, kinds = range(len(executor.names)), executor.collective_rpc("free_bytes"), executor.representatives
         lenders = {self.number, *giving_way, *(loan.owner.number for loan in self._loans.values())}
         others = [held for number, held in executor.held.items() if number not in lenders]
-        limits = self._config.only(executor.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        budgets = self._config.only(executor.members).limits([sum(held[rank] for held in others) for rank in ranks])
+        limits = []
         for first in dict.fromkeys(kinds):
-            name, sharers = executor.names[first], [rank for rank in ranks if kinds[rank] == first]
-            headroom = executor.kinds[first].headroom_bytes * len(sharers)
+            kind, sharers = executor.kinds[first], [rank for rank in ranks if kinds[rank] == first]
+            headroom = kind.headroom_bytes * len(sharers)
             lent = sum(executor.held[number][rank] for number in lenders & executor.held.keys() for rank in sharers)
-            label = executor.label(first) if executor.spans_hosts else name
-            limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom))
-        return limits
+            label = executor.label(first) if executor.spans_hosts else executor.names[first]
+            limits.append(Limit(f"{label} (free memory)", sharers, free[first] + lent - headroom, kind))
+        return Room(budgets, limits)
 
-    def load(self, executor: Executor, plan: Plan, progress: Progress | None = None) -> None:
+    def load(
+        self, executor: Executor, plan: Plan, progress: Progress | None = None, activations: Sequence[int] = ()
+    ) -> None:
+        """Make room for a call of `plan`, and load the weights that the devices lack.
+
+        `activations` has the bytes that the call needs on each device, if that is more than the plan's own peak.
+        """
         if self._weights is None:
             raise InputError("this model was unloaded; load or compile it again")
         if self._executor is not executor:
             self.vacate()
             self._executor = executor
-        missing = [key for key in plan.programs[0].weights if key not in self._loaded]
-        if missing and not self._loaded:  # memory may have been taken while this model slept
-            self._require_room(executor, plan)
-        if self.takes_turns:
-            self._take_turn(executor, plan)
-        if missing:
+        has_its_turn = not self.takes_turns or next(reversed(executor.turn_takers), None) == self.number
+        if plan is self._last_plan and has_its_turn:
+            return
+        self._make_room(executor, plan, activations or plan.activation_bytes)
+        if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
             try:
                 borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
                 weights = {**self._weights, **self._adapters}
@@ -125,29 +148,89 @@ class WeightStore:
                 self.vacate()
                 raise
             for key in missing:
-                self._loaded[key] = [0 if key in borrowed else each.weights[key].nbytes for each in plan.programs]
+                self._loaded[key] = [
+                    0 if key in borrowed or key in each.streamed else each.weights[key].nbytes
+                    for each in self._footprints
+                ]
             self._count_held(executor)
+            self._report_streaming(executor)
+        self._last_plan = plan
 
     def _count_held(self, executor: Executor) -> None:
         ranks = range(len(executor.names))
         executor.held[self.number] = [sum(sizes[rank] for sizes in self._loaded.values()) for rank in ranks]
 
-    def _take_turn(self, executor: Executor, plan: Plan) -> None:
-        """Put the other models that take turns to sleep, the idlest first, until the plan fits."""
-        others = executor.turn_takers
-        if plan is self._last_plan and next(reversed(others), None) == self.number:
+    def _make_room(self, executor: Executor, plan: Plan, activations: Sequence[int]) -> None:
+        """First the models that take turns give way. Then weights are streamed, if the devices can do that."""
+        is_covered = self._has_room_for(plan, activations)
+        if is_covered and not self.takes_turns:
             return
-        others.pop(self.number, None)
-        peaks = [program.peak_activation_bytes() for program in plan.programs]
-        while others and not fits(plan.weight_bytes(), peaks, self._limits(executor, ())):
-            others.pop(next(iter(others)))()
-        others[self.number], self._last_plan = self.vacate, plan
+        wanted = self._footprints if is_covered else self._footprints_with(executor, plan, activations)
+        if not self._loaded and plan.programs[0].weights:  # memory may have been taken while this model slept
+            # This raises before any other model is put to sleep in vain.
+            typical = self._first_peaks.setdefault(executor.members, plan.activation_bytes)
+            fitted(at_most(wanted, typical), self.limits(executor))
+        if self.takes_turns:
+            self._take_turn(executor, at_most(wanted, activations))
+        if is_covered:
+            return
+        if any(each.streamable for each in wanted):
+            wanted = self._stream_enough(executor, wanted, activations)
+        self._footprints = wanted
 
-    def _require_room(self, executor: Executor, plan: Plan) -> None:
-        """A budget covers the weights and a typical call, so a larger call that wakes the model counts as typical."""
-        peaks = [program.peak_activation_bytes() for program in plan.programs]
-        typical = self._first_peaks.setdefault(executor.members, peaks)
-        require_fit(plan.weight_bytes(), list(map(min, peaks, typical)), self.limits(executor))
+    def _has_room_for(self, plan: Plan, activations: Sequence[int]) -> bool:
+        if not self._footprints or not plan.programs[0].weights.keys() <= self._footprints[0].weights.keys():
+            return False
+        pairs = zip(activations, self._footprints, strict=True)
+        return all(nbytes <= each.activation_bytes for nbytes, each in pairs) or tuple(activations) in self._too_large
+
+    def _footprints_with(self, executor: Executor, plan: Plan, activations: Sequence[int]) -> list[Footprint]:
+        """LoRAs are small and often replaced, and borrowed weights are another model's, so neither are streamed."""
+        added = [
+            each.with_activations(nbytes).keeping({*self._adapters, *self._loans})
+            for each, nbytes in zip(footprints_of(plan, executor.kinds), activations, strict=True)
+        ]
+        return list(map(Footprint.joined, self._footprints, added)) or added
+
+    def _take_turn(self, executor: Executor, wanted: Sequence[Footprint]) -> None:
+        """Put the other models that take turns to sleep, the idlest first, until this one fits."""
+        others = executor.turn_takers
+        others.pop(self.number, None)
+        while others and not fits(wanted, self._room(executor).limits):
+            others.pop(next(iter(others)))()
+        others[self.number] = self.vacate
+
+    def _stream_enough(
+        self, executor: Executor, wanted: list[Footprint], activations: Sequence[int]
+    ) -> list[Footprint]:
+        """The footprints under which the call fits. Resident weights that are now to be streamed are freed."""
+        typical = self._first_peaks[executor.members]
+        room = self._room(executor)
+        for_budgets = wanted if is_streaming(wanted) else at_most(wanted, typical)
+        if fits(wanted, room.free) and fits(for_budgets, room.budgets):
+            return wanted
+        self._drop(())  # what earlier calls have left in the arenas must not count as taken
+        room = self._room(executor)
+        try:
+            chosen = with_room_for_call(wanted, typical, room)
+        except DeviceError:
+            if is_streaming(wanted) or not self._loaded:
+                raise
+            return wanted  # as on any device, a model that is wholly loaded is not refused its later weights
+        if chosen is None:  # it is for `admit` to refuse the call
+            self._too_large.add(tuple(activations))
+            chosen = fitted(at_most(wanted, typical), room.limits)
+        require_host_memory(executor, self._footprints, chosen)
+        moved = {key for old, new in zip(wanted, chosen, strict=True) for key in new.streamed - old.streamed}
+        self._drop(moved & self._loaded.keys())
+        return chosen
+
+    def _report_streaming(self, executor: Executor) -> None:
+        summary = streaming_summary(self._footprints, executor.names)
+        self.notes = [f"The model does not fit, so {summary}."] if summary else []
+        if summary and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"the model does not fit, so {summary}, which can be slower", stacklevel=1)
 
     def _borrow(self, executor: Executor, plan: Plan, key: WeightKey) -> Borrowed | None:
         """A weight that is on the devices already, in the same parts and the same layout."""
@@ -174,6 +257,11 @@ class WeightStore:
                 for key in held
             }
 
+        def start_loading(rank: int, batch: list[WeightKey], kernels: Mapping[WeightKey, Sequence[str]]) -> Any:
+            streamed = self._footprints[rank].streamed.intersection(batch)
+            arguments = self.number, parts(rank, batch), kernels, self.options.precision, streamed
+            return executor.submit(rank, "load", *arguments)
+
         sizes = {key: sum(program.weights[key].nbytes for program in plan.programs) for key in keys}
         # The whole weight decides the case, so that a split cannot change the arithmetic.
         cases = {key: case_of(weights[key[0]].type) for key in keys if key[1] is Role.MATMUL}
@@ -193,11 +281,6 @@ class WeightStore:
                 progress("loading", done, total)
                 kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
                 ranks = range(len(executor.names))
-                executor.wait(
-                    {
-                        r: executor.submit(r, "load", self.number, parts(r, batch), kernels[r], self.options.precision)
-                        for r in ranks
-                    }
-                )
+                executor.wait({rank: start_loading(rank, batch, kernels[rank]) for rank in ranks})
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)

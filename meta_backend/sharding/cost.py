@@ -2,16 +2,18 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Sequence
 from typing import NamedTuple
 
 from meta_backend.ir.graph import Node
 from meta_backend.sharding.hardware import Hardware, Speed
 from meta_backend.sharding.placement import Group
-from meta_backend.sharding.program import Collective, Plan, in_lockstep
+from meta_backend.sharding.program import Collective, Plan, Program, in_lockstep
 
 # Fused kernels and 16-bit activations spare a GPU half of the element-wise traffic, but no kernel is shorter than this.
 _GPU_TRAFFIC, _GPU_KERNEL_SECONDS = 0.5, 3e-6
+# Copies from pinned host memory are not timed. This is about what 16 lanes of PCIe 4.0 carry.
+_STREAMED_BYTES_PER_SECOND = 24e9
 
 
 class Prediction(NamedTuple):
@@ -22,7 +24,7 @@ class Prediction(NamedTuple):
     compute: float
     """On the busiest device."""
     transfer: float
-    """In collectives, on the device that spends most on them, and bringing the results back."""
+    """In collectives and waits for streamed weights, where they take longest, and bringing the results back."""
     finishes: list[float]
 
 
@@ -67,7 +69,16 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
     return seconds
 
 
-def predict(plan: Plan, hardware: Hardware) -> Prediction:
+def _stall(program: Program, speed: Speed, is_gpu: bool, streamed_bytes: int) -> float:
+    """How long a device waits for streamed weights in each second of work. Copies that its work hides are free."""
+    if not streamed_bytes:
+        return 0
+    working = sum(_node_seconds(node, speed, is_gpu) for node in program.nodes)
+    return max(streamed_bytes / _STREAMED_BYTES_PER_SECOND / working - 1, 0)
+
+
+def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) -> Prediction:
+    """`streamed_bytes` has the size of the weights that each device copies in from host memory, if any does."""
     ranks, on_host = range(len(plan.programs)), Counter(hardware.hosts)
     clocks, compute, moving = ([0.0 for _ in ranks] for _ in range(3))
 
@@ -86,6 +97,7 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
         clocks[rank] = (
             sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
         )
+        stall = _stall(program, speed, is_gpu, streamed_bytes[rank] if streamed_bytes else 0)
         for step in program.steps:
             if isinstance(step, Collective):
                 seconds = collective_seconds(step)
@@ -96,8 +108,9 @@ def predict(plan: Plan, hardware: Hardware) -> Prediction:
                 moving[rank] += seconds
             else:
                 seconds = sum(_node_seconds(node, speed, is_gpu) for node in step.nodes)
-                clocks[rank] += seconds
+                clocks[rank] += seconds * (1 + stall)
                 compute[rank] += seconds
+                moving[rank] += seconds * stall
 
     in_lockstep(list(map(walk, ranks)), lambda arrivals: [max(arrivals)] * len(arrivals))
 

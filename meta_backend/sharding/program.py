@@ -198,6 +198,11 @@ class Plan:
     def is_pipeline(self) -> bool:
         return any(is_send for comm_groups in self.comm_groups for _, is_send in comm_groups)
 
+    @functools.cached_property
+    def activation_bytes(self) -> list[int]:
+        """The peak on each device."""
+        return [program.peak_activation_bytes() for program in self.programs]
+
     def weight_bytes(self) -> list[int]:
         return [sum(value.nbytes for value in program.weights.values()) for program in self.programs]
 

@@ -60,8 +60,8 @@ def test_plan_takes_ratios_and_budgets(small, capsys):
     assert json.loads(capsys.readouterr().out)["devices"][1]["weight_bytes"] == pytest.approx(WHOLE / 6, rel=0.01)
     assert main([*command, "--memory", "40MB,"]) == 0
     assert json.loads(capsys.readouterr().out)["devices"][0]["weight_bytes"] < 40e6
-    assert main([*command, "--ratios", "5,1", "--memory", "100MB"]) == 1
-    assert "device 0 (cuda:0) needs 1" in capsys.readouterr().err
+    assert main([*command, "--ratios", "1,5", "--memory", "100MB"]) == 1
+    assert "device 1 (cpu) needs 1" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

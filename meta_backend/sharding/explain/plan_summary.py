@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from rich import filesize
@@ -10,6 +10,7 @@ from rich import filesize
 from meta_backend.ir.dtypes import Shape
 from meta_backend.ir.primitives import GgmlOp
 from meta_backend.sharding.explain.names import folded, pattern
+from meta_backend.sharding.footprint import Footprint
 from meta_backend.sharding.placement import Overlapping, Split
 from meta_backend.sharding.program import Collective, Compute, Plan
 
@@ -131,6 +132,17 @@ def unruled_ops(plan: Plan) -> list[str]:
         nodes = (node for step in program.steps if isinstance(step, Compute) for node in step.nodes)
         counts |= Counter(node.op.name for node in nodes if isinstance(node.op, GgmlOp) and not node.op.free_dims)
     return [name if count == 1 else f"{name} ({count} times)" for name, count in counts.items()]
+
+
+def streaming_summary(footprints: Sequence[Footprint], names: Sequence[str]) -> str:
+    """Which devices stream how much, as a clause. It is empty if none does."""
+    clauses = [
+        f"device {rank} ({name}) streams {each.streamed_bytes / 1e6:,.1f} MB of its "
+        f"{each.bytes_of(each.weights) / 1e6:,.1f} MB of weights"
+        for rank, (name, each) in enumerate(zip(names, footprints, strict=True))
+        if each.streamed
+    ]
+    return f"{' and '.join(clauses)} from host memory in each call" if clauses else ""
 
 
 def disagreements(plan: Plan) -> list[str]:

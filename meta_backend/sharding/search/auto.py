@@ -15,7 +15,7 @@ from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
-from meta_backend.sharding.search.capacity import Limit, fit
+from meta_backend.sharding.search.capacity import Limit, can_stream, fit, fitted, footprints_under
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
 _MARGIN = 1.05
@@ -117,12 +117,15 @@ def _balanced(
 def fastest_layout(
     base: Layout, graph: Graph, hardware: Hardware, limits: Sequence[Limit], given_ratios: Sequence[float] | None
 ) -> LayoutChoice:
-    """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share."""
+    """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share.
+
+    Layouts that stream weights are considered only if no other fits.
+    """
     goal, planner = base.goal, Planner(graph)
     usual = choose_preset(graph, len(hardware.hosts))[0]
     tried: list[tuple[Candidate, Layout]] = []
 
-    def attempt(option: _Option) -> None:
+    def attempt(option: _Option, may_stream: bool) -> None:
         policy = option.presets if option.presets[1:] else option.presets[0]
         layout = dataclasses.replace(Layout.of(policy, base.weights, base.input_names, option.grid), hosts=base.hosts)
 
@@ -148,19 +151,34 @@ def fastest_layout(
                 ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
             elif not given_ratios and goal == "latency":
                 ratios = _balanced(plan_for, predicted, ratios)
-            shares = fit(plan_for, ratios, limits, adjustable=not given_ratios and option.only is None)
+            adjustable = not given_ratios and option.only is None
+            shares = fit(plan_for, ratios, limits, adjustable, may_stream)
             plan = plan_for(shares)
             if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
                 raise PolicyError("it leaves a device without its share")
-            tried.append((Candidate(option.name, predicted(shares)), layout.with_ratios(shares)))
+            if may_stream:
+                streamed = [each.streamed_bytes for each in fitted(footprints_under(plan, limits), limits)]
+                prediction = predict(plan, hardware, streamed)
+            else:
+                prediction = predicted(shares)
+            tried.append((Candidate(option.name, prediction), layout.with_ratios(shares)))
         except (DeviceError, PolicyError) as error:
             tried.append((Candidate(option.name, None, str(error)), layout))
 
-    for option in _options(usual, bool(head_dimensions(graph)), hardware, base.grid):
-        if not (given_ratios and option.only):
-            attempt(option)
-    if usual == "time" and not any(candidate.prediction for candidate, _ in tried):
-        attempt(_Option("tensor", ("tensor",), (len(hardware.hosts),)))
+    def any_fits() -> bool:
+        return any(candidate.prediction for candidate, _ in tried)
+
+    def attempt_all(may_stream: bool) -> None:
+        tried.clear()
+        for option in _options(usual, bool(head_dimensions(graph)), hardware, base.grid):
+            if not (given_ratios and option.only):
+                attempt(option, may_stream)
+        if usual == "time" and not any_fits():
+            attempt(_Option("tensor", ("tensor",), (len(hardware.hosts),)), may_stream)
+
+    attempt_all(may_stream=False)
+    if not any_fits() and can_stream(limits):
+        attempt_all(may_stream=True)
 
     def seconds(candidate: Candidate) -> float:
         assert candidate.prediction

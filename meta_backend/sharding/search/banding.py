@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
+from meta_backend.sharding.footprint import Footprint
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.program import Plan
@@ -20,13 +21,13 @@ _COPIES = 6
 
 def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[Limit], devices: int) -> Plan | None:
     """A plan with a program for each band. None if the graph fits as it is, or if no bands would make it fit."""
-    planner, weight_bytes = Planner(graph), sum(value.nbytes for value in graph.weights.values())
-    left = [each._replace(nbytes=each.nbytes - weight_bytes * len(each.ranks)) for each in limits]
+    planner = Planner(graph)
+    left = [each._replace(nbytes=each.nbytes - _fixed_bytes(graph, each) * len(each.ranks)) for each in limits]
     room = capacity(left, devices) / devices
 
     def planned(count: int) -> tuple[Plan, int]:
         plan = planner.partition(Layout.of("rows", types, graph.inputs, count))
-        return plan, max(program.peak_activation_bytes() for program in plan.programs)
+        return plan, max(plan.activation_bytes)
 
     count = devices
     _, peak = planned(count)
@@ -41,3 +42,8 @@ def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[L
         smallest, peak = plan, new_peak
     # A band must fit one device, since not each of its steps divides evenly.
     return smallest if peak * _SPARE <= room else None
+
+
+def _fixed_bytes(graph: Graph, limit: Limit) -> int:
+    """What each device under the limit needs for bands of any size: all the weights, and its scratch buffers."""
+    return Footprint(limit.kind, graph.weights, activation_bytes=0, streamable={}).total_bytes

@@ -35,7 +35,7 @@ def choose_layout(
     makes another.
 
     Raises:
-        DeviceError: No shares keep the model within the limits.
+        DeviceError: No shares keep the model within the limits, even with weights streamed from host memory.
         PolicyError: The policy does not fit the graph.
     """
     layout = dataclasses.replace(layout, hosts=tuple(resources.hosts))
