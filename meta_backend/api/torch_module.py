@@ -1,11 +1,12 @@
 """A user's PyTorch module, compiled for a mesh. Importing this imports torch."""
 
+import contextlib
 import inspect
 from typing import Any, Self
 
 import torch
 
-from meta_backend.api.torch_runner import ModuleRunner, RunnerOptions
+from meta_backend.api.torch_runner import ModuleChanged, ModuleRunner, RunnerOptions
 from meta_backend.api.weights import Shard
 from meta_backend.compat.torch import uncompiled
 from meta_backend.compat.torch_export import HOST
@@ -47,6 +48,8 @@ class CompiledModule(torch.nn.Module):
             PolicyError: The policy does not fit these inputs.
             DeviceError: The mesh is closed, the weights or the call do not fit in memory, or a device failed.
         """
+        with contextlib.suppress(ModuleChanged):
+            return self._runner.speculate(args, kwargs)
         return self._runner.call(args, kwargs)
 
     def explain(self, /, *args: Any, **kwargs: Any) -> Explanation:

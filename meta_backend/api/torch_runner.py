@@ -6,8 +6,8 @@ import itertools
 import threading
 import warnings
 from collections import OrderedDict
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -18,15 +18,18 @@ from meta_backend.compat.torch_export import autocast_types
 from meta_backend.errors import InputError, PolicyError
 from meta_backend.frontends.torch import nesting
 from meta_backend.frontends.torch.capture_cache import CaptureCache
+from meta_backend.frontends.torch.gpu_tensors import Gpu
 from meta_backend.frontends.torch.importer import import_capture
-from meta_backend.frontends.torch.module_state import ModuleState, bytes_of
+from meta_backend.frontends.torch.module_state import ModuleState, have_same_bytes
 from meta_backend.frontends.torch.reports import Warner, notes_on, refuse_training
-from meta_backend.frontends.torch.staged_call import Ahead, StagedCall, SteadyWork
+from meta_backend.frontends.torch.staged_call import Ahead, Array, StagedCall, SteadyWork
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.tensors.converted_tensor import Weight
+from meta_backend.ir.device_array import DeviceArray
 from meta_backend.runtime.adapter_weights import LowRank
 from meta_backend.runtime.bands import Bands
 from meta_backend.runtime.calls import CACHED_PROGRAMS
+from meta_backend.runtime.dispatcher import Meanwhile
 from meta_backend.runtime.model import Compiled, ShardedModel
 from meta_backend.runtime.weight_store import SLOTS
 from meta_backend.sharding.explain.explanation import Explanation
@@ -35,14 +38,25 @@ from meta_backend.sharding.search.banding import plan_bands
 from meta_backend.sharding.search.capacity import device_count
 
 _QUIET_SECONDS = 3.0
+# Beside a longer call the check for changes costs nothing, and a call that had to be made again would cost much.
+_LONGEST_SPECULATIVE_SECONDS = 1.0
 _numbers = itertools.count()
 
 
 class Prepared:
     """All that a call with one kind of arguments needs."""
 
-    def __init__(self, model: ShardedModel, staged: StagedCall, steady: SteadyWork, allows_bands: bool) -> None:
-        self.number, self.model, self.staged, self.steady = next(_numbers), model, staged, steady
+    def __init__(
+        self, model: ShardedModel, staged: StagedCall, steady: Collection[int], tables: Collection[int],
+        allows_bands: bool,
+    ) -> None:  # fmt: skip
+        """`steady` and `tables` are the positions of inputs. The devices keep what follows from the steady ones."""
+        self.number, self.model, self.staged = next(_numbers), model, staged
+        self.steady = staged.steady_work(steady)
+        self.ahead_work: SteadyWork = staged.steady_work(steady or tables)
+        """What the caller does once for each set of values."""
+        self._first_graph: Compiled | None = None
+        self._first_graph_seconds = 0.0
         work = {at: sum(node.flops for node in each.graph.nodes) for at, each in enumerate(staged.stages)}
         self.graph_stages = sorted((at for at in work if staged.stages[at].results), key=lambda at: -work[at])
         """The stages that use the devices, with the most work first."""
@@ -61,14 +75,59 @@ class Prepared:
         graph, steady = self.staged.stages[stage].graph, frozenset(self.steady.feeds[stage])
         return self.model.compiled((self.number, stage), lambda: (graph, None), steady_inputs=steady)
 
-    def run_graph(self, steady_key: int, stage: int, arrays: Mapping[str, np.ndarray]) -> list[np.ndarray]:
+    @property
+    def can_speculate(self) -> bool:
+        """Whether it is harmless and cheap to run the first graph for a module that then turns out to have changed."""
+        if not self._first_graph or not self.model.is_resident(self._first_graph):
+            return False
+        return self._first_graph_seconds < _LONGEST_SPECULATIVE_SECONDS and self.staged.starts_without_effects
+
+    def run_graph(
+        self, key: int, stage: int, arrays: Mapping[str, Array], into: Mapping[int, DeviceArray], meanwhile: Meanwhile
+    ) -> Sequence[Array]:
+        """`key` stands for the values from which the work ahead was done."""
         if stage in self.bands:
-            return self.bands[stage].run(arrays)
-        return self.model.run(self.compiled(stage), arrays, steady_key=steady_key)
+            return self.bands[stage].run(cast(Mapping[str, np.ndarray], arrays))  # see `gpu_of`
+        compiled = self.compiled(stage)
+        results = self.model.run_anywhere(compiled, arrays, into, key if self.steady.inputs else None, meanwhile)
+        if stage == 0:
+            self._first_graph, self._first_graph_seconds = compiled, self.model.device_seconds
+        return results
+
+    def gpu_of(self, tensors: Sequence[torch.Tensor]) -> Gpu | None:
+        """Where tensors may stay. Bands are cut and joined in host memory."""
+        gpu = Gpu.of(tensors)
+        return gpu if gpu and not self.bands and self.model.takes_device_arrays else None
 
     def explain(self) -> Explanation:
         notes = [f"It runs in {each.count} bands of rows, and this is one step of one." for each in self.bands.values()]
         return self.model.explanation(self.compiled((self.graph_stages or [0])[0]), notes_on(self.staged) + notes)
+
+
+class ModuleChanged(Exception):
+    """The module has changed, or may have. The call has had no effect, and must be made in the usual way."""
+
+
+class _Check:
+    """Finds out once whether a module is unchanged, if possible while the devices compute."""
+
+    def __init__(self, lock: "threading.RLock", is_unchanged: Callable[[], bool]) -> None:
+        self._lock, self._is_unchanged = lock, is_unchanged
+        self._verdict: bool | None = None
+
+    def attempt(self, wait: bool = False) -> None:
+        if self._verdict is None and self._lock.acquire(wait):
+            try:
+                self._verdict = self._is_unchanged()
+            except Exception:  # the usual way raises it again
+                self._verdict = False
+            finally:
+                self._lock.release()
+
+    def require_unchanged(self) -> None:
+        self.attempt(wait=True)
+        if not self._verdict:
+            raise ModuleChanged
 
 
 class RunnerOptions(NamedTuple):
@@ -126,10 +185,45 @@ class ModuleRunner:
             self.model.set_adapters(adapters)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Look for changes to the module, and then run it."""
         prepared, tensors = self.prepare(args, kwargs, load=True)
+        return self._run(prepared, tensors, args, kwargs, None)
+
+    def speculate(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], is_unchanged: Callable[[], bool] = lambda: True
+    ) -> Any:
+        """Run the module as it was, and look for changes meanwhile, which for a large one takes many milliseconds.
+
+        `is_unchanged` is a further check. Raises ModuleChanged if `call` is needed after all.
+        """
+        key, _, tensors = self._checked_arguments(args, kwargs)
+        with self._lock:
+            prepared, state = self._prepared.get(key), self._state
+            if not prepared or not prepared.can_speculate:
+                raise ModuleChanged
+            self._prepared.move_to_end(key)
+            self.last = prepared
+        check = _Check(self._lock, lambda: is_unchanged() and state is self._state and state.stamp() == self._stamp)
+        try:
+            return self._run(prepared, tensors, args, kwargs, check)
+        except InputError:
+            check.require_unchanged()  # the changed module may well take these inputs
+            raise
+
+    def _run(
+        self, prepared: Prepared, tensors: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any],
+        check: _Check | None,
+    ) -> Any:  # fmt: skip
+        def run_graph(stage: int, arrays: dict[str, Array], into: dict[int, DeviceArray]) -> Sequence[Array]:
+            if not check or stage:
+                return prepared.run_graph(key, stage, arrays, into, None)
+            results = prepared.run_graph(key, stage, arrays, into, check.attempt)
+            check.require_unchanged()
+            return results
+
         with torch.no_grad():
             key, ahead = self._ahead_for(prepared, tensors)
-            leaves = prepared.staged.run(tensors, ahead, functools.partial(prepared.run_graph, key))
+            leaves = prepared.staged.run(tensors, ahead, run_graph, prepared.gpu_of(tensors))
         containers = nesting.containers(args, kwargs)
         result, changes = nesting.rebuild(prepared.staged.capture.template, leaves, containers)
         for index, contents in changes.items():
@@ -138,13 +232,12 @@ class ModuleRunner:
 
     def _ahead_for(self, prepared: Prepared, tensors: Sequence[torch.Tensor]) -> tuple[int, Ahead]:
         """The values are compared, since a callback may change a steady argument in place."""
-        given = {ref: bytes_of(tensors[position]) for position, ref in prepared.steady.inputs.items()}
         with self._lock:
             for key, (owner, ahead) in self._ahead.items():
-                if owner is prepared and all(np.array_equal(bytes_of(ahead.values[ref]), given[ref]) for ref in given):
+                if owner is prepared and all(have_same_bytes(old, tensors[at]) for at, old in ahead.given.items()):
                     self._ahead.move_to_end(key)
                     return key, ahead
-            key, ahead = next(_numbers), prepared.staged.run_ahead(prepared.steady, tensors)
+            key, ahead = next(_numbers), prepared.staged.run_ahead(prepared.ahead_work, tensors)
             self._ahead[key] = prepared, ahead
             if len(self._ahead) > SLOTS:
                 self._ahead.popitem(last=False)
@@ -153,7 +246,10 @@ class ModuleRunner:
     def _input_name(self, name: str) -> str:
         return f"{name} (input)" if name in self._state.weights else name
 
-    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], load: bool) -> tuple[Prepared, list[Any]]:
+    def _checked_arguments(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Hashable, nesting.Template, list[Any]]:
+        """What tells this kind of arguments from others, their template and their tensors."""
         template, tensors = nesting.flatten((args, kwargs))
         self.model.refuse_forked_child()
         if self.is_unloaded:
@@ -166,6 +262,10 @@ class ModuleRunner:
         if any(each.is_meta or each.layout is not torch.strided or each.is_nested for each in tensors):
             raise InputError("an input is sparse, nested or on the meta device; give plain tensors with data")
         key = template, tuple((each.shape, each.dtype, each.device) for each in tensors), autocast_types()
+        return key, template, tensors
+
+    def prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], load: bool) -> tuple[Prepared, list[Any]]:
+        key, template, tensors = self._checked_arguments(args, kwargs)
         with self._lock:
             self._follow_changes()
             if key not in self._prepared:
@@ -214,7 +314,7 @@ class ModuleRunner:
                 self._is_typed = True
                 staged = imported(self.model.types)
             steady = [position for position, name in enumerate(names) if name.partition(".")[0] in self._options.steady]
-            prepared = Prepared(self.model, staged, staged.steady_work(steady), self._options.allows_bands)
+            prepared = Prepared(self.model, staged, steady, staged.table_positions(tensors), self._options.allows_bands)
             for compiled in [prepared.compiled(stage) for stage in prepared.graph_stages]:
                 if load:
                     self.model.load(compiled, progress)

@@ -37,7 +37,7 @@ def new_segment() -> Iterator[str]:
     limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
     most_bytes = _EXTENTS * _LARGEST_EXTENT_BYTES if limit == resource.RLIM_INFINITY else limit
     with contextlib.ExitStack() as cleanup:
-        if (descriptor := _nameless_file()) >= 0:
+        if (descriptor := nameless_file()) >= 0:
             path = f"/proc/{os.getpid()}/fd/{descriptor}"
         else:
             descriptor, path = tempfile.mkstemp(prefix="meta-backend-")
@@ -49,7 +49,7 @@ def new_segment() -> Iterator[str]:
         yield path
 
 
-def _nameless_file() -> int:
+def nameless_file() -> int:
     """Its descriptor, or -1. It asks the C library, because Pythons built for old systems lack `os.memfd_create`."""
     libc = ctypes.CDLL(None)
     return libc.memfd_create(b"meta-backend", _CLOSE_ON_EXEC) if hasattr(libc, "memfd_create") else -1
@@ -89,8 +89,12 @@ class Segment:
         """At least `nbytes`, in which a rank leaves its results for the driver."""
         return np.frombuffer(self._region(1 + rank, nbytes), np.uint8)
 
+    def mailbox(self, rank: int, nbytes: int) -> np.ndarray:
+        """At least `nbytes`, which hold a request for a rank and then its reply."""
+        return np.frombuffer(self._region(1 + self.ranks + rank, nbytes), np.uint8)
+
     def _first_of(self, group_number: int) -> int:
-        return 1 + self.ranks + group_number * (1 + 2 * self.ranks)
+        return 1 + 2 * self.ranks + group_number * (1 + 2 * self.ranks)
 
     def _region(self, index: int, nbytes: int) -> mmap.mmap:
         length = max(mmap.PAGESIZE, _power_of_two(nbytes))

@@ -1,11 +1,12 @@
 """The forward pass of one of diffusers' modules, sent to a mesh."""
 
+import contextlib
 import copy
 import functools
 import inspect
 import numbers
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -13,7 +14,7 @@ import torch
 from diffusers.utils import scale_lora_layers, unscale_lora_layers
 
 from meta_backend.api.mesh import Mesh
-from meta_backend.api.torch_runner import ModuleRunner, RunnerOptions
+from meta_backend.api.torch_runner import ModuleChanged, ModuleRunner, RunnerOptions
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.compat.diffusers import hook_names
 from meta_backend.errors import InputError
@@ -76,6 +77,7 @@ class ShardedForward:
         self._runner: ModuleRunner | None = None
         self._stamp: list[Any] = []
         self._adapters = AdapterWatch()
+        self._last_scale = 1.0
         self.__signature__ = inspect.signature(functools.partial(type(module).forward, module))
         self.__name__ = "forward"
 
@@ -95,12 +97,29 @@ class ShardedForward:
         args = tuple(map(_as_argument, names, args)) + args[len(names) :]
         kwargs = {name: _as_argument(name, value) for name, value in kwargs.items()}
         with self._lock:  # another thread's scale must not reach this call
-            scale_lora_layers(self._module, scale)
-            try:
+            if self._runner and scale == self._last_scale:
+                with contextlib.suppress(ModuleChanged):
+                    return self._runner.speculate(args, kwargs, functools.partial(self._is_unchanged, scale))
+            with self._loras_scaled(scale):
                 runner = self.runner()
-            finally:
-                unscale_lora_layers(self._module, scale)
+            self._last_scale = scale
             return runner.call(args, kwargs)
+
+    @contextlib.contextmanager
+    def _loras_scaled(self, scale: float) -> Iterator[None]:
+        scale_lora_layers(self._module, scale)
+        try:
+            yield
+        finally:
+            unscale_lora_layers(self._module, scale)
+
+    def _is_unchanged(self, scale: float) -> bool:
+        """Whether `runner` would find nothing to do. It may raise instead of returning False."""
+        with self._loras_scaled(scale):
+            layers = list(layers_of(self._module))
+            self._refuse_hooks(layers)
+            self._adapters.send_if_changed(active_terms(layers), _refuse_new_adapters)
+            return stamp_of(layers) == self._stamp
 
     def runner(self) -> ModuleRunner:
         """For the module as it is now."""
@@ -148,6 +167,10 @@ class ShardedForward:
     def sleep(self) -> None:
         if self._runner:
             self._runner.model.sleep()
+
+
+def _refuse_new_adapters(adapters: object) -> NoReturn:
+    raise ModuleChanged
 
 
 def _take_lora_scale(kwargs: dict[str, Any]) -> float:

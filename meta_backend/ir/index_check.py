@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from meta_backend.ir.passes.cleanup import remove_dead_code
 from meta_backend.ir.primitives import Constant, GgmlOp, Lookup
 
 _COMPUTED = "a tensor of computed ids"
+Result = TypeVar("Result")
 
 
 class IndexCheck:
@@ -22,8 +24,7 @@ class IndexCheck:
     """
 
     def __init__(self, graph: Graph) -> None:
-        self._inputs = {name: value for name, value in graph.inputs.items() if value.dtype is not F32}
-        known = {value: name for name, value in self._inputs.items()}
+        known = {value: name for name, value in graph.inputs.items() if value.dtype is not F32}
         self._early: dict[tuple[Value, int], str] = {}
         late: dict[tuple[Value, int], None] = {}
         for node in graph.nodes:
@@ -40,19 +41,22 @@ class IndexCheck:
                 known[node.output] = " or ".join(names) or _COMPUTED
 
         self._nodes = remove_dead_code(Graph(nodes=graph.nodes, outputs=[ids for ids, _ in self._early])).nodes
+        read = {value for node in self._nodes for value in node.inputs} | {ids for ids, _ in self._early}
+        self.inputs = {name: value for name, value in graph.inputs.items() if value in read}
+        """Those that `before` needs."""
         self._late_limits = [rows for _, rows in late]
         self.graph = dataclasses.replace(graph, outputs=[*graph.outputs, *(ids for ids, _ in late)])
         """The graph to run."""
 
     def before(self, inputs: Mapping[str, np.ndarray]) -> None:
-        values = {value: inputs[name] for name, value in self._inputs.items()}
+        values = {value: inputs[name] for name, value in self.inputs.items()}
         run_nodes(self._nodes, values)
         for (ids, rows), name in self._early.items():
             check_ids(name, values[ids], rows)
 
-    def after(self, results: list[np.ndarray]) -> list[np.ndarray]:
+    def after(self, results: list[Result]) -> list[Result]:
         """The results without the extra ones."""
         count = len(results) - len(self._late_limits)
         for ids, rows in zip(results[count:], self._late_limits, strict=True):
-            check_ids(_COMPUTED, ids, rows)
+            check_ids(_COMPUTED, np.asarray(ids), rows)
         return results[:count]

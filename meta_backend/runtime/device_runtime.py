@@ -4,40 +4,24 @@ import gc
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 import numpy as np
 
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS
+from meta_backend.backends.transfers import Destinations
 from meta_backend.backends.weights import Stored, keep, store
 from meta_backend.collectives.router import Router
 from meta_backend.collectives.segment import Segment
 from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.runtime.endpoint import Endpoint
 from meta_backend.runtime.host_memory import return_freed_memory
-from meta_backend.runtime.messages import received, unwrap, wrap
-from meta_backend.sharding.program import Program, WeightKey
+from meta_backend.runtime.messages import Control
+from meta_backend.runtime.messages import Request as Request
+from meta_backend.sharding.program import WeightKey
 from meta_backend.sharding.steady import kept_name
-
-
-@dataclass
-class Request:
-    model: int
-    program_id: int
-    inputs: Mapping[str, np.ndarray]
-    program: Program | None = None
-    """Sent only the first time."""
-    forget: Collection[int] = ()
-    """Programs that have left the driver's cache."""
-    epoch: int = 0
-    profile: bool = False
-    outbox_bytes: int = 0
-    """If set, the results go to shared memory instead of into the reply."""
-    slot: int | None = None
-    """Where the device keeps a prelude's results, which are further inputs of any other program."""
-    is_prelude: bool = False
-    in_process: bool = False
-    """Whether the worker is a thread of the caller's process."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +43,7 @@ class Runtime:
     def __init__(self, backend: Backend, peers: Router) -> None:
         self._backend, self._peers = backend, peers
         self._models: dict[int, _Model] = defaultdict(_Model)
+        self._endpoint: Endpoint | None = None
 
     def load(
         self,
@@ -99,19 +84,14 @@ class Runtime:
         for model in list(self._models):
             self.unload(model)
         self._backend.close()
+        self._endpoint = None
 
-    def serve(self, message: Request | bytes, segment: Segment, rank: int) -> Reply | bytes:
-        """Run a request as the driver sent it, and return the reply as it travels back."""
-        request = unwrap(message)
-        outbox = segment.outbox(rank, request.outbox_bytes) if request.outbox_bytes else None
-        request.inputs = {name: received(segment, x) for name, x in request.inputs.items()}
-        reply = self.run(request, outbox)
-        if request.in_process:
-            # The results lie in memory that the next request overwrites.
-            return reply._replace(results={index: array.copy() for index, array in reply.results.items()})
-        return wrap(reply, reply.results.values())
+    def serve(self, message: Request | Control | bytes, segment: Segment, rank: int) -> Any:
+        """Answer a message as the driver sent it."""
+        self._endpoint = self._endpoint or Endpoint(self, self._backend.transfers, segment, rank)
+        return self._endpoint.serve(message)
 
-    def run(self, request: Request, outbox: np.ndarray | None = None) -> Reply:
+    def run(self, request: Request, outbox: np.ndarray | Destinations | None = None) -> Reply:
         model, number = self._models[request.model], request.program_id
         for old in request.forget:
             model.executables.pop(old, None)
@@ -120,7 +100,8 @@ class Runtime:
         executable = model.executables[number]
         self._peers.begin(request.epoch, executable.comm_groups)
         if not request.is_prelude:
-            return executable.run({**request.inputs, **model.slots.get(request.slot, {})}, request.profile, outbox)
+            inputs = {**request.inputs, **model.slots.get(request.slot, {})}
+            return executable.run(inputs, request.profile, cast(Any, outbox))  # only the transfers look into it
         model.slots.pop(request.slot, None)
         reply = executable.run(request.inputs)
         model.slots[request.slot] = {

@@ -1,4 +1,4 @@
-"""The one thread that talks to a mesh's workers, so that they all see requests in the same order."""
+"""Lets one thread at a time talk to a mesh's workers, so that they all see requests in the same order."""
 
 import contextlib
 import os
@@ -6,21 +6,29 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import CancelledError, Future, wait
 from dataclasses import replace
-from typing import Any, NoReturn, TypeVar
+from typing import Any, Final, Literal, NoReturn, TypeVar
 
 from meta_backend.backends.executable import Reply
 from meta_backend.errors import DeviceError
-from meta_backend.runtime.calls import Usage
-from meta_backend.runtime.executor import TIMEOUT_NOTE, Executor, Launcher, MeshOptions
+from meta_backend.runtime.calls import BRIEF_SECONDS, Outcome, PendingCall, Usage
+from meta_backend.runtime.executor import INTERRUPTED, TIMEOUT_NOTE, Executor, Launcher, MeshOptions
 from meta_backend.runtime.forks import UnpicklableError, forked_error
 from meta_backend.runtime.inline import InlineLauncher
+from meta_backend.runtime.link import NeedsSetup, asking, link_of
 
 T = TypeVar("T")
 _CLOSE_SECONDS = 60
 # Jobs give up this long before their callers, so that they can say which device was late.
 _GRACE_SECONDS = 0.5
+# Other threads need the GIL to start a call, so the caller lets them before it does work of its own.
+_HEAD_START_SECONDS = 0.003
+Meanwhile = Callable[[], object] | None
+"""Work for the caller's thread while the devices compute. It must not raise, wait for a lock, or use the mesh."""
+_Item = tuple[Future[Any], Callable[[], Any]]
+_WAKE: Final = "wake"
+"""In the queue, it only makes the thread look for a job that was handed over."""
 
 
 def _launcher(options: MeshOptions, is_abandoned: Callable[[], bool]) -> Launcher:
@@ -32,12 +40,22 @@ def _launcher(options: MeshOptions, is_abandoned: Callable[[], bool]) -> Launche
 
 
 class Dispatcher:
-    """Runs jobs one after another on its own thread. A job is a function that uses the mesh's executor."""
+    """Runs jobs one after another on its own thread. A job is a function that uses the mesh's executor.
+
+    Whoever uses the executor has the *turn*. A caller that repeats the last call takes the turn itself, which spares
+    two threads a wake-up. It hands over whatever takes long, so that it can always leave at its deadline.
+    """
 
     def __init__(self, options: MeshOptions) -> None:
         self.options, self._pid = options, os.getpid()
         self._launcher = _launcher(options, self._is_abandoned)
-        self._queue: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] = queue.SimpleQueue()
+        self._queue: queue.SimpleQueue[_Item | Literal["wake"] | None] = queue.SimpleQueue()
+        self._turn = threading.RLock()
+        self._wants_turn = False
+        self._handed_over: _Item | None = None
+        """The rest of a caller's turn, which comes before any other job."""
+        self.last_call: int | None = None
+        """A job that has run a program to its end sets this to the program's number. The next job clears it."""
         self._executor: Executor | None = None
         self._current: Future[Any] | None = None
         self._abandoned: Future[Any] | None = None
@@ -115,11 +133,72 @@ class Dispatcher:
             future.cancel()
         return future
 
-    def call(self, job: Callable[[], T], deadline: float | None = None) -> T:
+    def call(self, job: Callable[[], T], deadline: float | None = None, meanwhile: Meanwhile = None) -> T:
         """The job's own waits have deadlines too."""
         self.refuse_forked_child()
-        future = self.submit(job)
+        return self._result(self.submit(job), deadline, meanwhile)
+
+    def repeat(
+        self, number: int, start: Callable[[Executor], PendingCall], deadline: float, meanwhile: Meanwhile
+    ) -> Outcome | None:
+        """Run the last call's program again from this thread. Returns None, having sent nothing, if it cannot."""
+        self.refuse_forked_child()
         try:
+            if self._wants_turn or not self._queue.empty() or not self._turn.acquire(blocking=False):
+                return None
+            executor = self._executor
+            if self._closed or self.last_call != number or not executor or not executor.alive:
+                return None
+            outcome = self._repeat_in_turn(executor, start, deadline, meanwhile)
+        finally:
+            with contextlib.suppress(RuntimeError):  # after Ctrl-C, only the lock knows whether this thread has it
+                self._turn.release()
+        return self._result(outcome, deadline, None) if isinstance(outcome, Future) else outcome
+
+    def _repeat_in_turn(
+        self, executor: Executor, start: Callable[[Executor], PendingCall], deadline: float, meanwhile: Meanwhile
+    ) -> Outcome | Future[Outcome] | None:
+        pending = None
+
+        def finish() -> Outcome:
+            assert pending
+            outcome = pending.result(deadline)
+            self.last_call = number
+            return outcome
+
+        number = self.last_call
+        try:
+            pending = start(executor)
+            if meanwhile and not (pending.in_process and pending.arrives_within(_HEAD_START_SECONDS)):
+                meanwhile()
+            if pending.arrives_within(min(BRIEF_SECONDS, deadline - time.monotonic())):
+                return finish()
+            return self._hand_over(finish)
+        except NeedsSetup:
+            return None
+        except BaseException as error:
+            if pending:
+                self._abandoned = self._hand_over(finish)
+            elif not isinstance(error, Exception):  # after Ctrl-C, only some devices may have the request
+                self._hand_over(lambda: executor.kill(INTERRUPTED))
+            raise
+
+    def _hand_over(self, job: Callable[[], T]) -> Future[T]:
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # the devices have begun, so it cannot be cancelled
+        self._handed_over, self.last_call = (future, job), None
+        self._queue.put(_WAKE)
+        return future
+
+    def trim_buffers(self) -> None:
+        """Only a job may call this. It frees the buffers for inputs and results that are not in use."""
+        if self._executor and self._executor.alive and (link := link_of(self._executor)):
+            link.trim(asking(self._executor, self.deadline()))
+
+    def _result(self, future: Future[T], deadline: float | None, meanwhile: Meanwhile) -> T:
+        try:
+            if meanwhile and not wait([future], _HEAD_START_SECONDS).done:
+                meanwhile()
             return future.result(deadline and min(deadline + self._grace - time.monotonic(), threading.TIMEOUT_MAX))
         except CancelledError:
             raise DeviceError("the mesh is closed; make a new one") from None
@@ -155,24 +234,37 @@ class Dispatcher:
                 pass
             with contextlib.suppress(queue.Empty):
                 while True:
-                    if item := self._queue.get_nowait():
+                    if isinstance(item := self._queue.get_nowait(), tuple):
                         item[0].cancel()
             if self._executor:
                 self._executor.kill()
 
     def _serve_one(self) -> bool:
-        """A method of its own, so that nothing of a finished job stays referenced while the thread idles."""
         item = self._queue.get()
-        if item is None:
-            return False
-        future, job = item
-        if self._closed:
-            future.cancel()
-        if future.set_running_or_notify_cancel():
-            self._current = future
-            try:
-                future.set_result(job())
-            except BaseException as error:
-                future.set_exception(error)
-            self._current = self._abandoned = None
-        return True
+        goes_on, self._wants_turn = item is not None, True
+        with self._turn:  # a caller keeps it only briefly
+            self._wants_turn = False
+            self._take_turn(item)
+            del item  # a finished job's result may hold a buffer that the next call could use
+        return goes_on
+
+    def _take_turn(self, item: _Item | Literal["wake"] | None) -> None:
+        handed_over, self._handed_over = self._handed_over, None
+        if handed_over:
+            self._run(*handed_over)
+        if isinstance(item, tuple):
+            future, job = item
+            if self._closed:
+                future.cancel()
+            if future.set_running_or_notify_cancel():
+                self._run(future, job)
+
+    def _run(self, future: Future[Any], job: Callable[[], Any]) -> None:
+        self._current, self.last_call = future, None
+        try:
+            future.set_result(job())
+        except BaseException as error:
+            future.set_exception(error)
+        self._current = None
+        if self._abandoned is future:
+            self._abandoned = None

@@ -9,24 +9,30 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import numpy as np
 
 from meta_backend.backends.autotune.probe import work_of
+from meta_backend.backends.cuda.interop import to_host
+from meta_backend.backends.cuda.kind import CUDA
 from meta_backend.backends.executable import Timing
+from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError, InputError, PolicyError
 from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime import profiling
 from meta_backend.runtime.adapter_weights import LowRank, joined_factors
 from meta_backend.runtime.admission import CallMemory, admit
-from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall
-from meta_backend.runtime.dispatcher import Dispatcher
+from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall, Work
+from meta_backend.runtime.card_route import Array
+from meta_backend.runtime.dispatcher import Dispatcher, Meanwhile
 from meta_backend.runtime.executor import Executor, WorkersLost
 from meta_backend.runtime.forks import UnpicklableError
+from meta_backend.runtime.link import NeedsSetup
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.runtime.weight_store import Loan, Progress, WeightStore
 from meta_backend.sharding.adapters import AdapterTypes, factor_names, with_adapters
@@ -72,6 +78,11 @@ class _Call(NamedTuple):
 
 class _DevicesChanged(Exception):
     """The plan is for other devices than the mesh now has, or for other adapters."""
+
+
+def _on_host(results: list[Array]) -> list[np.ndarray]:
+    """For a call that was offered no place on a GPU."""
+    return cast(list[np.ndarray], results)
 
 
 class ShardedModel:
@@ -173,31 +184,48 @@ class ShardedModel:
         deadline = self._dispatcher.deadline()
         self._persist(lambda: self._with_plan(compiled, deadline, lambda *_: None, progress))
 
-    def run(
-        self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None, steady_key: Hashable = None
-    ) -> list[np.ndarray]:
-        """Given `timings`, one list for each device, the call runs op by op and extends them.
+    @property
+    def takes_device_arrays(self) -> bool:
+        """Whether an array on the caller's GPU may be able to reach a device directly."""
+        return any(kind_of(name) is CUDA for name in self._config.names)
 
-        Calls with the same `steady_key` must have the same steady inputs.
+    def is_resident(self, compiled: Compiled) -> bool:
+        """Whether the devices were last seen to hold that program, with its weights."""
+        return compiled.number in self.weight_store.programs
+
+    def run(self, compiled: Compiled, inputs: Arrays, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
+        """Given `timings`, one list for each device, the call runs op by op and extends them."""
+        return _on_host(self._finish(self._begin(compiled, inputs, {}, timings is not None), timings))
+
+    def run_anywhere(
+        self, compiled: Compiled, inputs: Mapping[str, Array], into: Mapping[int, DeviceArray], steady_key: Hashable,
+        meanwhile: Meanwhile = None,
+    ) -> list[Array]:  # fmt: skip
+        """As `run`, but inputs may be on the caller's GPU, and `into` offers places there for results, by position.
+
+        Each result is its place, if it could be written there directly, and otherwise a NumPy array.
+        Calls with the same `steady_key` must have the same steady inputs. `meanwhile` may not be called at all.
         """
-        return self._finish(self._begin(compiled, inputs, timings is not None, steady_key), timings)
+        return self._finish(self._begin(compiled, inputs, into, False, steady_key, meanwhile))
 
     def run_each(self, calls: Iterable[tuple[Compiled, Arrays]]) -> Iterator[list[np.ndarray]]:
         """In order. Where that keeps more devices or links busy, several are under way at once."""
         started: deque[_Call] = deque()
         for compiled, inputs in calls:
-            started.append(self._begin(compiled, inputs))
+            started.append(self._begin(compiled, inputs, {}))
             while started and (
                 len(started) > len(self._config.names) or not isinstance(started[-1].state, PendingCall)
             ):
-                yield self._finish(started.popleft())
-        yield from map(self._finish, started)
+                yield _on_host(self._finish(started.popleft()))
+        while started:
+            yield _on_host(self._finish(started.popleft()))
 
     def sleep(self, for_good: bool = False) -> None:
         """Free the weights until the next call."""
         # Unlike call, this does not mind a closed mesh, which holds nothing.
         vacated = threading.Event()
-        future = self._dispatcher.submit(lambda: self.weight_store.vacate(for_good))
+        self._dispatcher.submit(lambda: self.weight_store.vacate(for_good))
+        future = self._dispatcher.submit(self._dispatcher.trim_buffers)
         future.add_done_callback(lambda _: vacated.set())
         vacated.wait()
 
@@ -236,40 +264,60 @@ class ShardedModel:
                 self._has_warned = True
                 warnings.warn(warning, stacklevel=5)
 
-    def _begin(self, compiled: Compiled, inputs: Arrays, profile: bool = False, steady_key: Hashable = None) -> _Call:
-        compiled.index_check.before(inputs)
+    def _begin(
+        self, compiled: Compiled, inputs: Mapping[str, Array], into: Mapping[int, DeviceArray], profile: bool = False,
+        steady_key: Hashable = None, meanwhile: Meanwhile = None,
+    ) -> _Call:  # fmt: skip
+        checked = {name: inputs[name] for name in compiled.index_check.inputs}
+        compiled.index_check.before({k: to_host(x) if isinstance(x, DeviceArray) else x for k, x in checked.items()})
         deadline = self._dispatcher.deadline()
 
-        def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
-            admit(executor, current.memory)
+        def send(executor: Executor, current: Compiled, setup_deadline: float | None) -> PendingCall:
             plan, slot = current.plan, None
             if current.steady:
                 plan = current.steady.each_call
-                slot = self._filled_slot(executor, current, inputs, steady_key, deadline)
-            pending = PendingCall(executor, self.weight_store, current.number, plan, inputs, profile, slot)
-            return pending.result(deadline) if pending.must_finish_at_once else pending
+                slot = self._filled_slot(executor, current, inputs, steady_key, setup_deadline)
+            work = Work(current.number, plan, inputs, into, profile, slot)
+            return PendingCall(executor, self.weight_store, work, setup_deadline)
 
-        start = functools.partial(self._with_plan, compiled, deadline, job)
+        def job(executor: Executor, current: Compiled) -> PendingCall | Outcome:
+            admit(executor, current.memory)
+            pending = send(executor, current, deadline)
+            if not pending.must_finish_at_once:
+                return pending
+            outcome = pending.result(deadline)
+            if len(executor.members) == len(self._config.names):  # or each call must look for the missing devices
+                self._dispatcher.last_call = current.number
+            return outcome
+
+        start = functools.partial(self._with_plan, compiled, deadline, job, meanwhile=meanwhile)
         try:
-            return _Call(compiled.index_check, start, deadline, start())
+            # Nothing has happened since the same call was admitted, and found its weights loaded.
+            repeated = self._dispatcher.repeat(
+                compiled.number, lambda it: send(it, compiled, None), deadline, meanwhile
+            )
+            return _Call(compiled.index_check, start, deadline, repeated or start())
         except WorkersLost as lost:
             return _Call(compiled.index_check, start, deadline, lost)
 
     def _filled_slot(
-        self, executor: Executor, compiled: Compiled, inputs: Arrays, steady_key: Hashable, deadline: float
-    ) -> int:
+        self, executor: Executor, compiled: Compiled, inputs: Mapping[str, Array], steady_key: Hashable,
+        deadline: float | None,
+    ) -> int:  # fmt: skip
         """Where the devices have the prelude's results for these inputs. It is run now if they have none."""
         assert compiled.steady
         store, key = self.weight_store, (compiled.number, steady_key)
         if key not in store.slots:
+            if deadline is None:
+                raise NeedsSetup
             slot, number = store.free_slot(), ~compiled.number  # no other program has a negative one
-            pending = PendingCall(executor, store, number, compiled.steady.prelude, inputs, False, slot, True)
-            self._dispatcher.account(pending.result(deadline).replies)
+            work = Work(number, compiled.steady.prelude, inputs, {}, slot=slot, is_prelude=True)
+            self._dispatcher.account(PendingCall(executor, store, work, deadline).result(deadline).replies)
             store.slots[key] = slot
         store.slots.move_to_end(key)
         return store.slots[key]
 
-    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[np.ndarray]:
+    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[Array]:
         states = [call.state]
 
         def attempt() -> Outcome:
@@ -300,6 +348,7 @@ class ShardedModel:
         deadline: float,
         job: Callable[[Executor, Compiled], T],
         progress: Progress | None = None,
+        meanwhile: Meanwhile = None,
     ) -> T:
         """Run `job` on the dispatcher's thread, with the weights loaded and a plan for the devices that there are."""
 
@@ -312,7 +361,7 @@ class ShardedModel:
 
         while True:
             try:
-                return self._dispatcher.call(loaded, deadline)
+                return self._dispatcher.call(loaded, deadline, meanwhile)
             except _DevicesChanged:
                 with self._planning:
                     if compiled.generation == self._generation:

@@ -236,13 +236,15 @@ class Plan:
 
     def assemble(self, returned: Sequence[Mapping[int, np.ndarray]]) -> list[np.ndarray]:
         """Join what the devices sent back into whole, writable results."""
-        results = []
-        for index, (found, _) in self.outputs.items():
-            results.append(whole := np.empty(found.shape, numpy_type(found.dtype)))
-            for rank, pieces in enumerate(returned):
-                if index in pieces:
-                    put_block(whole, self.block(rank, index), pieces[index])
-        return results
+        return [self.assemble_one(index, returned) for index in self.outputs]
+
+    def assemble_one(self, index: int, returned: Sequence[Mapping[int, np.ndarray]]) -> np.ndarray:
+        found, _ = self.outputs[index]
+        whole = np.empty(found.shape, numpy_type(found.dtype))
+        for rank, pieces in enumerate(returned):
+            if index in pieces:
+                put_block(whole, self.block(rank, index), pieces[index])
+        return whole
 
 
 def take_block(array: np.ndarray, block: Block) -> np.ndarray:

@@ -167,12 +167,12 @@ def on_mesh(mesh, name, arguments, expected, rng):
     model = mesh._shard(weights.weights, [], policy, KernelOptions("exact", None))
     staged = import_capture(capture, Sizes({}), weights, model.types, [ref.name for ref in inputs])
 
-    def run_graph(stage, arrays):
+    def run_graph(stage, arrays, places):
         return model.run(model.compiled(stage, lambda: (staged.stages[stage].graph, None)), arrays)
 
     arguments = list(inputs.values())
     ahead = staged.run_ahead(staged.steady_work(()), arguments)
-    return staged.run(arguments, ahead, run_graph), staged.host_calls
+    return staged.run(arguments, ahead, run_graph, None), staged.host_calls
 
 
 def is_usable(name, arguments):

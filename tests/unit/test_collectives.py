@@ -65,7 +65,7 @@ def test_a_wait_yields_the_core_and_ends_at_its_deadline():
 @pytest.mark.parametrize("has_memfd", [True, False])
 def test_a_limit_on_file_sizes_is_met_or_named(monkeypatch, has_memfd):
     if not has_memfd:
-        monkeypatch.setattr(segment, "_nameless_file", lambda: -1)
+        monkeypatch.setattr(segment, "nameless_file", lambda: -1)
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (200 << 20, before[1]))
     try:

@@ -1,5 +1,6 @@
 """Runs a module under `torch.export`, and keeps what it did as a Capture."""
 
+import contextlib
 import re
 import threading
 import traceback
@@ -68,6 +69,21 @@ def capture_module(
 
     Raises InputError if the module cannot be captured, or does not take these arguments.
     """
+    devices = [each.device for each in tensors]
+    state = (*module.parameters(), *module.buffers())
+    if any(each.is_cuda for each in tensors) and any(each.is_cpu or each.is_meta for each in state):
+        # The mesh has the weights, so the module need not be moved to the GPU to meet its inputs.
+        with contextlib.suppress(InputError):
+            return _capture_on(devices, module, arguments, tensors, varying)
+        devices = [torch_export.HOST] * len(tensors)
+    return _capture_on(devices, module, arguments, tensors, varying)
+
+
+def _capture_on(
+    devices: Sequence[torch.device], module: torch.nn.Module, arguments: nesting.Template,
+    tensors: Sequence[torch.Tensor], varying: Dimensions,
+) -> Capture:  # fmt: skip
+    """As if the tensors were on those devices."""
     templates: list[nesting.Template] = []
     flat = FlatModule(module, arguments, templates.append)
     dims = tuple(
@@ -76,7 +92,7 @@ def capture_module(
     # Weights that were made in inference mode can be looked into only there.
     in_inference = any(each.is_inference() for each in module.parameters())
     with _EXPORTING, torch.inference_mode(in_inference), torch.no_grad(), torch_export.export_settings():
-        examples = tuple(torch.empty(each.shape, dtype=each.dtype, device=each.device) for each in tensors)
+        examples = tuple(torch.empty(x.shape, dtype=x.dtype, device=on) for x, on in zip(tensors, devices, strict=True))
         try:
             program = torch.export.export(flat, examples, dynamic_shapes=(dims,) if varying else None, strict=False)
             program = rewritten(program)

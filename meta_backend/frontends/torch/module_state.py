@@ -1,5 +1,6 @@
 """A module's parameters and buffers: which of them are weights for the devices, and where their data is."""
 
+import ctypes
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -21,6 +22,9 @@ from meta_backend.ir.dtypes import BF16, F16, F32
 _STORED_AS = {torch.float32: F32, torch.float16: F16, torch.bfloat16: BF16}
 _SETTINGS = frozenset({bool, int, float, str})
 _SAMPLES, _WORD = 8, 4
+_memcmp = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.CDLL(None))
+)
 
 
 def named_state(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -151,5 +155,17 @@ def view_of(name: str, tensor: torch.Tensor) -> ArrayTensor:
 
 def bytes_of(tensor: torch.Tensor) -> np.ndarray:
     """They share the tensor's memory if that is on the CPU and in order."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy()
+    return _as_bytes(tensor.detach().cpu()).numpy()
+
+
+def have_same_bytes(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Of two tensors of one shape, type and device. Unlike `==`, it holds for NaNs, and stops at a difference."""
+    first, second = _as_bytes(first), _as_bytes(second)
+    if not first.is_cpu:
+        return torch.equal(first, second)
+    return not first.numel() or not _memcmp(first.data_ptr(), second.data_ptr(), first.numel())
+
+
+def _as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    in_order = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return in_order.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,6 +1,7 @@
 """One call of a module, as graphs for the devices with PyTorch's work before, between and after them."""
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,11 +12,16 @@ import torch
 from meta_backend.compat import torch_export
 from meta_backend.errors import InputError
 from meta_backend.frontends.torch.capture import Call, Capture, Ref, refs_in, substituted
+from meta_backend.frontends.torch.gpu_tensors import Gpu, as_tensor
 from meta_backend.ir.arrays import as_ids, as_numpy
+from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph
 
-RunGraph = Callable[[int, dict[str, np.ndarray]], Sequence[np.ndarray]]
-"""Runs the graph of the stage that has this number."""
+Array = np.ndarray | DeviceArray
+RunGraph = Callable[[int, dict[str, Array], dict[int, DeviceArray]], Sequence[Array]]
+"""Runs the graph of the stage that has this number. It is offered places on a GPU for results, by their positions."""
+# A timestep has fewer elements, and a table of positions more.
+_TABLE_ELEMENTS = 64
 
 
 class Reason(enum.Enum):
@@ -73,6 +79,8 @@ class Ahead(NamedTuple):
     values: Mapping[Ref, Any]
     """With copies of those inputs, and with the constants."""
     feeds: Mapping[Feed, np.ndarray]
+    given: Mapping[int, torch.Tensor]
+    """Copies of those inputs on their own devices, by their positions."""
 
 
 @dataclass(frozen=True)
@@ -88,42 +96,70 @@ class StagedCall:
     def host_calls(self) -> list[HostCall]:
         return [each for stage in self.stages for each in stage.before]
 
+    @functools.cached_property
+    def _read_by_caller(self) -> frozenset[Ref]:
+        return frozenset(ref for each in self.host_calls for ref in refs_in(each.call.arguments))
+
+    @functools.cached_property
+    def starts_without_effects(self) -> bool:
+        """Whether nothing that the user can see happens before the first graph has run, such as a random draw."""
+        before = self.stages[0].before
+        is_pure = all(each.reason in (Reason.WIDE, Reason.BOOKKEEPING) for each in before)
+        return is_pure and not any(_is_random(each.call) for each in before)
+
+    def table_positions(self, inputs: Sequence[torch.Tensor]) -> list[int]:
+        """Those of the float inputs from which the caller makes exact tables, such as RoPE's. They seldom change."""
+        wide = [each.call for each in self.host_calls if each.reason is Reason.WIDE]
+        read = {ref for call in wide for ref in refs_in(call.arguments)}
+        return [
+            position
+            for position, (ref, tensor) in enumerate(zip(self.capture.inputs, inputs, strict=True))
+            if ref in read and tensor.is_floating_point() and tensor.numel() >= _TABLE_ELEMENTS
+        ]
+
     def steady_work(self, positions: Collection[int]) -> SteadyWork:
         """What the caller can do ahead, given only the inputs at those positions."""
         inputs = {position: ref for position, ref in enumerate(self.capture.inputs) if position in positions}
         known, calls = {*self.constants, *inputs.values()}, []
         for call, reason, _ in self.host_calls if inputs else ():
-            is_random = torch_export.is_random(torch_export.find_op(call.op))
-            if reason is Reason.WIDE and not is_random and known.issuperset(refs_in(call.arguments)):
+            if reason is Reason.WIDE and not _is_random(call) and known.issuperset(refs_in(call.arguments)):
                 known.add(call.result)
                 calls.append(call)
         feeds = [{name: feed for name, feed in stage.feeds.items() if feed.ref in known} for stage in self.stages]
         return SteadyWork(inputs, calls, feeds)
 
     def run_ahead(self, work: SteadyWork, inputs: Sequence[torch.Tensor]) -> Ahead:
-        own = {ref: _on_host(inputs[position]).clone() for position, ref in work.inputs.items()}
-        values = {**self.constants, **own}
+        given = {position: inputs[position].detach().contiguous().clone() for position in work.inputs}
+        values = {**self.constants, **{ref: given[position].cpu() for position, ref in work.inputs.items()}}
         for call in work.calls:
             values[call.result] = run_in_torch(call, values)
         feeds = {feed: _as_array(name, values, feed) for stage in work.feeds for name, feed in stage.items()}
-        return Ahead(values, feeds)
+        return Ahead(values, feeds, given)
 
-    def run(self, inputs: Sequence[torch.Tensor], ahead: Ahead, run_graph: RunGraph) -> list[Any]:
-        """Returns the leaves of the result, on the device of the first input. It may change the inputs in place."""
+    def run(self, inputs: Sequence[torch.Tensor], ahead: Ahead, run_graph: RunGraph, gpu: Gpu | None) -> list[Any]:
+        """Returns the leaves of the result, on the device of the first input. It may change the inputs in place.
+
+        A tensor on `gpu` stays there, unless the caller's part reads it.
+        """
         given = dict(zip(self.capture.inputs, inputs, strict=True))
-        values = {**ahead.values, **{ref: _on_host(each) for ref, each in given.items() if ref not in ahead.values}}
+        values = dict(ahead.values)
+        for ref in given.keys() - values.keys():
+            stays = gpu and gpu.holds(given[ref]) and ref not in self._read_by_caller
+            values[ref] = given[ref].detach() if stays else _on_host(given[ref])
         for number, stage in enumerate(self.stages):
             for call, _, _ in stage.before:
                 if call.result not in ahead.values:
                     values[call.result] = run_in_torch(call, values)
             if stage.results:
                 arrays = {
-                    name: ahead.feeds[feed] if feed in ahead.feeds else _as_array(name, values, feed)
+                    name: ahead.feeds[feed] if feed in ahead.feeds else _as_input(name, values, feed, gpu)
                     for name, feed in stage.feeds.items()
                 }
-                results = map(torch.from_numpy, run_graph(number, arrays))
+                results = map(as_tensor, run_graph(number, arrays, self._places(stage, gpu) if gpu else {}))
                 for ref, dtype in stage.results.items():
-                    result = torch.complex(next(results), next(results)) if dtype.is_complex else next(results)
+                    result = next(results)
+                    if dtype.is_complex:
+                        result = torch.complex(result, next(results).to(result.device))
                     values[ref] = result.to(dtype)
         for ref, new in self.capture.overwritten.items():
             given[ref].copy_(values[new])
@@ -136,6 +172,25 @@ class StagedCall:
             return values[ref].to(inputs[0].device if inputs else torch_export.HOST, copy=is_shared)
 
         return substituted(self.capture.outputs, leaf)
+
+    def _places(self, stage: Stage, gpu: Gpu) -> dict[int, DeviceArray]:
+        refs = [ref for ref, dtype in stage.results.items() for _ in range(2 if dtype.is_complex else 1)]
+        outputs = enumerate(zip(refs, stage.graph.outputs, strict=True))
+        return {at: gpu.place_for(value) for at, (ref, value) in outputs if ref not in self._read_by_caller}
+
+
+def _is_random(call: Call) -> bool:
+    return torch_export.is_random(torch_export.find_op(call.op))
+
+
+def _as_input(name: str, values: Mapping[Ref, Any], feed: Feed, gpu: Gpu | None) -> Array:
+    """Integers go through the host, where their range is checked."""
+    tensor = values[feed.ref]
+    if gpu and isinstance(tensor, torch.Tensor) and gpu.holds(tensor):
+        tensor = getattr(tensor, feed.part) if feed.part else tensor
+        if tensor.is_floating_point() or tensor.dtype is torch.bool:
+            return gpu.as_input(tensor)
+    return _as_array(name, values, feed)
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
