@@ -66,13 +66,12 @@ class Context:
         return gg.custom_4d(self.handle, dtype.ggml_type, *ne(shape), sources, len(after), function, _ALL_THREADS, data)
 
     def custom_in_place(
-        self, function: int | None, job: ctypes.Structure, target: Pointer, after: Sequence[Pointer]
+        self, function: int | None, job: ctypes.Structure | None, target: Pointer, after: Sequence[Pointer]
     ) -> Pointer:
         """`target`, once that function has changed it."""
         sources = (ctypes.c_void_p * len(after))(*after)
-        return gg.custom_inplace(
-            self.handle, target, sources, len(after), function, _ALL_THREADS, ctypes.addressof(job)
-        )
+        data = None if job is None else ctypes.addressof(job)
+        return gg.custom_inplace(self.handle, target, sources, len(after), function, _ALL_THREADS, data)
 
     def graph(self, nodes: Sequence[Pointer]) -> Pointer:
         graph = gg.new_graph_custom(self.handle, len(nodes), False)
@@ -124,9 +123,13 @@ class Backend:
             self._allocator = self.handle = 0
             self.transfers.close()
 
-    def new_group_id(self) -> bytes | None:
-        """An id by which devices of this kind can form a group that bypasses host memory. None if they cannot."""
+    def card_uuid(self) -> str | None:
+        """What tells this card from all others, whatever number a process knows it by. None if that is not known."""
         return None
+
+    def new_group_id(self) -> bytes:
+        """An id by which devices can form a group that bypasses host memory, if their kind has a `group_transport`."""
+        raise NotImplementedError
 
     def communicator(
         self, host: HostCommunicator, group_id: bytes | None, place: tuple[int, int], only_sends: bool

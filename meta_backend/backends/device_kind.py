@@ -24,6 +24,17 @@ class Gpu:
     handle: Pointer
 
 
+@dataclass(frozen=True)
+class GroupTransport:
+    """A library through which a group of devices of one kind can bypass host memory."""
+
+    name: str
+    switch: str
+    """The environment variable that turns it off, if it is 0."""
+    advice: str
+    """What to try if it fails or hangs."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class DeviceKind(abc.ABC):
     """Describes one kind of device, such as CPUs or CUDA's GPUs. `backends/kinds.py` lists them all.
@@ -47,9 +58,7 @@ class DeviceKind(abc.ABC):
     """The memory to leave free on a device when weights are loaded."""
     window_factor: int = 1
     """How many times longer than a CPU's an audio window must be to keep a device busy."""
-    group_transport: str | None = None
-    """The library through which a group of only these devices can bypass host memory."""
-
+    group_transport: GroupTransport | None = None
     can_stream: bool = False
     """Whether matrices that do not fit can stay in host memory, and be copied in while earlier ones are in use."""
 
@@ -97,8 +106,8 @@ class DeviceKind(abc.ABC):
         """Why this device cannot run in the process of a user's program, if it cannot."""
         return None
 
-    def set_up_process(self, rank: int, shares_a_card: bool, address: str | None) -> None:  # noqa: B027
-        """Prepare a process that holds only this device. `address` is its host's, if the mesh has other hosts."""
+    def set_up_transport(self, rank: int, shares_a_card: bool, address: str | None) -> None:  # noqa: B027
+        """Prepare this process for the `group_transport`. `address` is its host's, if the mesh has other hosts."""
 
     def leaves_to_host(self, device: str, weight: TensorType, role: Role) -> bool:
         """Whether the device is known to lack the op that uses such a weight, which then runs on the CPU."""

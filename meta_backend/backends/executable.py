@@ -19,7 +19,9 @@ from meta_backend.backends.ggml.common import tensors_needed
 from meta_backend.backends.host_fallback import on_host
 from meta_backend.backends.lifetimes import shared_homes
 from meta_backend.backends.lowering import Kernels, Lowering
+from meta_backend.backends.overlap import Scheduled, Start, Wait, overlapped
 from meta_backend.backends.weights import Stored
+from meta_backend.collectives.interface import AsyncCollective
 from meta_backend.collectives.router import Router
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
@@ -60,9 +62,9 @@ class Reply(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """One op, as ggml nodes and then kernel launches, or one collective."""
+    """One op, as ggml nodes and then kernel launches, or one collective, or either half of one."""
 
-    step: Node | Collective
+    step: Node | Collective | Start | Wait
     nodes: Sequence[Pointer] = ()
     launches: Sequence[Callable[[], None]] = ()
     on_host: Callable[[], None] | None = None
@@ -124,9 +126,12 @@ class _Lowered:
     ) -> None:
         self._program, self._peers = program, peers
         nodes = [node for step in program.steps if isinstance(step, Compute) for node in step.nodes]
-        capacity = sum(map(tensors_needed, nodes)) + len(program.steps) + len(program.inputs) + len(program.weights)
+        steps: Sequence[Scheduled] = overlapped(program, peers.can_overlap) if peers else program.steps
+        capacity = sum(map(tensors_needed, nodes)) + len(steps) + len(program.inputs) + len(program.weights)
         self._builder = b = Builder(backend, stored, capacity + 1)
         self._graph_contexts: list[Context] = []
+        self._halves: dict[Value, AsyncCollective] = {}
+        """The collectives that overlap with compute, by their results."""
 
         for value in program.inputs.values():
             if value.nbytes:
@@ -135,7 +140,7 @@ class _Lowered:
         with _ONE_AT_A_TIME if backend.host is backend else contextlib.nullcontext():
             self._spans = [
                 list(map(self._lower, step.nodes)) if isinstance(step, Compute) else [self._reserve(step)]
-                for step in program.steps
+                for step in steps
             ]
         for value in program.outputs.values():
             gg.set_output(ggml.view_source(b.tensors[value]) or b.tensors[value])
@@ -147,7 +152,7 @@ class _Lowered:
         self.arena_version = backend.arena_version
         # A GPU records its work for replay, which cannot take in the host's.
         runs = [list(run) for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host)]
-        self._steps = [(self._runner(run), isinstance(run[0].step, Collective)) for run in runs]
+        self._steps = [(self._runner(run), not isinstance(run[0].step, Node)) for run in runs]
 
     def run(self, inputs: Inputs, profile: bool, outbox: np.ndarray | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
@@ -194,6 +199,7 @@ class _Lowered:
         node, weights = span.step, self._builder.weights
         if isinstance(node, Collective):
             return Timing(node.kind, node.label, start, seconds, 0)
+        assert isinstance(node, Node)
         label = node.label
         for matrix in node.inputs[1:2]:
             if matrix.role is Role.MATMUL and (kernel := weights[matrix].kernel):
@@ -201,19 +207,35 @@ class _Lowered:
         names = " + ".join(value.name for value in node.inputs if value in weights)
         return Timing(f"{label} on the CPU" if span.on_host else label, names, start, seconds, node.flops)
 
-    def _reserve(self, step: Collective) -> _Span:
-        b, result = self._builder, step.result
-        sources = [b.tensors[step.source]] if step.source.nbytes else []
-        b.define(result, b.placeholder(result.shape if result.nbytes else (1,), result.dtype, sources))
+    def _reserve(self, step: Collective | Start | Wait) -> _Span:
+        collective = step if isinstance(step, Collective) else step.collective
+        b, result = self._builder, collective.result
+        sources = [b.tensors[collective.source]] if collective.source.nbytes else []
+        if isinstance(step, Wait):
+            # A view of the result that reads the source. It takes no memory, and the allocator keeps both until here.
+            tensor = b.context.custom_in_place(None, None, b.tensors[result], sources)
+            b.idle_nodes.add(tensor)
+        else:
+            tensor = b.placeholder(result.shape if result.nbytes else (1,), result.dtype, sources)
+        b.define(result, tensor)
         return _Span(step)
+
+    def _collective_runner(self, step: Collective | Start | Wait) -> Callable[[], None]:
+        assert self._peers
+        if isinstance(step, Wait):
+            return self._halves[step.collective.result].wait
+        collective = step if isinstance(step, Collective) else step.collective
+        tensors = self._builder.tensors
+        ends = tensors[collective.source] if collective.source.nbytes else None, tensors[collective.result]
+        if isinstance(step, Collective):
+            return self._peers.prepare(step, *ends)
+        self._halves[collective.result] = self._peers.prepare_async(collective, *ends)
+        return self._halves[collective.result].start
 
     def _runner(self, spans: list[_Span]) -> Callable[[], None]:
         b = self._builder
-        if isinstance(step := spans[0].step, Collective):
-            assert self._peers
-            return self._peers.prepare(
-                step, b.tensors[step.source] if step.source.nbytes else None, b.tensors[step.result]
-            )
+        if not isinstance(step := spans[0].step, Node):
+            return self._collective_runner(step)
         if spans[0].on_host:
             return spans[0].on_host
         work: list[Work] = []
@@ -229,4 +251,10 @@ class _Lowered:
 
     @functools.cached_property
     def _timed_steps(self) -> list[tuple[_Span, Callable[[], None]]]:
-        return [(span, self._runner([span])) for spans in self._spans for span in spans if not span.is_idle]
+        """Nothing overlaps here: a collective runs whole where it would start."""
+        spans = [
+            _Span(span.step.collective) if isinstance(span.step, Start) else span
+            for span in itertools.chain(*self._spans)
+            if not (span.is_idle or isinstance(span.step, Wait))
+        ]
+        return [(span, self._runner([span])) for span in spans]

@@ -1,7 +1,8 @@
 """What a device needs from a way of exchanging tensors."""
 
+import abc
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from meta_backend.compat.ggml import Pointer
 from meta_backend.sharding.program import Collective
@@ -19,6 +20,25 @@ class Communicator(Protocol):
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         """A function that runs `step` between two ggml tensors. An empty source has none."""
+
+
+class AsyncCollective(NamedTuple):
+    """A collective in two halves. Between them, nothing may write its source or touch its result."""
+
+    start: Callable[[], None]
+    wait: Callable[[], None]
+
+
+class AsyncCommunicator(abc.ABC):
+    """The further base of a communicator whose collectives can run while the device computes."""
+
+    @abc.abstractmethod
+    def can_overlap(self, step: Collective) -> bool:
+        """Whether `step` may start early and be awaited late. If so, it must have no `homes`."""
+
+    @abc.abstractmethod
+    def prepare_async(self, step: Collective, source: Pointer | None, result: Pointer) -> AsyncCollective:
+        """As `prepare`. Every member starts its collectives in the same order, but may wait for them in any."""
 
 
 class HostCommunicator(Communicator, Protocol):

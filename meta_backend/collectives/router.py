@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from meta_backend.collectives.interface import Communicator
+from meta_backend.collectives.interface import AsyncCollective, AsyncCommunicator, Communicator
 from meta_backend.compat.ggml import Pointer
 from meta_backend.sharding.program import Collective, CommGroup
 
@@ -21,3 +21,16 @@ class Router:
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         return self.by_group[step.comm_group].prepare(step, source, result)
+
+    def can_overlap(self, step: Collective) -> bool:
+        communicator = self._asynchronous(step)
+        return communicator is not None and communicator.can_overlap(step)
+
+    def prepare_async(self, step: Collective, source: Pointer | None, result: Pointer) -> AsyncCollective:
+        communicator = self._asynchronous(step)
+        assert communicator
+        return communicator.prepare_async(step, source, result)
+
+    def _asynchronous(self, step: Collective) -> AsyncCommunicator | None:
+        communicator = self.by_group[step.comm_group]
+        return communicator if isinstance(communicator, AsyncCommunicator) else None

@@ -10,6 +10,7 @@ from meta_backend.backends.kinds import kind_of
 from meta_backend.collectives.segment import Segment
 from meta_backend.errors import DeviceError, MetaBackendError
 from meta_backend.runtime.devices import DeviceSpec
+from meta_backend.runtime.worker import Opened
 from meta_backend.sharding.program import CommGroup
 
 START_SECONDS = 120.0
@@ -64,6 +65,8 @@ class Executor(abc.ABC):
     """How many threads each rank computes with."""
     hardware: list[str]
     """The name of each rank's processor or card."""
+    card_uuids: list[str | None]
+    """The UUID of each rank's card, where it is known."""
 
     def __init__(self, members: Sequence[int], names: Sequence[str]) -> None:
         self.members = tuple(members)
@@ -84,6 +87,8 @@ class Executor(abc.ABC):
         """The memory that this process shares with the workers on its host, if it can."""
         self.transports: dict[CommGroup, str] = {}
         """What each group that has been connected exchanges tensors through."""
+        self.warnings: list[str] = []
+        """What the user has been warned of about these devices, such as a transport that could not be used."""
         self.awaited: Awaited | None = None
         """What the latest `wait` was last seen to wait for. Any thread may read it."""
         self._ended: str | None = None
@@ -141,8 +146,12 @@ class Executor(abc.ABC):
 
     @property
     def representatives(self) -> list[int]:
-        """For each rank, the first that is the same device on the same host, and so can answer for it."""
-        places = list(zip(self.hosts, self.names, strict=True))
+        """For each rank, the first that is the same device on the same host, and so can answer for it.
+
+        A card is known by its UUID, because Ray may give one card to devices with different names.
+        """
+        devices = (uuid or name for uuid, name in zip(self.card_uuids, self.names, strict=True))
+        places = list(zip(self.hosts, devices, strict=True))
         return [places.index(place) for place in places]
 
     def next_epoch(self) -> int:
@@ -162,6 +171,10 @@ class Executor(abc.ABC):
         if awaited is None or awaited.deadline != deadline:
             return None
         return str(WorkersLost(f"{self.labels(awaited.ranks)} {MISSED_DEADLINE}"))
+
+    def _note_devices(self, opened: Sequence[Opened]) -> None:
+        self.hardware = [each.hardware for each in opened]
+        self.card_uuids = [each.card_uuid for each in opened]
 
     def _submit_to_all(self, method: str, *arguments: Any) -> Calls:
         return {rank: self.submit(rank, method, *arguments) for rank in range(len(self.names))}

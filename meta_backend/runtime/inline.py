@@ -27,7 +27,7 @@ from meta_backend.runtime.executor import (
     MeshOptions,
     WorkersLost,
 )
-from meta_backend.runtime.worker import CommSetup, HostShares, Worker, WorkerConfig
+from meta_backend.runtime.worker import CommSetup, HostShares, Opened, Worker, WorkerConfig
 from meta_backend.sharding.program import CommGroup
 
 _POLL_SECONDS = 0.05
@@ -41,12 +41,12 @@ class InlineWorker(Worker):
         self._cancelled = ctypes.c_int32(0)
         self._is_open = False
 
-    def open(self, config: WorkerConfig, ranks: int, timeout: float) -> str:
+    def open(self, config: WorkerConfig, ranks: int, timeout: float) -> Opened:
         cores.run_thread_on(config.cores)
-        hardware = super().open(config, ranks, timeout)
+        opened = super().open(config, ranks, timeout)
         self._cpu.stop_when_set(self._cancelled)
         self._is_open = True
-        return hardware
+        return opened
 
     def cancel(self) -> None:
         """Any thread may call this."""
@@ -65,7 +65,7 @@ class InlineWorker(Worker):
         if self._is_open:
             self._runtime.close()
             self._cpu.close()
-            del self._runtime, self._router, self._segment, self._backend, self._cpu
+            del self._runtime, self._router, self._host_groups, self._segment, self._backend, self._cpu
 
 
 class InlineExecutor(Executor):
@@ -90,7 +90,7 @@ class InlineExecutor(Executor):
         calls = {
             config.rank: self.submit(config.rank, "open", config, len(configs), self._timeout) for config in configs
         }
-        self.hardware = self.wait(calls, deadline=time.monotonic() + START_SECONDS)
+        self._note_devices(self.wait(calls, deadline=time.monotonic() + START_SECONDS))
         self.segment = Segment(configs[0].segment, len(configs))
         self._shares.close_segment_path()
 

@@ -12,6 +12,7 @@ from meta_backend.backends.cpu.cpu_backend import CpuBackend
 from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
 from meta_backend.backends.executable import Reply
 from meta_backend.backends.kinds import kind_of
+from meta_backend.backends.known_answers import wrong_collectives
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.backends.open_backend import open_backend
 from meta_backend.collectives.interface import HostCommunicator
@@ -37,7 +38,13 @@ class WorkerConfig(NamedTuple):
     cores: list[int]
     segment: str
     """The path by which to open the host's shared memory."""
-    shares_a_card: bool
+
+
+class Opened(NamedTuple):
+    """What a worker found its device to be."""
+
+    hardware: str
+    card_uuid: str | None
 
 
 class CommSetup(NamedTuple):
@@ -45,8 +52,6 @@ class CommSetup(NamedTuple):
 
     comm_group: CommGroup
     number: int
-    device_group_id: bytes | None = None
-    """From `new_device_group`, if the members can exchange tensors without the host's memory."""
 
 
 class DeviceMemory(NamedTuple):
@@ -71,11 +76,10 @@ class HostShares:
         path = self._segment.enter_context(new_segment())
 
         own_cores = iter(self._shares.cores)
-        shares_a_card = len(set(cards)) < len(cards)
         self.configs = [
-            WorkerConfig(rank, name, 1, allowed, path, shares_a_card)
+            WorkerConfig(rank, name, 1, allowed, path)
             if name in cards
-            else WorkerConfig(rank, name, self._shares.threads, next(own_cores), path, shares_a_card)
+            else WorkerConfig(rank, name, self._shares.threads, next(own_cores), path)
             for rank, name in names.items()
         ]
 
@@ -92,33 +96,46 @@ class HostShares:
 class Worker:
     """Holds a device's weights and programs, runs them, and joins the other workers in collectives."""
 
-    def open(self, config: WorkerConfig, ranks: int, timeout: float) -> str:
-        """Open the device, as one of `ranks`. Returns the name of its hardware."""
+    def open(self, config: WorkerConfig, ranks: int, timeout: float) -> Opened:
+        """Open the device, as one of `ranks`."""
         self._config, self._timeout = config, timeout
         self._cpu = CpuBackend(config.threads)
         self._backend = open_backend(config.name, self._cpu)
         self._segment = Segment(config.segment, ranks)
         self._router = Router()
+        self._host_groups: dict[CommGroup, HostCommunicator] = {}
         self._probe = Probe(config.threads, self._backend.name)
         self._runtime = Runtime(self._backend, self._router)
-        return gg.backend_dev_description(self._backend.device).decode()
+        return Opened(gg.backend_dev_description(self._backend.device).decode(), self._backend.card_uuid())
 
     def is_cancelled(self) -> bool:
         """Whether to give up waiting for a peer. A worker in a process of its own is killed instead."""
         return False
 
-    def new_device_group(self) -> bytes | None:
+    def connect(self, setups: Sequence[CommSetup]) -> None:
+        """Join these groups through host memory."""
+        for setup in setups:
+            if self._config.rank in setup.comm_group[0]:
+                self._host_groups[setup.comm_group] = self._host_communicator(setup)
+                self._route(setup.comm_group, None)
+
+    def new_device_group(self) -> bytes:
         return self._backend.new_group_id()
 
-    def connect(self, setups: Sequence[CommSetup]) -> None:
-        for setup in setups:
-            members, only_sends = setup.comm_group
-            if self._config.rank in members:
-                place = (members.index(self._config.rank), len(members))
-                communicator = self._backend.communicator(
-                    self._host_communicator(setup), setup.device_group_id, place, only_sends
-                )
-                self._router.by_group[setup.comm_group] = communicator
+    def join_device_group(self, comm_group: CommGroup, group_id: bytes, epoch: int) -> list[str]:
+        """Move a connected group to its devices' own transport, and `check_group`."""
+        self._route(comm_group, group_id)
+        return self.check_group(comm_group, epoch)
+
+    def check_group(self, comm_group: CommGroup, epoch: int) -> list[str]:
+        """The kinds of collective that get a known answer wrong."""
+        return wrong_collectives(self._backend, self._router, comm_group, self._config.rank, epoch)
+
+    def _route(self, comm_group: CommGroup, group_id: bytes | None) -> None:
+        members, only_sends = comm_group
+        place = (members.index(self._config.rank), len(members))
+        host = self._host_groups[comm_group]
+        self._router.by_group[comm_group] = self._backend.communicator(host, group_id, place, only_sends)
 
     def _host_communicator(self, setup: CommSetup) -> HostCommunicator:
         """Joins the group's members through host memory."""

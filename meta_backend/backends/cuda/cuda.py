@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import uuid
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
@@ -32,7 +33,14 @@ class _Api:
             describer(status, byref(text))
             return (text.value or b"unknown error").decode()
         describer.restype = c_char_p
-        return describer(status).decode()
+        description = describer(status).decode()
+        if self._library == "nccl":
+            # Its codes say little. The cause is in the last line that it would have logged.
+            last_error = open_library("nccl")["ncclGetLastError"]
+            last_error.restype = c_char_p
+            if cause := (last_error(None) or b"").decode(errors="replace").strip():
+                return f"{description.partition(' (')[0]}: {cause}"
+        return description
 
 
 driver = _Api("cuda", "cu", "cuGetErrorString")
@@ -59,6 +67,12 @@ def card_names() -> list[str]:
     except DeviceError:
         return []
     return [name.value.decode() for name in names]
+
+
+def card_uuid() -> str:
+    """Of the first visible GPU, as nvidia-smi prints it."""
+    driver.DeviceGetUuid_v2(identity := ctypes.create_string_buffer(16), make(driver.DeviceGet, 0))
+    return f"GPU-{uuid.UUID(bytes=identity.raw)}"
 
 
 def compute_capability() -> int:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from meta_backend.backends.cuda import cuda, workspace
-from meta_backend.backends.device_kind import ordinal_of
+from meta_backend.backends.device_kind import GroupTransport, ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
 from meta_backend.compat import ggml
 from meta_backend.ir.dtypes import TensorType, has_decoder
@@ -48,7 +48,7 @@ class CudaKind(GgmlGpuKind):
             return "a process runs only its first CUDA GPU, which CUDA_VISIBLE_DEVICES chooses"
         return None
 
-    def set_up_process(self, rank: int, shares_a_card: bool, address: str | None) -> None:
+    def set_up_transport(self, rank: int, shares_a_card: bool, address: str | None) -> None:
         from meta_backend.backends.cuda import nccl
 
         nccl.configure(rank, shares_a_card, address)
@@ -67,5 +67,7 @@ CUDA = CudaKind(
     visibility_variable="CUDA_VISIBLE_DEVICES",
     window_factor=4,
     can_stream=True,
-    group_transport="NCCL",
+    group_transport=GroupTransport(
+        "NCCL", "META_BACKEND_NCCL", "try NCCL_P2P_DISABLE=1, a larger /dev/shm, or turning off the IOMMU and PCIe ACS"
+    ),
 )

@@ -1,8 +1,9 @@
 """A worker in a Ray actor, which has its process to itself and may be on any host."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
 import ray
@@ -15,7 +16,7 @@ from meta_backend.runtime import cores
 from meta_backend.runtime.host_memory import map_large_blocks
 from meta_backend.runtime.ray.node_agent import Process
 from meta_backend.runtime.ray.rendezvous import RayStore
-from meta_backend.runtime.worker import CommSetup, HostShares, Worker, WorkerConfig
+from meta_backend.runtime.worker import CommSetup, HostShares, Opened, Worker, WorkerConfig
 from meta_backend.sharding.placement import Group
 
 HEALTH = "health"
@@ -58,7 +59,7 @@ class DeviceActor(Worker):
         timeout: float,
         card: str | None,
         meeting: Meeting,
-    ) -> str:
+    ) -> Opened:
         """Set the process up, and `open` the device.
 
         `card` is the GPU to see, if Ray did not assign one. An empty one hides them all.
@@ -67,9 +68,18 @@ class DeviceActor(Worker):
         map_large_blocks()
         if card is not None and RAY_GPU_KIND.visibility_variable:
             os.environ[RAY_GPU_KIND.visibility_variable] = card
-        kind_of(config.name).set_up_process(config.rank, config.shares_a_card, address if any(hosts) else None)
         self._hosts, self._address, self._meeting = hosts, address, meeting
         return self.open(config, len(hosts), timeout)
+
+    def set_up_transport(self, shares_a_card: bool) -> None:
+        address = self._address if any(self._hosts) else None
+        kind_of(self._config.name).set_up_transport(self._config.rank, shares_a_card, address)
+
+    def call_with_warnings(self, method: str, *arguments: Any) -> tuple[Any, list[str]]:
+        """A method's result and its warnings, which nobody would read in an actor's log."""
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            result = getattr(self, method)(*arguments)
+        return result, [str(each.message) for each in caught if each.category is UserWarning]
 
     def finish_host(self) -> None:
         self._shares.close_segment_path()

@@ -10,7 +10,8 @@ from meta_backend.backends.gpus import require_devices
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 from meta_backend.runtime.executor import Executor, MeshOptions
-from meta_backend.runtime.ray.ray_executor import RayExecutor
+from meta_backend.runtime.ray.history import History
+from meta_backend.runtime.ray.ray_executor import RayExecutor, TransportFailed
 from meta_backend.runtime.ray.scheduler import Scheduler
 from meta_backend.runtime.ray.session import ray_session, refuse_forked_child, uses_users_ray
 
@@ -25,13 +26,20 @@ class RayLauncher:
         self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
         self._resources = contextlib.ExitStack()
         self._scheduler: Scheduler | None = None
+        self._history = History()
         self._next_look = 0.0
 
     def specs(self) -> list[DeviceSpec]:
         return self._connected().specs
 
     def launch(self) -> Executor:
-        return RayExecutor(self._connected(), self._options.threads, self._options.timeout, self._is_abandoned)
+        options = self._options
+        while True:
+            # Each transport fails only once, because the history then rules it out.
+            with contextlib.suppress(TransportFailed):
+                return RayExecutor(
+                    self._connected(), options.threads, options.timeout, self._is_abandoned, self._history
+                )
 
     def retire_if_outgrown(self, executor: Executor) -> None:
         scheduler = self._connected()

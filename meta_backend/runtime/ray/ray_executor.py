@@ -1,6 +1,7 @@
 """The executor whose workers are Ray actors. It notices an actor that dies, stops or is cut off."""
 
 import contextlib
+import functools
 import itertools
 import math
 import secrets
@@ -14,10 +15,11 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from meta_backend.backends.device_kind import GroupTransport
 from meta_backend.collectives.gloo import PeerLost
 from meta_backend.collectives.segment import Segment
 from meta_backend.compat.ray import is_known_dead
-from meta_backend.errors import MetaBackendError
+from meta_backend.errors import DeviceError, MetaBackendError
 from meta_backend.runtime.cores import allowed_cores
 from meta_backend.runtime.executor import (
     INTERRUPTED,
@@ -30,12 +32,15 @@ from meta_backend.runtime.executor import (
 )
 from meta_backend.runtime.ray import health_monitor, node_agent
 from meta_backend.runtime.ray.actor import HEALTH, DeviceActor, Meeting
+from meta_backend.runtime.ray.history import History
 from meta_backend.runtime.ray.hosts import drivers_host, live_hosts
 from meta_backend.runtime.ray.rendezvous import RayStore
 from meta_backend.runtime.ray.scheduler import Scheduler
 from meta_backend.runtime.worker import CommSetup
 from meta_backend.sharding.program import CommGroup
 
+DEVICE_GROUP_SECONDS = 45.0
+"""How long a group may take to connect through its devices' own transport, and to prove it."""
 _EXIT_SECONDS = 5.0
 _SLOWER_START = 5
 
@@ -48,10 +53,17 @@ _ACTOR_OPTIONS: dict[str, Any] = {
 _Actor: Any = ray.remote(**_ACTOR_OPTIONS)(DeviceActor)
 
 
+class TransportFailed(WorkersLost):
+    """The devices' own transport failed. The mesh's next executor goes through host memory."""
+
+
 class RayExecutor(Executor):
+    """`history` is the mesh's, and outlives this executor."""
+
     def __init__(
-        self, scheduler: Scheduler, threads: int | None, timeout: float, abandoned: Callable[[], bool]
+        self, scheduler: Scheduler, threads: int | None, timeout: float, abandoned: Callable[[], bool], history: History
     ) -> None:
+        self._history = history
         self._scheduler, self._timeout, self._abandoned = scheduler, timeout, abandoned
         self._ending = threading.Lock()
         self.actors: list[Any] = []
@@ -64,6 +76,7 @@ class RayExecutor(Executor):
         self._lease = scheduler.acquire()
         members = self._lease.members
         super().__init__(members, [scheduler.specs[member].name for member in members])
+        self.warnings = history.warnings
         try:
             self._start(threads)
         except BaseException:
@@ -105,17 +118,32 @@ class RayExecutor(Executor):
         # Later than the health monitor, which can name the host, if it is the host that went silent.
         meeting = Meeting(self._store, silence=1.5 * health_monitor.SILENCE_SECONDS)
         calls = {
-            rank: actor.start.remote(
-                configs[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card, meeting
+            rank: actor.call_with_warnings.remote(
+                "start", configs[rank], self.hosts, self._addresses[rank], self._timeout, claims[rank].card, meeting
             )
             for rank, actor in enumerate(self.actors)
         }
-        self.hardware = self.wait(calls, starting=True)
+        self._note_devices([self._heed(*answer) for answer in self.wait(calls, starting=True)])
+        self._set_up_transports()
         if self.here in self.nodes and node_agent.find(self.processes[rank := self.nodes.index(self.here)]):
             with contextlib.suppress(OSError):
                 self.segment = Segment(configs[rank].segment, len(configs))
         self.wait({rank: self.actors[rank].finish_host.remote() for rank in firsts})
         self.connect([(tuple(range(len(configs))), False)] * (len(configs) > 1))
+
+    def _set_up_transports(self) -> None:
+        """Only now is it known which devices share a card."""
+        uuids = self.card_uuids
+        sharers = [rank for rank, uuid in enumerate(uuids) if uuid and uuids.count(uuid) > 1]
+        crowded_hosts = {self.hosts[rank] for rank in sharers}
+        ranks = [rank for rank, kind in enumerate(self.kinds) if kind.group_transport]
+        self.wait({rank: self.submit(rank, "set_up_transport", self.hosts[rank] in crowded_hosts) for rank in ranks})
+        for rank, first in enumerate(self.representatives):
+            if self.names[rank] != self.names[first]:
+                self._history.warn(
+                    f"Ray gave {self.names[first]} and {self.names[rank]} the same card, {uuids[rank]}; "
+                    "to get a card for each, reserve more than half of a GPU for each (`gpu_share`)"
+                )
 
     def _locate(self) -> None:
         """Nothing can watch a process whose id is not known yet, so a far slower start than the first is lost."""
@@ -126,23 +154,54 @@ class RayExecutor(Executor):
         self._scheduler.start_seconds = before or time.monotonic() - began
 
     def connect(self, comm_groups: Iterable[CommGroup]) -> None:
-        """A group whose devices are all of one kind uses that kind's own transport, if it is installed."""
+        """A group whose devices are all of one kind uses that kind's own transport, if that works.
+
+        Raises TransportFailed if it does not, and has spoiled the workers.
+        """
         setups = []
         for comm_group in sorted(set(comm_groups) - self.transports.keys()):
-            ranks, _ = comm_group
-            kinds = {self.kinds[rank] for rank in ranks}
-            own_transport = kinds.pop().group_transport if len(kinds) == 1 else None
-            group_id = self.rpc(ranks[0], "new_device_group") if own_transport else None
-            setups.append(CommSetup(comm_group, len(self.transports), group_id))
-            if own_transport and group_id:
-                self.transports[comm_group] = own_transport
-            else:
-                spans_hosts = len({self.nodes[rank] for rank in ranks}) > 1
-                self.transports[comm_group] = "Gloo" if spans_hosts else "shared memory"
+            setups.append(CommSetup(comm_group, len(self.transports)))
+            spans_hosts = len({self.nodes[rank] for rank in comm_group[0]}) > 1
+            self.transports[comm_group] = "Gloo" if spans_hosts else "shared memory"
         if setups:
             self.wait(self._submit_to_all("connect", setups), collective=True, starting=True)
             if self.spans_hosts and self.here:
                 RayStore(self._store).clear()
+        for comm_group, _ in setups:
+            kinds = {self.kinds[rank] for rank in comm_group[0]}
+            transport = kinds.pop().group_transport if len(kinds) == 1 else None
+            if transport and self._history.allows(transport):
+                self._try_transport(transport, comm_group)
+
+    def _try_transport(self, transport: GroupTransport, comm_group: CommGroup) -> None:
+        try:
+            self._join_device_group(comm_group)
+        except DeviceError as error:
+            if self._abandoned():
+                raise
+            if self._ended is None:  # nothing was started, as when the library is not installed
+                return self._history.give_up(transport, str(error))
+            self._history.give_up(transport, f"{self._ended}; {transport.advice}")
+            raise TransportFailed(f"{transport.name} failed") from None
+        self.transports[comm_group] = transport.name
+
+    def _join_device_group(self, comm_group: CommGroup) -> None:
+        """A kernel that hangs or a context that is broken cannot be mended, so a failure ends the workers."""
+        ranks, epoch = comm_group[0], self.next_epoch()
+        wait = functools.partial(self.wait, starting=True, patience=DEVICE_GROUP_SECONDS, task="finish connecting")
+        (group_id,) = wait({ranks[0]: self.submit(ranks[0], "new_device_group")})
+        calls = {rank: self.submit(rank, "join_device_group", comm_group, group_id, epoch) for rank in ranks}
+        for rank, wrong in zip(ranks, wait(calls, collective=True), strict=True):
+            if wrong:
+                raise self._fail(f"{self.label(rank)} got wrong results from {', '.join(wrong)}")
+
+    def rpc(self, rank: int, method: str, *arguments: Any) -> Any:
+        return self._heed(*super().rpc(rank, "call_with_warnings", method, *arguments))
+
+    def _heed(self, result: Any, messages: Iterable[str]) -> Any:
+        for message in messages:
+            self._history.warn(message)
+        return result
 
     @property
     def alive(self) -> bool:
@@ -174,6 +233,7 @@ class RayExecutor(Executor):
         deadline: float | None = None,
         starting: bool = False,
         patience: float | None = None,
+        task: str = "start",
     ) -> list[Any]:
         """Actors that are `starting` get longer. After `patience` seconds, it is worth trying on new ones."""
         lost_at = time.monotonic() + (patience or math.inf)
@@ -200,7 +260,7 @@ class RayExecutor(Executor):
             self.awaited = Awaited(deadline, late)
             if time.monotonic() > min(deadline, lost_at):
                 if lost_at < deadline:
-                    raise self._fail(f"{self.labels(late)} did not start within {patience:.0f} s")
+                    raise self._fail(f"{self.labels(late)} did not {task} within {patience:.0f} s")
                 raise self._fail(f"{self.labels(late)} {lateness}", is_final=True)
             # A process that is still starting cannot answer a ping.
             watch = watch or health_monitor.HealthMonitor(self, self._scheduler.agents, pings=not starting)
