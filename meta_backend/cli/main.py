@@ -75,7 +75,7 @@ _EXAMPLES = {
     "serve": "google/flan-t5-small en_US-john-medium --port 8000",
     "fetch": "google/flan-t5-small en_US-john-medium",
     "plan": "google/flan-t5-small --devices 4xcpu --policy tensor",
-    "devices": "--json",
+    "devices": "--check",
 }
 _OPTIONS: dict[str, dict] = {
     "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
@@ -191,6 +191,9 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
         plan.add_argument(option, **_OPTIONS[option])
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
+    devices.add_argument("--check", action="store_true", help="prove each pair of devices, and time its exchanges")
+    for option in ("--devices", "--address"):
+        devices.add_argument(option, **_OPTIONS[option])
 
     speak = command("speak", "Speak text with a Piper voice.", *_SPLITTING, "--threads")
     speak.add_argument("voice", metavar="VOICE", help="an .onnx file, or a voice's name such as en_US-john-medium")

@@ -88,7 +88,10 @@ class Executor(abc.ABC):
         self.transports: dict[CommGroup, str] = {}
         """What each group that has been connected exchanges tensors through."""
         self.warnings: list[str] = []
-        """What the user has been warned of about these devices, such as a transport that could not be used."""
+        """What the user has been warned of about these devices, such as a transport that could not be used.
+
+        A mesh's executors share the list.
+        """
         self.awaited: Awaited | None = None
         """What the latest `wait` was last seen to wait for. Any thread may read it."""
         self._ended: str | None = None

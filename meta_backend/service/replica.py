@@ -16,7 +16,7 @@ from meta_backend.compat.ray_serve import bind_grpc_like_ray
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.io import audio_file
 from meta_backend.runtime.devices import parse_devices
-from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for
+from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for, on_cards
 from meta_backend.runtime.ray.session import uses_users_ray
 from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.files import open_pipeline
@@ -40,6 +40,8 @@ class Health(NamedTuple):
     replica: str
     ready: bool
     devices: list[dict[str, Any]]
+    warnings: tuple[str, ...] = ()
+    """All that its mesh has warned of about the devices."""
     steps: int | None = None
     """The denoising steps that a pipeline has run."""
     progress: tuple[int, int] | None = None
@@ -49,11 +51,14 @@ class Health(NamedTuple):
 class Replica:
     """Its methods return our errors rather than raise them, or Serve would log a traceback with the caller's text."""
 
-    def __init__(self, config: ModelConfig, limits: Limits) -> None:
+    def __init__(self, config: ModelConfig, limits: Limits, cards: Sequence[Sequence[str]] = ()) -> None:
         bind_grpc_like_ray()
-        self._mesh = Mesh(
-            config.devices, grid=config.grid, threads=config.threads, ratios=config.ratios, memory=config.memory
-        )
+        with on_cards(cards[serve.get_replica_context().rank.rank % len(cards)] if cards else ()):
+            self._mesh = Mesh(
+                config.devices, grid=config.grid, threads=config.threads, ratios=config.ratios, memory=config.memory
+            )
+        dispatcher = self._mesh._dispatcher
+        self._warnings = dispatcher.call(dispatcher.executor).warnings
         self._pipeline: PipelineRunner | None = None
         try:
             self._introduction = self._load_pipeline(config, limits) if config.is_pipeline else self._load(config)
@@ -75,7 +80,7 @@ class Replica:
     async def health(self) -> Health:
         self._heal()
         devices = [dataclasses.asdict(usage) for usage in self._mesh._usage()]
-        health = Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices)
+        health = Health(serve.get_replica_context().replica_id.unique_id, self._is_warm, devices, tuple(self._warnings))
         if self._pipeline:
             return health._replace(steps=self._pipeline.steps, progress=self._pipeline.progress)
         return health
@@ -175,7 +180,10 @@ class Replica:
             self._spec.warm_up(self._model)
 
 
-def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.Application:
+def model_application(
+    config: ModelConfig, limits: Limits, name: str, cards: Sequence[Sequence[str]] = ()
+) -> serve.Application:
+    """`cards` has those of each replica, if they are not left to Ray."""
     # So that "auto" means to the replica what it meant to its bundles.
     config = config.model_copy(update={"devices": ",".join(parse_devices(config.devices))})
     cpus = config.threads if config.threads and uses_users_ray() else CPU_SHARE
@@ -199,4 +207,4 @@ def model_application(config: ModelConfig, limits: Limits, name: str) -> serve.A
         logging_config={"enable_access_log": False},
         **scaling,
     )
-    return deployment.bind(config, limits)
+    return deployment.bind(config, limits, cards)

@@ -40,6 +40,7 @@ class ServedModel:
         self.queue = Batcher(limits.queue, config.batch_tokens, self._may_start, observe)
         self._asking: asyncio.Task[None] | None = None
         self._streams: Any = None
+        self._warned: set[str] = set()
 
     @property
     def ready(self) -> bool:
@@ -159,12 +160,20 @@ class ServedModel:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 answers = await self._handle.broadcast("health").results_async(return_exceptions=True)
             self.replicas = [answer for answer in answers if isinstance(answer, Health)]
+            self._pass_warnings_on()
             if self.replicas and self.introduction is None:
                 async with asyncio.timeout(6 * _ANSWER_SECONDS):
                     self.introduction = await self._call("introduce")
         except (TimeoutError, DeviceError, *_SERVE_ERRORS):
             self.replicas = []
         self.queue.dispatch()
+
+    def _pass_warnings_on(self) -> None:
+        """A replica's own output goes to a file of Ray's, where nobody would look."""
+        for message in (message for replica in self.replicas for message in replica.warnings):
+            if message not in self._warned:
+                self._warned.add(message)
+                _log.warning("%s: %s", self.name, message)
 
 
 class _ReplicaDied(DeviceError):

@@ -26,6 +26,7 @@ from meta_backend.runtime.devices import parse_devices
 from meta_backend.runtime.ray.reservation import bundles_for
 from meta_backend.runtime.ray.session import ray_session, uses_users_ray
 from meta_backend.service.app import create_app
+from meta_backend.service.cards import Cards, assign_cards
 from meta_backend.service.config import ServiceConfig
 from meta_backend.service.connections import BoundedConnection
 from meta_backend.service.gateway import Gateway
@@ -92,13 +93,15 @@ class _Server(uvicorn.Server):
 @contextlib.contextmanager
 def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[DeploymentHandle]]:
     is_shared = uses_users_ray()
+    cards: list[list[Cards]] = [[] for _ in config.models]
     if not is_shared:
         _check_room(config)
+        cards = assign_cards(config.models, int(ray.cluster_resources().get("GPU", 0)))
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", **({} if is_shared else _OWN_SERVE))
     targets = [
-        serve.RunTarget(model_application(model, config.limits, "model"), name, route_prefix=None)
-        for model, name in zip(config.models, names, strict=True)
+        serve.RunTarget(model_application(model, config.limits, "model", by_replica), name, route_prefix=None)
+        for model, name, by_replica in zip(config.models, names, cards, strict=True)
     ]
     try:
         yield serve.run_many(targets, wait_for_applications_running=False)

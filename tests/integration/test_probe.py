@@ -5,6 +5,7 @@ import pytest
 
 from meta_backend.backends.autotune import probe
 from meta_backend.backends.autotune.probe import Case, Probe
+from meta_backend.backends.autotune.probe_cache import ProbeCache
 from meta_backend.backends.matmul_kernels import KernelOptions
 
 CASE = Case("Q4_1", "small")
@@ -72,3 +73,26 @@ def test_a_kernel_that_crashes_or_hangs_is_left_out(monkeypatch, fault):
     prober = Probe(1)
     assert prober.outcomes([CASE])[CASE]["blas"] == "crashed"
     assert prober.rankings([CASE], KernelOptions("exact"))[CASE] == ["tile-f32"]
+
+
+def _raise_in_blas(monkeypatch, message):
+    child = (
+        "from meta_backend.backends.cpu import blas; from meta_backend.backends.autotune import probe_trials\n"
+        f"def fail(): raise RuntimeError({message!r})\n"
+        "blas.sgemm_address = fail; probe_trials.main()"
+    )
+    monkeypatch.setattr(probe, "_CHILD_COMMAND", [sys.executable, "-c", child])
+
+
+def test_a_kernel_that_raises_gives_its_reason_and_is_tried_again_next_time(monkeypatch):
+    _raise_in_blas(monkeypatch, "nvrtcCompileProgram failed:\n  no such type")
+    with pytest.warns(UserWarning, match="kernel blas is not used on cpu.*nvrtcCompileProgram failed:\n  no such type"):
+        assert Probe(1).rankings([CASE], KernelOptions("exact"))[CASE] == ["tile-f32"]
+    assert ProbeCache(1).read() == {}
+
+
+def test_a_lack_of_memory_is_no_kernels_fault(monkeypatch):
+    _raise_in_blas(monkeypatch, "cuMemAlloc_v2 failed: out of memory")
+    with pytest.raises(probe.DeviceError, match=r"ran out of memory on cpu \(RuntimeError: cuMemAlloc_v2 failed"):
+        Probe(1).outcomes([CASE])
+    assert ProbeCache(1).read() == {}

@@ -2,12 +2,14 @@
 
 import json
 import math
+import re
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from meta_backend.backends.autotune.probe_cache import Outcomes, ProbeCache, is_usable
+from meta_backend.backends.autotune.probe_cache import Failure, Outcomes, ProbeCache, is_usable
 from meta_backend.backends.kinds import HOST_KIND, kind_of
 from meta_backend.backends.matmul_kernels import KERNELS, ON_CPU, KernelOptions
 from meta_backend.compat.child_process import run_child
@@ -19,6 +21,13 @@ from meta_backend.ir.graph import Graph, Role
 _SIZE_CLASSES = {"small": (1 << 17, (256, 256)), "medium": (1 << 22, (1024, 768)), "large": (math.inf, (1024, 4096))}
 _CHILD_COMMAND = [sys.executable, "-m", "meta_backend.backends.autotune.probe_trials"]
 _CHILD_SECONDS = 120.0
+_CRASHED: Failure = "crashed"
+_TRACEBACK = "Traceback (most recent call last):"
+# A traceback's frames are indented. The error starts on the first line that is not.
+_RAISED = re.compile(r"^\S.*", re.MULTILINE | re.DOTALL)
+# As CUDA, cuBLAS, NVRTC, Vulkan, ggml and Python put it.
+_NO_MEMORY = re.compile(r"out.?of.?(device|host)?.?memory|alloc(ation)?.failed|failed to allocate|MemoryError", re.I)
+_REASON_LENGTH = 500
 
 
 class Case(NamedTuple):
@@ -99,23 +108,36 @@ def check_pin(rankings: Collection[Mapping[Case, list[str]]], options: KernelOpt
 def _measure(cases: list[Case], threads: int, device: str) -> dict[str, Outcomes]:
     """Run the trials in a child. If it dies or hangs, blame the kernel that it was on and go on without it."""
     measured: dict[str, Outcomes] = {}
-    crashed: dict[Case, list[str]] = {case: [] for case in cases}
+    failures: dict[Case, dict[str, str]] = {case: {} for case in cases}
     while pending := cases[len(measured) :]:
-        described = [_describe(case, threads, device, crashed[case]) for case in pending]
+        described = [_describe(case, threads, device, list(failures[case])) for case in pending]
         lines, complaint = _run_child({"threads": threads, "device": device, "cases": described})
         suspect = None
         for message in (json.loads(line) for line in lines if line.startswith("{") and line.endswith("}")):
             suspect = message.get("trying")
             if "outcomes" in message:
-                measured[str(cases[len(measured)])] = message["outcomes"]
+                case = cases[len(measured)]
+                measured[str(case)] = message["outcomes"] | failures[case]
         if len(measured) < len(cases):
-            if suspect is None:
-                raise DeviceError(f"the kernel probe could not run: {complaint}")
-            crashed[cases[len(measured)]].append(suspect)
-    for case, outcomes in measured.items():
+            failures[cases[len(measured)]] |= _blame(suspect, complaint, device)
+    for name, outcomes in measured.items():
         if not is_usable(outcomes):
-            raise DeviceError(f"no F32 matmul kernel works for {case} weights on this machine: {outcomes}")
+            raise DeviceError(f"no F32 matmul kernel works for {name} weights on this machine: {outcomes}")
+    for kernel, error in dict.fromkeys(failure for found in failures.values() for failure in found.items()):
+        if error != _CRASHED:
+            warnings.warn(f"the kernel {kernel} is not used on {device}, because it failed: {error}", stacklevel=1)
     return measured
+
+
+def _blame(suspect: str | None, complaint: str, device: str) -> dict[str, str]:
+    """The outcome of the kernel on which the child ended. Raises DeviceError if the fault is not that kernel's."""
+    raised = _RAISED.search(complaint.rpartition(_TRACEBACK)[2]) if _TRACEBACK in complaint else None
+    reason = raised[0][:_REASON_LENGTH] if raised else complaint[-_REASON_LENGTH:]
+    if _NO_MEMORY.search(raised[0] if raised else complaint):
+        raise DeviceError(f"the kernel probe ran out of memory on {device} ({reason}); free some, and try again")
+    if suspect is None:
+        raise DeviceError(f"the kernel probe could not run: {reason}")
+    return {suspect: reason if raised else _CRASHED}
 
 
 def _shape_of(case: Case, threads: int, device: str) -> tuple[int, int]:
@@ -132,4 +154,4 @@ def _describe(case: Case, threads: int, device: str, crashed: list[str]) -> dict
 
 def _run_child(task: dict[str, object]) -> tuple[list[str], str]:
     printed, complaint = run_child(_CHILD_COMMAND, json.dumps(task).encode(), _CHILD_SECONDS)
-    return printed.decode().splitlines(), complaint[-500:]
+    return printed.decode().splitlines(), complaint

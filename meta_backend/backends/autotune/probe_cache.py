@@ -18,8 +18,8 @@ from meta_backend.io.cache_folder import cache_folder
 from meta_backend.ir.dtypes import WEIGHT_TYPES
 
 Failure = Literal["crashed", "inaccurate", "overflows"]
-Outcomes = dict[str, float | Failure]
-"""For each kernel that applies to a case: its GFLOPS, or why it cannot be used."""
+Outcomes = dict[str, float | str]
+"""For each kernel that applies to a case: its GFLOPS, or a Failure, or the message of the error that it raised."""
 
 _FILE_VERSION = 1
 _CASE_NAME = re.compile(rf"({'|'.join(WEIGHT_TYPES)})/[a-z]+")
@@ -76,6 +76,8 @@ class ProbeCache:
         return {case: found for case, found in cases.items() if is_usable(found)}
 
     def add(self, cases: dict[str, Outcomes]) -> None:
+        """A case in which a kernel raised an error is left out, because the error's cause may be gone next time."""
+        cases = {case: outcomes for case, outcomes in cases.items() if all(map(_is_outcome, outcomes.values()))}
         text = json.dumps({"version": _FILE_VERSION, "key": self._key, "cases": self.read() | cases}, indent=1)
         with contextlib.suppress(OSError):
             self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -4,10 +4,11 @@ import hashlib
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from meta_backend.backends.cuda import cuda, workspace
+from meta_backend.backends.cuda import cuda, versions, workspace
 from meta_backend.backends.device_kind import GroupTransport, ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
 from meta_backend.compat import ggml
+from meta_backend.errors import DeviceError
 from meta_backend.ir.dtypes import TensorType, has_decoder
 from meta_backend.ir.graph import Role
 
@@ -21,13 +22,17 @@ class CudaKind(GgmlGpuKind):
     def open(self, device: str, host: "Backend") -> "Backend":
         from meta_backend.backends.cuda.cuda_backend import CudaBackend
 
+        self.require_gpu(self.device_name(0))
+        cuda.driver.Init(0)
+        if mismatch := versions.card_mismatch(cuda.compute_capability()):
+            raise DeviceError(mismatch)
         return CudaBackend(host)
 
     def probe_key(self, device: str) -> dict[str, str]:
         from meta_backend.backends.cuda import cuda_kernels
 
         digest = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()
-        return super().probe_key(device) | {"gpu-kernels": digest[:16]}
+        return super().probe_key(device) | versions.installed() | {"gpu-kernels": digest[:16]}
 
     def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
         return workspace.scratch_bytes(matrices, streamed)
@@ -41,6 +46,8 @@ class CudaKind(GgmlGpuKind):
             return super().why_unusable()
         if not ggml.was_built_with(self.library):
             return f"{cards[0]} is present, but {super().why_unusable()}"
+        if mismatch := versions.driver_mismatch():
+            return f"{cards[0]} is present, but {mismatch}"
         return f"ggml cannot use {cards[0]}; its driver may be older than the toolkit that ggml-python was built with"
 
     def in_process_refusal(self, device: str) -> str | None:

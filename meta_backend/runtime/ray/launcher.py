@@ -12,6 +12,7 @@ from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 from meta_backend.runtime.executor import Executor, MeshOptions
 from meta_backend.runtime.ray.history import History
 from meta_backend.runtime.ray.ray_executor import RayExecutor, TransportFailed
+from meta_backend.runtime.ray.reservation import CHOSEN_CARDS
 from meta_backend.runtime.ray.scheduler import Scheduler
 from meta_backend.runtime.ray.session import ray_session, refuse_forked_child, uses_users_ray
 
@@ -22,8 +23,9 @@ class RayLauncher:
     def __init__(self, options: MeshOptions, is_abandoned: Callable[[], bool]) -> None:
         refuse_forked_child()
         self._options, self._is_abandoned = options, is_abandoned
-        # Only the thread that makes the mesh knows this.
+        # Only the thread that makes the mesh knows these.
         self._borrowed = ray.util.get_current_placement_group() if ray.is_initialized() else None
+        self._cards = CHOSEN_CARDS.get()
         self._resources = contextlib.ExitStack()
         self._scheduler: Scheduler | None = None
         self._history = History()
@@ -61,7 +63,7 @@ class RayLauncher:
                 require_devices(spec.name for spec in specs)
             self._resources.enter_context(ray_session(len(specs), options.address))
             self._scheduler = Scheduler(
-                options.devices, options.threads, options.wait, self._borrowed, self._is_abandoned
+                options.devices, options.threads, options.wait, self._borrowed, self._cards, self._is_abandoned
             )
             self._resources.callback(self._scheduler.agents.close)
         elif not ray.is_initialized():  # any call would start one, with Ray's own defaults

@@ -1,17 +1,21 @@
 """What a mesh asks Ray to set aside, and on which hosts. Importing this does not import Ray."""
 
+import contextlib
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from typing import NamedTuple
 
 from meta_backend.backends.device_kind import ordinal_of
+from meta_backend.backends.kinds import RAY_GPU_KIND
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
 
 # A token share: on one machine, devices may outnumber cores, and meshes divide the real ones among themselves.
 CPU_SHARE = 0.001
 Bundle = dict[str, float]
+CHOSEN_CARDS: ContextVar[Sequence[str]] = ContextVar("chosen_cards", default=())
 
 
 class Claim(NamedTuple):
@@ -49,13 +53,27 @@ def reserve(
     return Reservation(bundles, claims)
 
 
-def _visible_card(spec: DeviceSpec) -> str:
-    """A device's ordinal counts within the GPUs that this process sees. Any other kind of device is to see none."""
-    if spec.kind.ray_resource != "GPU":
-        return ""
-    visible = os.environ.get(spec.kind.visibility_variable or "")
-    ordinal = ordinal_of(spec.name)
+def _visible_card(spec: DeviceSpec) -> str | None:
+    """A CPU device is to see none. Another kind of GPU keeps them all, because HIP obeys CUDA's variable too."""
+    if spec.kind.ray_resource == "GPU":
+        return card_id(ordinal_of(spec.name))
+    return None if spec.kind.is_accelerator else ""
+
+
+def card_id(ordinal: int) -> str:
+    """What makes another process see the card that has this ordinal among those that this process sees."""
+    visible = os.environ.get(RAY_GPU_KIND.visibility_variable or "")
     return visible.split(",")[ordinal].strip() if visible else str(ordinal)
+
+
+@contextlib.contextmanager
+def on_cards(cards: Sequence[str]) -> Iterator[None]:
+    """A mesh that is made meanwhile in a placement group uses these cards, and not the ones that Ray picks."""
+    token = CHOSEN_CARDS.set(cards)
+    try:
+        yield
+    finally:
+        CHOSEN_CARDS.reset(token)
 
 
 def bundles_for(devices: str, gpu_share: float = 1.0, cpus: float = CPU_SHARE) -> list[Bundle]:
@@ -63,8 +81,11 @@ def bundles_for(devices: str, gpu_share: float = 1.0, cpus: float = CPU_SHARE) -
     return reserve(parse_device_specs(devices), False, cpus, gpu_share).bundles
 
 
-def claims_in(bundles: Sequence[Bundle], specs: Sequence[DeviceSpec]) -> list[Claim]:
-    """Within someone else's placement group. CPU devices take its last bundles, because the first is its owner's."""
+def claims_in(bundles: Sequence[Bundle], specs: Sequence[DeviceSpec], chosen: Sequence[str] = ()) -> list[Claim]:
+    """Within someone else's placement group. CPU devices take its last bundles, because the first is its owner's.
+
+    If cards are `chosen`, the distinct GPUs get them in the order of their ordinals.
+    """
     cards = [
         (at, min(b["GPU"], 1)) for at, b in enumerate(bundles) if b.get("GPU") for _ in range(max(int(b["GPU"]), 1))
     ]
@@ -73,11 +94,12 @@ def claims_in(bundles: Sequence[Bundle], specs: Sequence[DeviceSpec]) -> list[Cl
         raise DeviceError(f"the devices need {len(wanted)} GPUs, but the placement group has {len(cards)}; add bundles")
     card_of, others = dict(zip(wanted, cards[-len(wanted) :], strict=False)), len(specs) - wanted.total()
     plain = [at for at, bundle in enumerate(bundles) if not bundle.get("GPU")] or list(range(len(bundles)))
+    chosen_for = dict(zip(sorted(wanted, key=lambda spec: ordinal_of(spec.name)), chosen, strict=False))
     turns = iter(sorted((plain[-others:] * others)[:others]))
     return [
-        Claim(card_of[w][0], int(1000 * card_of[w][1]) // wanted[w] / 1000, None)
+        Claim(card_of[w][0], int(1000 * card_of[w][1]) // wanted[w] / 1000, chosen_for.get(w))
         if w in card_of
-        else Claim(next(turns), 0, "")
+        else Claim(next(turns), 0, _visible_card(w))
         for w in specs
     ]
 

@@ -42,23 +42,33 @@ def _remove(placement: Any) -> None:
 
 
 class Scheduler:
-    """`borrowed` is the caller's placement group, and `wait` the seconds that room may take to appear."""
+    """`wait` is the seconds that room may take to appear.
+
+    `borrowed` is the caller's placement group, and `cards` are any that the caller has chosen in place of that group's.
+    """
 
     def __init__(
-        self, devices: str, threads: int | None, wait: float, borrowed: Any, abandoned: Callable[[], bool]
+        self,
+        devices: str,
+        threads: int | None,
+        wait: float,
+        borrowed: Any,
+        cards: Sequence[str],
+        abandoned: Callable[[], bool],
     ) -> None:
         self.agents, self._borrowed, self._wait, self._abandoned = NodeAgents(), borrowed, wait, abandoned
+        self._cards = cards
         self._cpus, hosts = threads or 1, live_hosts()
         self.specs = parse_device_specs(devices)
         self.is_shared = not borrowed and (is_a_cluster() or len(hosts) > 1)
         """Others use these hosts too, so the devices reserve real CPUs."""
         if self.is_shared and is_auto(devices):
-            cards = [
+            gpus = [
                 DeviceSpec(RAY_GPU_KIND.device_name(ordinal), id)
                 for id, host in hosts.items()
                 for ordinal in range(int(host.resources.get("GPU", 0)))
             ]
-            self.specs = cards or [DeviceSpec(HOST_KIND.name, EACH)]
+            self.specs = gpus or [DeviceSpec(HOST_KIND.name, EACH)]
         needed = {spec.kind.ray_resource for spec in self.specs if spec.host == EACH}
         self.specs = on_each(self.specs, [id for id, host in hosts.items() if needed <= host.resources.keys()])
         if not self.specs:
@@ -72,7 +82,9 @@ class Scheduler:
         """Once the mesh has run, it makes do with fewer devices when the wait is over."""
         everyone = tuple(range(len(self.specs)))
         if self._borrowed:
-            return Lease(self._borrowed, False, everyone, claims_in(self._borrowed.bundle_specs, self.specs))
+            return Lease(
+                self._borrowed, False, everyone, claims_in(self._borrowed.bundle_specs, self.specs, self._cards)
+            )
         # The wait goes on across calls that give up sooner.
         began = time.monotonic()
         self._short_since = self._short_since or began
