@@ -18,11 +18,10 @@ from meta_backend.compat.torch_export import autocast_types
 from meta_backend.errors import InputError, PolicyError
 from meta_backend.frontends.torch import nesting
 from meta_backend.frontends.torch.capture_cache import CaptureCache
-from meta_backend.frontends.torch.gpu_tensors import Gpu
 from meta_backend.frontends.torch.importer import import_capture
 from meta_backend.frontends.torch.module_state import ModuleState, have_same_bytes
 from meta_backend.frontends.torch.reports import Warner, notes_on, refuse_training
-from meta_backend.frontends.torch.staged_call import Ahead, Array, StagedCall, SteadyWork
+from meta_backend.frontends.torch.staged_call import Ahead, Input, Result, StagedCall, SteadyWork
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.ir.device_array import DeviceArray
@@ -66,6 +65,8 @@ class Prepared:
             graph, limits = staged.stages[stage].graph, model.limits()
             if plan := plan_bands(graph, model.types, limits, device_count(limits)):
                 self.bands[stage] = Bands(model, graph, plan)
+        self.for_cuda = model.has_cuda and not self.bands
+        """Bands are cut and joined in host memory, so they take only NumPy arrays."""
 
     def compiled(self, stage: int) -> Compiled:
         """For a stage that runs in bands, that of its heaviest step."""
@@ -83,21 +84,16 @@ class Prepared:
         return self._first_graph_seconds < _LONGEST_SPECULATIVE_SECONDS and self.staged.starts_without_effects
 
     def run_graph(
-        self, key: int, stage: int, arrays: Mapping[str, Array], into: Mapping[int, DeviceArray], meanwhile: Meanwhile
-    ) -> Sequence[Array]:
+        self, key: int, stage: int, arrays: Mapping[str, Input], into: Mapping[int, DeviceArray], meanwhile: Meanwhile
+    ) -> Sequence[Result]:
         """`key` stands for the values from which the work ahead was done."""
         if stage in self.bands:
-            return self.bands[stage].run(cast(Mapping[str, np.ndarray], arrays))  # see `gpu_of`
+            return self.bands[stage].run(cast(Mapping[str, np.ndarray], arrays))
         compiled = self.compiled(stage)
         results = self.model.run_anywhere(compiled, arrays, into, key if self.steady.inputs else None, meanwhile)
         if stage == 0:
             self._first_graph, self._first_graph_seconds = compiled, self.model.device_seconds
         return results
-
-    def gpu_of(self, tensors: Sequence[torch.Tensor]) -> Gpu | None:
-        """Where tensors may stay. Bands are cut and joined in host memory."""
-        gpu = Gpu.of(tensors)
-        return gpu if gpu and not self.bands and self.model.takes_device_arrays else None
 
     def explain(self) -> Explanation:
         notes = [f"It runs in {each.count} bands of rows, and this is one step of one." for each in self.bands.values()]
@@ -214,7 +210,7 @@ class ModuleRunner:
         self, prepared: Prepared, tensors: Sequence[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any],
         check: _Check | None,
     ) -> Any:  # fmt: skip
-        def run_graph(stage: int, arrays: dict[str, Array], into: dict[int, DeviceArray]) -> Sequence[Array]:
+        def run_graph(stage: int, arrays: dict[str, Input], into: dict[int, DeviceArray]) -> Sequence[Result]:
             if not check or stage:
                 return prepared.run_graph(key, stage, arrays, into, None)
             results = prepared.run_graph(key, stage, arrays, into, check.attempt)
@@ -223,7 +219,7 @@ class ModuleRunner:
 
         with torch.no_grad():
             key, ahead = self._ahead_for(prepared, tensors)
-            leaves = prepared.staged.run(tensors, ahead, run_graph, prepared.gpu_of(tensors))
+            leaves = prepared.staged.run(tensors, ahead, run_graph, prepared.for_cuda)
         containers = nesting.containers(args, kwargs)
         result, changes = nesting.rebuild(prepared.staged.capture.template, leaves, containers)
         for index, contents in changes.items():

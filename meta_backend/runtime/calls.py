@@ -11,11 +11,12 @@ import numpy as np
 
 from meta_backend.backends.cuda.interop import to_host
 from meta_backend.backends.executable import Reply
+from meta_backend.ir.deferred_array import DeferredArray
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.dtypes import numpy_type
 from meta_backend.runtime import result_pool
 from meta_backend.runtime.blocks import start_if_contiguous
-from meta_backend.runtime.card_route import THROUGH_HOST, Array, Key, Routed, values_of
+from meta_backend.runtime.card_route import THROUGH_HOST, Key, Routed, values_of
 from meta_backend.runtime.channel import Channel
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.inline import InlineExecutor
@@ -29,6 +30,8 @@ CACHED_PROGRAMS = 64
 BRIEF_SECONDS = 0.25
 """How long a call may take before the executor watches over it, as it does any other wait."""
 _LATER_SECONDS = 10.0
+Result = np.ndarray | DeviceArray
+Input = Result | DeferredArray
 
 
 class Work(NamedTuple):
@@ -36,7 +39,7 @@ class Work(NamedTuple):
 
     number: int
     plan: Plan
-    inputs: Mapping[str, Array]
+    inputs: Mapping[str, Input]
     into: Mapping[int, DeviceArray]
     """Places on the caller's GPU for the results at these positions. One that comes through the host is not used."""
     profile: bool = False
@@ -46,7 +49,7 @@ class Work(NamedTuple):
 
 class Outcome(NamedTuple):
     replies: dict[int, Reply]
-    results: list[Array]
+    results: list[Result]
 
 
 @dataclass
@@ -114,7 +117,7 @@ class PendingCall:
         replies = self._replies(deadline)
         self._routed.finish()
         returned = [self._returned(rank, replies) for rank in range(len(self._plan.programs))]
-        ready: dict[int, Array] = dict(self._routed.results)
+        ready: dict[int, Result] = dict(self._routed.results)
         for rank in self._leases:
             whole = self._large_whole_results(rank)
             ready |= {
@@ -123,22 +126,22 @@ class PendingCall:
         results = [ready[at] if at in ready else self._plan.assemble_one(at, returned) for at in self._plan.outputs]
         return Outcome(replies, results)
 
-    def _route(self, inputs: Mapping[str, Array]) -> Routed:
+    def _route(self, inputs: Mapping[str, Input]) -> Routed:
         arrays: dict[Key, DeviceArray] = {name: x for name, x in inputs.items() if isinstance(x, DeviceArray)}
         arrays.update(self._work.into.items())
         if not (arrays and self._link and self._segment):
             return THROUGH_HOST
         return self._link.cards.start(self._plan, arrays, self._ask)
 
-    def _shares(self, inputs: Mapping[str, Array]) -> list[dict[str, Any]]:
+    def _shares(self, inputs: Mapping[str, Input]) -> list[dict[str, Any]]:
         """Each rank's inputs that go through the host."""
-        on_host = {}
+        on_host: dict[str, np.ndarray | DeferredArray] = {}
         for name, array in inputs.items():
             if not isinstance(array, DeviceArray):
                 on_host[name] = array
             elif values_of(self._plan, name).keys() - self._routed.parts.get(name, {}).keys():
                 on_host[name] = to_host(array)
-        return shares(self._plan, on_host, None if self.in_process else self._segment)
+        return shares(self._plan, on_host, self._segment, self.in_process)
 
     def _outbox_bytes(self, rank: int) -> int:
         """It is 0 if none of the rank's results goes through shared memory."""

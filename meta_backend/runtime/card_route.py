@@ -8,8 +8,6 @@ import contextlib
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-import numpy as np
-
 from meta_backend.backends.cuda.interop import CallerCard, SharedBuffer, caller_card
 from meta_backend.errors import DeviceError
 from meta_backend.ir.device_array import DeviceArray
@@ -22,7 +20,6 @@ LARGEST_BUFFER_BYTES = 256 << 20
 """A call to actors whose inputs and results are larger than this goes through the host."""
 _SMALLEST_BUFFER_BYTES = 2 << 20  # the driver packs smaller allocations together, and would share them all
 _ALIGNMENT = 256
-Array = np.ndarray | DeviceArray
 Key = str | int
 """An input's name, or a result's position."""
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from meta_backend.collectives.segment import Segment
+from meta_backend.ir.deferred_array import DeferredArray
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.dtypes import Shape
 from meta_backend.sharding.program import Block, Plan, Program
@@ -88,22 +89,32 @@ def unwrap(message: Message | bytes) -> Message:
     return pickle.loads(message) if isinstance(message, bytes) else message
 
 
-def shares(plan: Plan, inputs: Mapping[str, np.ndarray], segment: Segment | None) -> list[dict[str, Any]]:
+def shares(
+    plan: Plan, inputs: Mapping[str, np.ndarray | DeferredArray], segment: Segment | None, in_process: bool
+) -> list[dict[str, Any]]:
     """Each device's inputs. Given a segment, large ones are written to it, once for all.
 
-    In Ray's object store each call's would land in new pages, which the actor then keeps.
+    In Ray's object store each call's would land in new pages, which the actor then keeps. A worker `in_process` can
+    read an array where it is.
     """
-    large = inputs if segment and sum(x.nbytes for x in inputs.values()) >= _SMALL_BYTES else {}
-    posted, offset, total = {}, 0, sum(x.nbytes + _ALIGNMENT for x in large.values())
-    for name, x in large.items():
-        assert segment
-        posted[name] = InInbox(total, offset, x.shape, x.dtype.str, {})
-        posted[name].whole(segment)[...] = x
-        offset += x.nbytes + -x.nbytes % _ALIGNMENT
+    to_post = {name: x for name, x in inputs.items() if not in_process or isinstance(x, DeferredArray)}
+    is_large = sum(x.nbytes for x in to_post.values()) >= _SMALL_BYTES
+    posted = _post(segment, to_post) if segment and is_large else {}
+    others = {name: x.made() if isinstance(x, DeferredArray) else x for name, x in inputs.items() if name not in posted}
     return [
-        {
-            name: posted[name]._replace(block=plan.block(rank, name)) if name in posted else plan.share(rank, name, x)
-            for name, x in inputs.items()
-        }
+        {name: place._replace(block=plan.block(rank, name)) for name, place in posted.items()}
+        | {name: plan.share(rank, name, x) for name, x in others.items()}
         for rank in range(len(plan.programs))
     ]
+
+
+def _post(segment: Segment, inputs: Mapping[str, np.ndarray | DeferredArray]) -> dict[str, InInbox]:
+    posted, offset, total = {}, 0, sum(x.nbytes + _ALIGNMENT for x in inputs.values())
+    for name, x in inputs.items():
+        posted[name] = InInbox(total, offset, x.shape, x.dtype.str, {})
+        if isinstance(x, DeferredArray):
+            x.write_to(posted[name].whole(segment))
+        else:
+            posted[name].whole(segment)[...] = x
+        offset += x.nbytes + -x.nbytes % _ALIGNMENT
+    return posted

@@ -21,14 +21,14 @@ from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError, InputError, PolicyError
 from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.ir.deferred_array import DeferredArray
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime import profiling
 from meta_backend.runtime.adapter_weights import LowRank, joined_factors
 from meta_backend.runtime.admission import CallMemory, admit
-from meta_backend.runtime.calls import CACHED_PROGRAMS, Outcome, PendingCall, Work
-from meta_backend.runtime.card_route import Array
+from meta_backend.runtime.calls import CACHED_PROGRAMS, Input, Outcome, PendingCall, Result, Work
 from meta_backend.runtime.dispatcher import Dispatcher, Meanwhile
 from meta_backend.runtime.executor import Executor, WorkersLost
 from meta_backend.runtime.forks import UnpicklableError
@@ -80,7 +80,13 @@ class _DevicesChanged(Exception):
     """The plan is for other devices than the mesh now has, or for other adapters."""
 
 
-def _on_host(results: list[Array]) -> list[np.ndarray]:
+def _as_numpy(array: Input) -> np.ndarray:
+    if isinstance(array, DeferredArray):
+        return array.made()
+    return to_host(array) if isinstance(array, DeviceArray) else array
+
+
+def _on_host(results: list[Result]) -> list[np.ndarray]:
     """For a call that was offered no place on a GPU."""
     return cast(list[np.ndarray], results)
 
@@ -185,8 +191,8 @@ class ShardedModel:
         self._persist(lambda: self._with_plan(compiled, deadline, lambda *_: None, progress))
 
     @property
-    def takes_device_arrays(self) -> bool:
-        """Whether an array on the caller's GPU may be able to reach a device directly."""
+    def has_cuda(self) -> bool:
+        """Whether a device is a CUDA GPU, which an array on the caller's GPU may reach directly."""
         return any(kind_of(name) is CUDA for name in self._config.names)
 
     def is_resident(self, compiled: Compiled) -> bool:
@@ -198,9 +204,9 @@ class ShardedModel:
         return _on_host(self._finish(self._begin(compiled, inputs, {}, timings is not None), timings))
 
     def run_anywhere(
-        self, compiled: Compiled, inputs: Mapping[str, Array], into: Mapping[int, DeviceArray], steady_key: Hashable,
+        self, compiled: Compiled, inputs: Mapping[str, Input], into: Mapping[int, DeviceArray], steady_key: Hashable,
         meanwhile: Meanwhile = None,
-    ) -> list[Array]:  # fmt: skip
+    ) -> list[Result]:  # fmt: skip
         """As `run`, but inputs may be on the caller's GPU, and `into` offers places there for results, by position.
 
         Each result is its place, if it could be written there directly, and otherwise a NumPy array.
@@ -265,11 +271,10 @@ class ShardedModel:
                 warnings.warn(warning, stacklevel=5)
 
     def _begin(
-        self, compiled: Compiled, inputs: Mapping[str, Array], into: Mapping[int, DeviceArray], profile: bool = False,
+        self, compiled: Compiled, inputs: Mapping[str, Input], into: Mapping[int, DeviceArray], profile: bool = False,
         steady_key: Hashable = None, meanwhile: Meanwhile = None,
     ) -> _Call:  # fmt: skip
-        checked = {name: inputs[name] for name in compiled.index_check.inputs}
-        compiled.index_check.before({k: to_host(x) if isinstance(x, DeviceArray) else x for k, x in checked.items()})
+        compiled.index_check.before({name: _as_numpy(inputs[name]) for name in compiled.index_check.inputs})
         deadline = self._dispatcher.deadline()
 
         def send(executor: Executor, current: Compiled, setup_deadline: float | None) -> PendingCall:
@@ -301,7 +306,7 @@ class ShardedModel:
             return _Call(compiled.index_check, start, deadline, lost)
 
     def _filled_slot(
-        self, executor: Executor, compiled: Compiled, inputs: Mapping[str, Array], steady_key: Hashable,
+        self, executor: Executor, compiled: Compiled, inputs: Mapping[str, Input], steady_key: Hashable,
         deadline: float | None,
     ) -> int:  # fmt: skip
         """Where the devices have the prelude's results for these inputs. It is run now if they have none."""
@@ -317,7 +322,7 @@ class ShardedModel:
         store.slots.move_to_end(key)
         return store.slots[key]
 
-    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[Array]:
+    def _finish(self, call: _Call, timings: list[list[Timing]] | None = None) -> list[Result]:
         states = [call.state]
 
         def attempt() -> Outcome:

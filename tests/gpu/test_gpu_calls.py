@@ -13,6 +13,7 @@ from meta_backend.api.torch_runner import Prepared
 from meta_backend.backends.cuda import interop
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.runtime import calls, card_route, result_pool
+from meta_backend.runtime.link import link_of
 
 pytestmark = [pytest.mark.gpu, needing("cuda")]
 needs_torch_on_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and torch built for it")
@@ -66,6 +67,12 @@ def test_host_arrays_of_any_size_and_order_go_in_and_out(mesh, rows):
         assert (total == x[:1, ::2] + step).all() and (twice == 2 * step).all()
 
 
+def test_large_bf16_tensors_on_the_host_reach_a_module(mesh):
+    fast = mesh.compile_torch(affine(), "mirrored")
+    for _ in range(3):
+        assert_exact(fast, torch.randint(0, 9, (512, 1024)).bfloat16())
+
+
 def test_kept_results_never_change(mesh):
     run, ones = mesh.compile(lambda w, x: x * 2, {}, "mirrored"), np.ones((256, 1024), np.float32)
     kept = [run(ones * number) for number in range(result_pool.MOST_BUFFERS + 3)]
@@ -111,9 +118,8 @@ def test_a_pipelines_denoiser_takes_cuda_tensors_and_sees_a_prompt_change_in_pla
 
 
 @needs_torch_on_gpu
-@pytest.mark.parametrize("mesh", ["ray"], indirect=True)
 def test_a_handle_that_the_actor_cannot_open_sends_tensors_through_the_host(mesh, through_host, monkeypatch):
-    """It comes last, because the mesh does not try IPC again."""
+    """An inline worker needs no handle."""
 
     def with_a_bad_handle(card, nbytes):
         buffer = interop.SharedBuffer(card, nbytes)
@@ -121,8 +127,10 @@ def test_a_handle_that_the_actor_cannot_open_sends_tensors_through_the_host(mesh
         return buffer
 
     monkeypatch.setattr(card_route, "SharedBuffer", with_a_bad_handle)
+    route = link_of(mesh._dispatcher.call(mesh._dispatcher.executor)).cards
+    monkeypatch.setattr(route, "_cards", [])  # the refusal is forgotten after this test
     fast = mesh.compile_torch(affine().cuda(), "mirrored")
     fast.sleep()  # frees the buffer of earlier tests
     for _ in range(2):
         assert_exact(fast, torch.randint(0, 9, (8, 1024), device="cuda").float())
-    assert through_host
+    assert bool(through_host) == (mesh._dispatcher.options.executor == "ray")

@@ -172,7 +172,7 @@ def on_mesh(mesh, name, arguments, expected, rng):
 
     arguments = list(inputs.values())
     ahead = staged.run_ahead(staged.steady_work(()), arguments)
-    return staged.run(arguments, ahead, run_graph, None), staged.host_calls
+    return staged.run(arguments, ahead, run_graph, for_cuda=False), staged.host_calls
 
 
 def is_usable(name, arguments):

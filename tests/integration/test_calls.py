@@ -14,9 +14,11 @@ from torch_checks import Function, check
 
 import meta_backend as mb
 from meta_backend.frontends.torch import staged_call
+from meta_backend.ir.deferred_array import DeferredArray
 from meta_backend.runtime import calls, dispatcher, result_pool
 from meta_backend.runtime.blocks import start_if_contiguous
 from meta_backend.runtime.endpoint import Endpoint
+from meta_backend.runtime.model import ShardedModel
 from meta_backend.sharding.program import take_block
 
 ONES = np.ones((256, 256), np.float32)
@@ -166,3 +168,17 @@ def test_an_exact_table_is_made_again_only_for_other_positions(meshes, monkeypat
     places.numpy()[-1] = 0
     check(fast, module, torch.randn(2, 64), places)
     assert ran
+
+
+@pytest.mark.parametrize("policy", ["batch", "layers"])
+def test_large_host_inputs_of_a_gpu_are_converted_straight_into_shared_memory(mesh, monkeypatch, policy):
+    """A pipeline has no shared memory for them, so there they become ordinary arrays."""
+    monkeypatch.setattr(ShardedModel, "has_cuda", True)
+    made, make = [], DeferredArray.made
+    monkeypatch.setattr(DeferredArray, "made", lambda array: made.append(array.shape) or make(array))
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Linear(64, 64))
+    module = Function(lambda m, x, places: m.layers(x.float() * places.double().cos().float()), layers=layers)
+    fast, places = mesh.compile_torch(module, policy, precision="exact"), torch.randn(1024, 64)
+    for _ in range(2):
+        check(fast, module, torch.randn(1024, 64).bfloat16(), places)
+    assert bool(made) == (policy == "layers")

@@ -43,7 +43,7 @@ def playing(request, fake, monkeypatch):
     """`playing(0, 1)` is a mesh whose devices claim to be those cards. The caller's tensors are on card 0."""
     monkeypatch.setattr(link, "CardRoute", lambda in_process: card_route.CardRoute(request.param == "pointers"))
     monkeypatch.setattr(gpu_tensors.Gpu, "of", lambda inputs: HostAsGpu())
-    monkeypatch.setattr(ShardedModel, "takes_device_arrays", True)
+    monkeypatch.setattr(ShardedModel, "has_cuda", True)
     streams = itertools.count(1)
 
     def become(worker, card):

@@ -14,14 +14,17 @@ from meta_backend.errors import InputError
 from meta_backend.frontends.torch.capture import Call, Capture, Ref, refs_in, substituted
 from meta_backend.frontends.torch.gpu_tensors import Gpu, as_tensor
 from meta_backend.ir.arrays import as_ids, as_numpy
+from meta_backend.ir.deferred_array import DeferredArray
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph
 
-Array = np.ndarray | DeviceArray
-RunGraph = Callable[[int, dict[str, Array], dict[int, DeviceArray]], Sequence[Array]]
+Result = np.ndarray | DeviceArray
+Input = Result | DeferredArray
+RunGraph = Callable[[int, dict[str, Input], dict[int, DeviceArray]], Sequence[Result]]
 """Runs the graph of the stage that has this number. It is offered places on a GPU for results, by their positions."""
 # A timestep has fewer elements, and a table of positions more.
 _TABLE_ELEMENTS = 64
+_DEFERRED_ELEMENTS = 1 << 16
 
 
 class Reason(enum.Enum):
@@ -136,11 +139,13 @@ class StagedCall:
         feeds = {feed: _as_array(name, values, feed) for stage in work.feeds for name, feed in stage.items()}
         return Ahead(values, feeds, given)
 
-    def run(self, inputs: Sequence[torch.Tensor], ahead: Ahead, run_graph: RunGraph, gpu: Gpu | None) -> list[Any]:
+    def run(self, inputs: Sequence[torch.Tensor], ahead: Ahead, run_graph: RunGraph, for_cuda: bool) -> list[Any]:
         """Returns the leaves of the result, on the device of the first input. It may change the inputs in place.
 
-        A tensor on `gpu` stays there, unless the caller's part reads it.
+        With `for_cuda`, a tensor on the first input's GPU stays there unless the caller's part reads it, and large
+        ones on the host are deferred. Without it, `run_graph` gets only NumPy arrays.
         """
+        gpu = Gpu.of(inputs) if for_cuda else None
         given = dict(zip(self.capture.inputs, inputs, strict=True))
         values = dict(ahead.values)
         for ref in given.keys() - values.keys():
@@ -151,10 +156,8 @@ class StagedCall:
                 if call.result not in ahead.values:
                     values[call.result] = run_in_torch(call, values)
             if stage.results:
-                arrays = {
-                    name: ahead.feeds[feed] if feed in ahead.feeds else _as_input(name, values, feed, gpu)
-                    for name, feed in stage.feeds.items()
-                }
+                sources = {name: ahead.feeds.get(feed, feed) for name, feed in stage.feeds.items()}
+                arrays = {name: _as_input(name, values, each, gpu, for_cuda) for name, each in sources.items()}
                 results = map(as_tensor, run_graph(number, arrays, self._places(stage, gpu) if gpu else {}))
                 for ref, dtype in stage.results.items():
                     result = next(results)
@@ -183,14 +186,24 @@ def _is_random(call: Call) -> bool:
     return torch_export.is_random(torch_export.find_op(call.op))
 
 
-def _as_input(name: str, values: Mapping[Ref, Any], feed: Feed, gpu: Gpu | None) -> Array:
-    """Integers go through the host, where their range is checked."""
-    tensor = values[feed.ref]
-    if gpu and isinstance(tensor, torch.Tensor) and gpu.holds(tensor):
-        tensor = getattr(tensor, feed.part) if feed.part else tensor
-        if tensor.is_floating_point() or tensor.dtype is torch.bool:
+def _as_input(name: str, values: Mapping[Ref, Any], source: Feed | np.ndarray, gpu: Gpu | None, defers: bool) -> Input:
+    """Integers are never left on the GPU, because their range is checked on the host."""
+    if isinstance(source, np.ndarray):
+        is_large = source.dtype == np.float32 and source.size >= _DEFERRED_ELEMENTS
+        return _deferred(torch.from_numpy(source)) if defers and is_large else source
+    tensor = values[source.ref]
+    if defers and isinstance(tensor, torch.Tensor):
+        tensor = getattr(tensor, source.part) if source.part else tensor
+        if gpu and gpu.holds(tensor) and (tensor.is_floating_point() or tensor.dtype is torch.bool):
             return gpu.as_input(tensor)
-    return _as_array(name, values, feed)
+        if tensor.is_floating_point() and tensor.numel() >= _DEFERRED_ELEMENTS:
+            return _deferred(tensor)
+    return _as_array(name, values, source)
+
+
+def _deferred(tensor: torch.Tensor) -> DeferredArray:
+    """torch converts and copies in one pass, on all of its threads."""
+    return DeferredArray(tuple(tensor.shape), lambda array: torch.from_numpy(array).copy_(tensor.detach()))
 
 
 def _on_host(tensor: torch.Tensor) -> torch.Tensor:
