@@ -2,6 +2,7 @@
 
 import gc
 
+import ggml_gpu_checks
 import numpy as np
 import pytest
 import value_checks
@@ -15,6 +16,7 @@ from support import relative_error
 import meta_backend as mb
 from meta_backend.backends.autotune.probe import Probe
 from meta_backend.backends.cpu.kind import CpuKind
+from meta_backend.backends.ggml import common
 from meta_backend.backends.ggml.ggml_gpu_backend import GgmlGpuBackend
 from meta_backend.compat.ggml import gg
 
@@ -73,6 +75,26 @@ def test_masks_casts_and_exchanges(mesh):
     value_checks.check_relus_at_the_extremes(mesh)
     value_checks.check_casts(mesh)
     value_checks.check_exchanges(mesh)
+
+
+def test_attention_takes_its_queries_in_blocks(mesh, monkeypatch):
+    monkeypatch.setattr(common, "MOST_SCORE_BYTES", 1 << 20)
+    ggml_gpu_checks.check_attention_holds_one_block_of_scores(mesh, heads=2, tokens=1000)
+    value_checks.check_long_attention(mesh)
+    monkeypatch.setattr(common, "MOST_SCORE_BYTES", 1)
+    value_checks.check_a_query_that_sees_no_key(mesh)
+    value_checks.check_packed_attention(mesh, causal=True, window=9, policy="heads")
+
+
+def test_convolutions_with_uneven_padding(mesh):
+    ggml_gpu_checks.check_convolutions(mesh)
+
+
+@pytest.mark.parametrize("family", ["FLUX.1", "SD"])
+def test_no_op_of_a_denoiser_or_a_vae_runs_on_the_host(mesh, family, tmp_path, monkeypatch):
+    ggml_gpu_checks.forbid_the_host(monkeypatch)
+    # ggml's CPU kernels round the activations of a quantized matmul.
+    assert relative_error(*ggml_gpu_checks.pictures_from_a_gguf(mesh, family, "F32", tmp_path)) < 1e-4
 
 
 def test_ggml_graphs(mesh):

@@ -8,11 +8,16 @@ from meta_backend.backends.jobs import around
 from meta_backend.backends.lowering import LowerOp
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
-from meta_backend.ir.graph import Node, Op
+from meta_backend.ir.dtypes import F32
+from meta_backend.ir.graph import Node, Op, Value
 from meta_backend.ir.primitives import Attention, Constant, Conv, GgmlOp, Lookup, Reduce, Reshape, Slice, Softmax
+from meta_backend.ir.primitives.attention import Span
 
 MOST_SLICE_VIEWS = 8
 """A slice of more runs than this becomes a lookup of rows."""
+MOST_SCORE_BYTES = 128 << 20
+"""Attention in ggml's plain ops stores no more scores at once. Every Vulkan device can bind a tensor of this size."""
+_TILE_ROWS = 64
 
 
 def sum_along(b: Builder, node: Node, op: Reduce) -> Pointer:
@@ -61,13 +66,21 @@ COMMON_OPS: dict[type[Op], LowerOp] = {
 }
 
 
+def query_blocks(query: Value, span: Span) -> range:
+    """The first query of each block that attends at once. The range's step is the size of a block."""
+    batch, _, heads, _ = query.shape
+    rows = max(MOST_SCORE_BYTES // max(F32.nbytes((batch, heads, span.keys)), 1), 1)
+    return range(0, span.queries, rows - rows % _TILE_ROWS or rows)
+
+
 def tensors_needed(node: Node) -> int:
     """At least as many as any backend creates for `node`: ggml aborts when a context is full."""
     op = node.op
     if isinstance(op, Attention):
-        return 64 * len(op.spans)
+        later_blocks = sum(len(query_blocks(node.inputs[0], span)[1:]) for span in op.spans)
+        return 64 * len(op.spans) + (64 if op.extras or op.causal or op.window else 12) * later_blocks
     if isinstance(op, Conv):
-        return 24 * node.inputs[1].shape[1] if op.channels_last else 2
+        return 24 * node.inputs[1].shape[1] if op.channels_last else 24
     if isinstance(op, Lookup):
         return 16 * len(op.rows(node.inputs[1])) + 4
     if isinstance(op, Slice):

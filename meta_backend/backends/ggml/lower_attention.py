@@ -1,11 +1,12 @@
-"""Attention in ggml's plain ops. Unlike our kernels it stores the scores, but ggml's fused one rounds to F16."""
+"""Attention in ggml's plain ops, since its fused one rounds to F16. It stores the scores of one block of queries."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
 from meta_backend.backends.builder import Builder
-from meta_backend.backends.ggml.common import only_nan
+from meta_backend.backends.ggml.common import only_nan, query_blocks
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
 from meta_backend.ir.dtypes import F32
 from meta_backend.ir.graph import Node, Value
@@ -16,31 +17,56 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def attention(b: Builder, node: Node, op: Attention) -> Pointer:
-    results = [_attend(b, op, op.named(node.inputs), start, span) for start, span in op.with_starts()]
-    return functools.reduce(lambda first, second: gg.concat(b.ctx, first, second, 2), results)
+    operands, results = op.named(node.inputs), []
+
+    @functools.cache
+    def keys_and_values(first: int, count: int) -> tuple[Pointer, Pointer]:
+        """As matrices for each head. The blocks that see the same keys share them."""
+        key, value = (_rows(b, operands[name], first, count) for name in ("key", "value"))
+        return gg.cont(b.ctx, gg.permute(b.ctx, key, 0, 2, 1, 3)), gg.cont(b.ctx, gg.permute(b.ctx, value, 1, 2, 0, 3))
+
+    for start, span in op.with_starts():
+        blocks = query_blocks(operands["query"], span)
+        for first in blocks:
+            block = op.narrowed(span, first, min(first + blocks.step, span.queries)) if blocks[1:] else span
+            key, value = keys_and_values(block.first_key, block.keys)
+            mixed = _product(b, value, _weights(b, op, operands, key, start + first, block))
+            results.append(gg.cont(b.ctx, gg.permute(b.ctx, mixed, 0, 2, 1, 3)))
+    return _joined(b, results)
 
 
-def _attend(b: Builder, op: Attention, operands: dict[str, Value], start: int, span: Span) -> Pointer:
+def _joined(b: Builder, results: Sequence[Pointer]) -> Pointer:
+    """They are joined in halves, so that the first is not copied once for each of the others."""
+    if len(results) == 1:
+        return results[0]
+    half = len(results) // 2
+    return gg.concat(b.ctx, _joined(b, results[:half]), _joined(b, results[half:]), 2)
+
+
+def _product(b: Builder, matrix: Pointer, x: Pointer) -> Pointer:
+    result = gg.mul_mat(b.ctx, matrix, x)
+    gg.mul_mat_set_prec(result, PRECISION_F32)
+    return result
+
+
+def _weights(b: Builder, op: Attention, operands: dict[str, Value], key: Pointer, start: int, span: Span) -> Pointer:
+    """The softmax of the scores of the span whose first query is in the row `start`."""
     ctx = b.ctx
-
-    def by_head(x: Value, first: int, count: int) -> Pointer:
-        return gg.cont(ctx, gg.permute(ctx, _block(b, x, (0, first, 0, 0), (None, count, None, None)), 0, 2, 1, 3))
-
-    def product(matrix: Pointer, x: Pointer) -> Pointer:
-        gg.mul_mat_set_prec(result := gg.mul_mat(ctx, matrix, x), PRECISION_F32)
-        return result
-
-    query = by_head(operands["query"], start, span.queries)
-    key, value = (by_head(operands[name], span.first_key, span.keys) for name in ("key", "value"))
-    scores = gg.scale_bias(ctx, product(key, query), op.scale, 0)
+    query = gg.cont(ctx, gg.permute(ctx, _rows(b, operands["query"], start, span.queries), 0, 2, 1, 3))
+    scores = _product(b, key, gg.scale_bias(ctx, query, op.scale, 0))
+    biases = _biases(b, op, operands.get("relative_bias"), span)
     if mask := operands.get("mask"):
         first, count = (start, span.queries) if mask.shape[2] > 1 else (0, 1)
-        block = _block(b, mask, (0, 0, first, span.first_key), (None, None, count, span.keys))
-        scores = gg.add(ctx, scores, gg.cont(ctx, block))
-    for bias in _biases(b, op, operands.get("relative_bias"), span):
+        biases.insert(0, gg.cont(ctx, _block(b, mask, (0, 0, first, span.first_key), (None, None, count, span.keys))))
+    if not biases:
+        return gg.soft_max(ctx, scores)
+    for bias in biases:
         scores = gg.add(ctx, scores, bias)
-    mixed = product(gg.cont(ctx, gg.transpose(ctx, value)), _weights(b, scores, op.blind_is_nan))
-    return gg.cont(ctx, gg.permute(ctx, mixed, 0, 2, 1, 3))
+    return _masked_softmax(b, scores, op.blind_is_nan)
+
+
+def _rows(b: Builder, x: Value, first: int, count: int) -> Pointer:
+    return _block(b, x, (0, first, 0, 0), (None, count, None, None))
 
 
 def _block(b: Builder, x: Value, starts: tuple[int, ...], sizes: tuple[int | None, ...]) -> Pointer:
@@ -68,8 +94,8 @@ def _biases(b: Builder, op: Attention, table: Value | None, span: Span) -> list[
     return biases
 
 
-def _weights(b: Builder, scores: Pointer, blind_is_nan: bool) -> Pointer:
-    """The softmax. Hidden keys are kept finite and zeroed afterwards, or a query that sees none would give NaN."""
+def _masked_softmax(b: Builder, scores: Pointer, blind_is_nan: bool) -> Pointer:
+    """Hidden keys are kept finite and zeroed afterwards, or a query that sees none would give NaN."""
     ctx = b.ctx
     is_seen = gg.step(ctx, gg.scale_bias(ctx, scores, 0.25, _LARGEST / 2))
     # The clamp works in place and loses NaN.

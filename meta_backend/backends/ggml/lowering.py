@@ -5,23 +5,20 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from meta_backend.backends.backend import ne
 from meta_backend.backends.builder import Builder
 from meta_backend.backends.ggml import common
 from meta_backend.backends.ggml.lower_attention import attention
-from meta_backend.backends.jobs import around
+from meta_backend.backends.ggml.lower_conv import conv, takes_conv
+from meta_backend.backends.ggml.lower_slices import filled, slice_along, takes_slice
 from meta_backend.backends.lowering import Lowering, LowerOp
+from meta_backend.compat import ggml
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
 from meta_backend.ir import primitives
 from meta_backend.ir.dtypes import BF16, F32, I32, Shape, is_float32
-from meta_backend.ir.graph import Node, Op, Role, Value
+from meta_backend.ir.graph import Node, Op, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
-from meta_backend.ir.primitives.layout import padded_runs
-from meta_backend.ir.runs import FILL, Run, Runs, indices_of
 
-_FLOAT_BYTES = F32.block_bytes
 # ggml's tanh GELU and quick GELU are left out: on a CPU they go through F16 tables.
 _UNARY = {name: name for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "tanh", "sigmoid", "elu", "silu")}
 _UNARY |= {"gelu": "gelu_erf"}
@@ -32,10 +29,6 @@ HOST_FUNCTIONS = frozenset(
 )
 """The element-wise functions that ggml lacks. They run on the host, as does all arithmetic on integers."""
 HOST_OPS = (primitives.Pool, primitives.Scan)
-
-
-def _filled(b: Builder, value: float, shape: Shape) -> Pointer:
-    return gg.repeat_4d(b.ctx, b.constant(np.full(1, value, np.float32)), *ne(shape))
 
 
 def _broadcast(b: Builder, value: Value, shape: Shape) -> Pointer:
@@ -62,40 +55,6 @@ def _transpose(b: Builder, node: Node, op: primitives.Transpose) -> Pointer:
     return gg.cont(b.ctx, gg.permute(b.ctx, b.tensors[node.inputs[0]], *axes, *range(rank, KERNEL_RANK)))
 
 
-def _joined_runs(b: Builder, source: Pointer, sizes: tuple[int, int, int], runs: Runs, fill: float = 0) -> Pointer:
-    """For runs that have a step of 0 or 1, of a tensor of [outer, length, inner]."""
-    outer, length, inner = sizes
-
-    def piece(run: Run) -> Pointer:
-        if run.start == FILL:
-            return _filled(b, fill, (outer, run.length * inner))
-        rows, row_bytes = run.length if run.step else 1, inner * _FLOAT_BYTES
-        view = gg.cont(b.ctx, gg.view_2d(b.ctx, source, rows * inner, outer, length * row_bytes, run.start * row_bytes))
-        return view if run.step else gg.repeat_4d(b.ctx, view, *ne((outer, run.length * inner)))
-
-    return functools.reduce(lambda first, second: gg.concat(b.ctx, first, second, 0), map(piece, runs))
-
-
-def _slice(b: Builder, node: Node, op: primitives.Slice) -> Pointer:
-    ctx, shape, (outer, count, inner) = b.ctx, node.output.shape, around(node.output.shape, op.dim)
-    length = sum(value.shape[op.dim] for value in node.inputs)
-    sources = [b.reshape(b.tensors[value], (outer, value.shape[op.dim] * inner)) for value in node.inputs]
-    source = functools.reduce(lambda first, second: gg.concat(ctx, first, second, 0), sources)
-    if op.is_join(node):
-        return b.reshape(source, shape)
-    if len(op.runs) <= common.MOST_SLICE_VIEWS and all(run.step in (0, 1) for run in op.runs):
-        return b.reshape(_joined_runs(b, source, (outer, length, inner), op.runs, op.fill), shape)
-
-    # ggml looks up only rows, so the dimension is brought to the front and back again.
-    def swapped(tensor: Pointer, first: int, second: int) -> Pointer:
-        return gg.cont(ctx, gg.permute(ctx, b.reshape(tensor, (first, second, inner)), 0, 2, 1, 3))
-
-    table = gg.concat(ctx, swapped(source, outer, length), _filled(b, op.fill, (outer, inner)), 2)
-    indices = b.constant((indices_of(op.runs) % (length + 1)).astype(np.int32))
-    rows = gg.get_rows(ctx, b.reshape(table, (length + 1, outer * inner)), indices)
-    return b.reshape(swapped(rows, count, outer), shape)
-
-
 def _lookup(b: Builder, node: Node, op: primitives.Lookup) -> Pointer:
     """An id whose row is not here looks up one that is, and is then zeroed."""
     ctx, count, table = b.ctx, math.prod(node.inputs[0].shape), b.tensors[node.inputs[1]]
@@ -119,24 +78,12 @@ def _matmul(b: Builder, node: Node, op: primitives.Matmul) -> Pointer:
             return product
         return gg.add(b.ctx, product, common.only_nan(b, gg.sum_rows(b.ctx, b.tensors[left])))
     matrix = b.tensors[right] if op.transposed else gg.cont(b.ctx, gg.transpose(b.ctx, b.tensors[right]))
+    if len(node.output.shape) == KERNEL_RANK and ne(right.shape)[3] < node.output.shape[0]:
+        # Vulkan's matmul does not broadcast along the outermost dimension.
+        matrix = gg.repeat_4d(b.ctx, matrix, *ggml.fields(matrix).ne[:3], node.output.shape[0])
     product = gg.mul_mat(b.ctx, matrix, _broadcast(b, left, node.output.shape[:-2] + left.shape[-2:]))
     gg.mul_mat_set_prec(product, PRECISION_F32)
     return product
-
-
-def _stored_conv(b: Builder, node: Node, op: primitives.Conv) -> Pointer:
-    """A matmul for each tap."""
-    (x, filters), terms = node.inputs, []
-    (length, channels), (out, taps, _) = x.shape, filters.shape
-    for tap in range(taps):
-        start = tap * op.dilation[0] - op.padding[0][0]
-        matrix = gg.view_1d(b.ctx, b.tensors[filters], out * channels, tap * out * channels * _FLOAT_BYTES)
-        runs = padded_runs(start, start + node.output.shape[0], length)
-        shifted = b.reshape(
-            _joined_runs(b, b.tensors[x], (1, length, channels), runs), (node.output.shape[0], channels)
-        )
-        terms.append(gg.mul_mat(b.ctx, b.reshape(gg.cont(b.ctx, matrix), (out, channels)), shifted))
-    return functools.reduce(lambda first, second: gg.add(b.ctx, first, second), terms)
 
 
 def _norm(b: Builder, node: Node, op: primitives.Norm) -> Pointer:
@@ -149,15 +96,15 @@ _OPS: dict[type[Op], LowerOp] = {
     **common.COMMON_OPS,
     primitives.Attention: attention,
     primitives.Cast: lambda b, node, op: gg.cast(b.ctx, b.tensors[node.inputs[0]], op.dtype.ggml_type),
-    primitives.Conv: _stored_conv,
+    primitives.Conv: conv,
     primitives.Elementwise: _elementwise,
     primitives.Lookup: _lookup,
     primitives.Matmul: _matmul,
     primitives.Norm: _norm,
     primitives.Reduce: common.sum_along,
-    primitives.Slice: _slice,
+    primitives.Slice: slice_along,
     primitives.Transpose: _transpose,
-    primitives.Zeros: lambda b, node, op: _filled(b, 0, op.shape),
+    primitives.Zeros: lambda b, node, op: filled(b, 0, op.shape),
 }
 
 
@@ -170,10 +117,10 @@ _LIMITS: dict[type[Op], Callable[[Node, Any], bool]] = {
     primitives.Attention: lambda node, op: "relative_keys" not in op.extras,
     # ggml's cast to integers does not saturate. Vulkan's to BF16 rounds some NaNs to zero.
     primitives.Cast: lambda node, op: op.dtype not in (I32, BF16),
-    primitives.Conv: lambda node, op: node.inputs[1].role is Role.FILTER and len(node.output.shape) == 2,
+    primitives.Conv: takes_conv,
     primitives.Elementwise: lambda node, op: op.function in (*_UNARY, *_BINARY, *_RELUS) and _is_float32(node),
     primitives.Reduce: lambda node, op: op.function == "sum",
-    primitives.Slice: lambda node, op: _is_float32(node),
+    primitives.Slice: takes_slice,
     primitives.Transpose: lambda node, op: _is_float32(node),
     primitives.Zeros: lambda node, op: _is_float32(node),
 }
