@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import uuid
 
 import pytest
 import two_card_checks as checks
@@ -10,7 +11,7 @@ from support import run_python
 from test_gpu import CARDS, needing
 
 import meta_backend as mb
-from meta_backend.backends.cuda import cuda, versions
+from meta_backend.backends.cuda import cuda, interop, versions
 from meta_backend.backends.kinds import KINDS
 from meta_backend.compat.cuda_libraries import linked_toolkit
 
@@ -27,8 +28,7 @@ def mesh():
 
 def test_cards_are_known_by_uuid(mesh):
     executor = mesh._dispatcher.executor()
-    assert re.fullmatch(r"GPU-[0-9a-f-]{36}", cuda.card_uuid())
-    assert executor.card_uuids[0] == cuda.card_uuid()
+    assert executor.card_uuids[0] == f"GPU-{uuid.UUID(bytes=interop.uuid_of(0))}"
     assert executor.representatives == [0, int("cuda:1" in CARDS)]
 
 

@@ -1,10 +1,12 @@
 """The part of a CUDA device that exchanges tensors with others."""
 
 import functools
+import uuid
 
 from meta_backend.backends.backend import Backend
-from meta_backend.backends.cuda import cuda, nccl
+from meta_backend.backends.cuda import interop, nccl
 from meta_backend.backends.cuda.collective_stream import CollectiveStream
+from meta_backend.backends.cuda.cuda import driver, make
 from meta_backend.collectives.interface import Communicator, HostCommunicator
 
 
@@ -15,7 +17,8 @@ class ConnectedGpu(Backend):
     """The one on which it computes."""
 
     def card_uuid(self) -> str:
-        return cuda.card_uuid()
+        """As nvidia-smi prints it."""
+        return f"GPU-{uuid.UUID(bytes=interop.uuid_of(make(driver.DeviceGet, 0)))}"
 
     def new_group_id(self) -> bytes:
         return nccl.new_group_id()

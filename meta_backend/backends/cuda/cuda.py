@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import uuid
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_int64, c_void_p
 from typing import Any
@@ -67,12 +66,6 @@ def card_names() -> list[str]:
     except DeviceError:
         return []
     return [name.value.decode() for name in names]
-
-
-def card_uuid() -> str:
-    """Of the first visible GPU, as nvidia-smi prints it."""
-    driver.DeviceGetUuid_v2(identity := ctypes.create_string_buffer(16), make(driver.DeviceGet, 0))
-    return f"GPU-{uuid.UUID(bytes=identity.raw)}"
 
 
 def compute_capability() -> int:
