@@ -39,13 +39,13 @@ def _seeded(name, shape, dtype):
     return (0.05 * values + name.endswith("weight")).to(dtype)
 
 
-def _seeded_state(module, dtype):
+def seeded_state(module, dtype):
     return {name: _seeded(name, entry.shape, dtype) for name, entry in module.state_dict().items()}
 
 
 def _originals(part, rename, dtype, prefix=""):
     module = empty_module(part)
-    return {prefix + name: x.contiguous() for name, x in rename(_seeded_state(module, dtype), module.config).items()}
+    return {prefix + name: x.contiguous() for name, x in rename(seeded_state(module, dtype), module.config).items()}
 
 
 def _clip(prefix=""):
@@ -53,7 +53,7 @@ def _clip(prefix=""):
 
     with torch.device("meta"):
         module = transformers.CLIPTextModel(transformers.CLIPTextConfig(**_CLIP_L))
-    tensors = _seeded_state(module, torch.float16)
+    tensors = seeded_state(module, torch.float16)
     return {f"{prefix}text_model.{name.removeprefix('text_model.')}": tensor for name, tensor in tensors.items()}
 
 

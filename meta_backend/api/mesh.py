@@ -147,6 +147,7 @@ class Mesh:
                 grid, it may be a tuple with one for each axis.
             quantize: A type such as "q8_0", to shrink the weights of linear layers as they load.
             precision: "exact" keeps the activations of every matmul in float32. "default" allows faster kernels.
+                "fast" also allows 8-bit matmuls on a CUDA GPU, which are less accurate.
             kernel: The matmul kernel to use wherever it applies, instead of the fastest.
 
         Returns:

@@ -171,6 +171,14 @@ class Backend:
         """The panels of a matrix, for a kernel that has an engine."""
         raise NotImplementedError
 
+    def store_matrix(self, source: Loadable, kernel: Kernel, is_streamed: bool) -> "Stored":
+        """A matrix, for a kernel that uses cuBLAS."""
+        raise NotImplementedError
+
+    def filter_kernel(self, dtype: DType, precision: str) -> Kernel | None:
+        """The arithmetic of convolutions of images by filters that a file has in `dtype`. None stands for F32."""
+        return None
+
     def arrange_filters(self, filters: np.ndarray) -> np.ndarray:
         """[out, taps, in] as this device's convolution wants it."""
         return np.ascontiguousarray(filters.swapaxes(0, 1))

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from meta_backend.errors import InputError
-from meta_backend.ir.dtypes import F32, DType
+from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, DType
 
-PRECISIONS = ("default", "exact")
+PRECISIONS = ("default", "exact", "fast")
+CUBLAS_OPERANDS = {"f32": F32, "tf32": F32, "bf16": BF16, "f16": F16, "fp8": F8, "int8": I8}
+"""The type in which each of cuBLAS's kinds of arithmetic takes both factors."""
 ON_CPU = "on-cpu"
 """The last resort of a GPU that cannot do a matmul right: BLAS on the host."""
 
@@ -27,6 +29,15 @@ class Kernel:
     def is_exact(self, dtype: DType) -> bool:
         return self.always_f32 or (self.name == "ggml" and dtype == F32)
 
+    @property
+    def is_8_bit(self) -> bool:
+        """Whether it rounds whole rows of both factors to 8 bits, each with one scale."""
+        return self.cublas in ("fp8", "int8")
+
+    def suits(self, precision: str, dtype: DType) -> bool:
+        """Whether that precision allows it for weights of that type."""
+        return self.is_exact(dtype) if precision == "exact" else precision == "fast" or not self.is_8_bit
+
 
 KERNELS = {
     kernel.name: kernel
@@ -47,6 +58,9 @@ KERNELS = {
         Kernel("cublas-f32", always_f32=True, cublas="f32"),
         Kernel("cublas-tf32", cublas="tf32"),
         Kernel("cublas-bf16", cublas="bf16"),
+        Kernel("cublas-f16", cublas="f16"),
+        Kernel("cublas-fp8", cublas="fp8"),
+        Kernel("cublas-int8", cublas="int8"),
         Kernel("wgmma-bf16", cublas="bf16", fused=True),
     )
 }
@@ -59,6 +73,6 @@ class KernelOptions:
 
     def __post_init__(self) -> None:
         if self.precision not in PRECISIONS:
-            raise InputError(f"precision is {self.precision!r}; it must be {' or '.join(map(repr, PRECISIONS))}")
+            raise InputError(f"precision is {self.precision!r}; it must be 'default', 'exact' or 'fast'")
         if self.pinned is not None and self.pinned not in KERNELS:
             raise InputError(f"there is no kernel {self.pinned!r}; the kernels are {', '.join(KERNELS)}")

@@ -98,7 +98,11 @@ _OPTIONS: dict[str, dict] = {
     },
     "--layers": {"type": _indices, "metavar": "K,K", "help": "these hidden states, such as -2; no later layer runs"},
     "--quantize": {"metavar": "TYPE", "help": "quantize a file of floats as it loads, such as to q8_0 or q4_k"},
-    "--precision": {"choices": ("default", "exact"), "default": "default", "help": "exact: F32 arithmetic"},
+    "--precision": {
+        "choices": ("default", "exact", "fast"),
+        "default": "default",
+        "help": "exact: F32 arithmetic; fast: 8-bit matmuls on CUDA",
+    },
     "--pipeline": {"action": "store_true", "help": "the whole of a diffusers pipeline, and not its text encoder"},
     "--denoiser": {"metavar": "FILE", "help": "a GGUF or safetensors file in place of the transformer or the UNet"},
     "--text-encoder": {

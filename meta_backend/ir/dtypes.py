@@ -51,9 +51,11 @@ COUNT = DType("COUNT", GGMLQuantizationType.F32, 1, 4)
 """A sum of booleans. In arithmetic it is their number, and as a mask it is their `or`, as in NumPy."""
 U8 = DType("U8", GGMLQuantizationType.I8, 1, 1)
 """Raw bytes in a file, which never reach a device."""
+F8, I8 = (DType(name, GGMLQuantizationType.I8, 1, 1) for name in ("F8", "I8"))
+"""The operands of 8-bit matmuls: floats with three bits of mantissa, and integers. Only passes make them."""
 HALVES = (F16, BF16)
 TRUTHS = (BOOL, COUNT)
-_BY_NAME = WEIGHT_TYPES | {dtype.name: dtype for dtype in (I32, BOOL, COUNT, U8)}
+_BY_NAME = WEIGHT_TYPES | {dtype.name: dtype for dtype in (I32, BOOL, COUNT, U8, F8, I8)}
 
 
 def _named(name: str) -> DType:

@@ -80,7 +80,7 @@ class ModelConfig(_Section):
     tokenizer: str | None = None
     layers: list[int] | None = None
     quantize: str | None = None
-    precision: Literal["default", "exact"] = "default"
+    precision: Literal["default", "exact", "fast"] = "default"
     kernel: str | None = None
     policy: str | list[str] = "auto"
 

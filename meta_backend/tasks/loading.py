@@ -89,7 +89,7 @@ def load(
         tokenizer: A hub name, a folder or a file, for a text encoder that has no tokenizer.
         layers: The hidden states that `encode` returns by default. No layer past them is loaded.
         quantize: A type such as "q8_0", to shrink a text encoder's floats as they load.
-        precision: "exact" keeps all arithmetic in F32.
+        precision: "exact" keeps all arithmetic in F32. "fast" allows 8-bit matmuls on a CUDA GPU.
         kernel: Pins a text encoder's matmul kernel, by the name that `meta-backend devices` shows.
 
     Returns:

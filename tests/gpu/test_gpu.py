@@ -36,7 +36,7 @@ import meta_backend as mb
 from meta_backend.api.function import input_types
 from meta_backend.backends import gpus
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
-from meta_backend.backends.cuda import cuda, cuda_conv, cuda_kernels
+from meta_backend.backends.cuda import architecture, cuda_conv
 from meta_backend.backends.cuda.cuda_backend import CudaBackend
 from meta_backend.collectives.router import Router
 from meta_backend.compat import ggml
@@ -55,6 +55,11 @@ from meta_backend.tasks.voice_spec import VoiceSpec
 CARDS = {gpu.name: gpu for gpu in gpus.usable_gpus()}
 LAYOUTS = {"cuda": ["cuda:0", "cuda:0,cuda:0", "cuda:0,cpu"], "vulkan": ["vulkan:0,vulkan:0", "cpu,vulkan:0"]}
 pytestmark = pytest.mark.gpu
+
+
+def half_kernel():
+    """The one for BF16 weights."""
+    return "cublas-bf16" if architecture.current().has_bf16 else "cublas-f16"
 
 
 def needing(kind):
@@ -119,11 +124,11 @@ def test_nan_stays_nan_in_every_matmul(mesh, type_name):
     if mesh.devices != ("cuda:0",):
         return
     checked = []
-    for kernel in ("ggml", "cublas-f32", "cublas-tf32", "cublas-bf16", "wgmma-bf16"):
+    for kernel in ("ggml", "cublas-f32", "cublas-tf32", "cublas-bf16", "cublas-f16", "wgmma-bf16"):
         with contextlib.suppress(mb.InputError):  # it does not apply to this type, or the probe dropped it
             value_checks.check_nan_through_a_matmul(mesh, type_name, kernel)
             checked.append(kernel)
-    assert checked or type_name in CODEBOOK_TYPES
+    assert checked
 
 
 @pytest.mark.parametrize("window", [None, 9])
@@ -137,7 +142,7 @@ def test_packed_attention_in_both_directions_with_grouped_heads(mesh, causal, wi
 def test_flash_attention_in_both_directions_with_grouped_heads(head_dim):
     with mb.Mesh("cuda:0") as mesh:
         for causal, window in itertools.product((False, True), (None, 9)):
-            value_checks.check_packed_attention(mesh, causal, window, head_dim, kernel="cublas-bf16")
+            value_checks.check_packed_attention(mesh, causal, window, head_dim, kernel=half_kernel())
 
 
 def test_casts_integers_and_long_attention(mesh):
@@ -160,7 +165,7 @@ def test_fluxs_block_in_bf16():
     weights, inputs = seeded_weights(4), seeded_inputs(4, 300)
     weights = {name: torch.from_numpy(x).bfloat16() if x.ndim == 2 else x for name, x in weights.items()}
     with mb.Mesh("cuda:0", executor="inline") as mesh:
-        run = mesh.compile(single_stream_block, weights, kernel="cublas-bf16")
+        run = mesh.compile(single_stream_block, weights, kernel=half_kernel())
         for _ in range(3):
             assert relative_error(run(**inputs), pytorch_block(weights, inputs)) < 2e-3
 
@@ -262,7 +267,7 @@ def test_t5_in_bf16_errs_at_most_a_quarter_more_than_transformers_in_bf16(mesh, 
     model, (ids, mask) = transformers_encoder(folders["bfloat16"]), batch()
     expected = transformers_states(model, ids, mask)
     theirs = relative_error(transformers_states(model.to(torch.bfloat16), ids, mask), expected)
-    kernel = "cublas-bf16" if mesh.devices[0] == "cuda:0" else None
+    kernel = half_kernel() if mesh.devices[0] == "cuda:0" else None
     encoder = mb.load(folders["bfloat16"], mesh, "tensor", kernel=kernel)
     for _ in range(3):
         found = encoder.encode(input_ids=ids, attention_mask=mask).last_hidden_state
@@ -291,7 +296,7 @@ def test_other_architectures_in_f32_and_in_bf16(mesh, tmp_path, name, settings):
         reference(type(model).from_pretrained(tmp_path, dtype=torch.float32), ids, mask),
     )
     exact = mb.load(tmp_path, mesh, "tensor", precision="exact")
-    fast = mb.load(tmp_path, mesh, "tensor", kernel="cublas-bf16" if mesh.devices[0] == "cuda:0" else None)
+    fast = mb.load(tmp_path, mesh, "tensor", kernel=half_kernel() if mesh.devices[0] == "cuda:0" else None)
     for _ in range(2):
         found = [each.encode(input_ids=ids, attention_mask=mask, layers=range(4)) for each in (exact, fast)]
         for field, array in expected.items():
@@ -388,7 +393,7 @@ def test_adjacent_rope_pairs(mesh, tmp_path):
 
 @needing("cuda")
 def test_decoding_inside_the_matmul():
-    if cuda.compute_capability() != cuda_kernels.HOPPER:
+    if not architecture.current().has_wgmma:
         pytest.skip("needs a Hopper GPU")
 
     def block(w, x):

@@ -18,7 +18,6 @@ from meta_backend.backends.cuda.lowering import CUDA_LOWERING
 from meta_backend.backends.executable import prepared
 from meta_backend.backends.ggml.lowering import GGML_LOWERING
 from meta_backend.backends.matmul_kernels import KERNELS
-from meta_backend.ir.dtypes import BF16
 from meta_backend.ir.graph import Role
 from meta_backend.ir.interpreter import run_graph
 from meta_backend.ir.passes import PASSES
@@ -170,16 +169,13 @@ def test_fluxs_block_becomes_a_few_fused_ops_and_on_cuda_stays_in_bf16_between_t
 
     narrowed = CUDA_LOWERING.prepare(graph, kernels_for(graph, "cublas-bf16"))
     verify(narrowed)
-    written = [node.label for node in narrowed.nodes if node.outputs[0].dtype is BF16 and node.label != "reshape"]
-    assert sorted(written) == [
-        "add + cast",
-        "add + gelu_tanh + cast",
-        "attention",
-        "layer_norm",
-        "rope",
-        "rope",
-        "slice",
-    ]
+    large = [node for node in narrowed.nodes if node.outputs[0].shape[-2:-1] != (1,) and node.label != "reshape"]
+    assert [(node.label, node.outputs[0].dtype.name) for node in large] == [
+        ("add", "F32"), ("layer_norm + cast", "BF16"), ("linear", "BF16"),
+        ("add + rms_norm + rope + cast", "BF16"), ("add + rms_norm + rope + cast", "BF16"),
+        ("add + cast", "BF16"), ("attention", "BF16"), ("add + gelu_tanh + slice + cast", "BF16"), ("linear", "F32"),
+        ("add + multiply", "F32"),
+    ]  # fmt: skip
     assert 1e-5 < relative_error(run_graph(narrowed, weights | inputs)[0], expected) < 2e-3
 
 

@@ -15,7 +15,7 @@ from traced import graph_of
 import meta_backend as mb
 from meta_backend.backends.cpu import kernels
 from meta_backend.backends.cpu.lowering import CPU_LOWERING
-from meta_backend.backends.cuda.chains import EXPRESSIONS
+from meta_backend.backends.cuda.expressions import EXPRESSIONS
 from meta_backend.backends.cuda.lowering import CUDA_LOWERING
 from meta_backend.backends.executable import prepared
 from meta_backend.backends.ggml.lowering import GGML_LOWERING, HOST_FUNCTIONS, HOST_OPS
@@ -30,7 +30,8 @@ from meta_backend.ir.verifier import InvalidGraph, verify
 from meta_backend.sharding.program import Compute
 
 # Only a user's ggml graph has a GgmlOp, and only ggml can compute one. test_ggml_graphs.py covers it.
-PRIMITIVES = {op for op in Op.__subclasses__() if not op.__module__.endswith(".fused")} - {primitives.GgmlOp}
+PRIMITIVES = {op for op in Op.__subclasses__() if not op.__module__.endswith((".fused", ".scaling"))}
+PRIMITIVES -= {primitives.GgmlOp}
 
 
 def nodes_of(program):

@@ -88,10 +88,12 @@ def rank(case: Case, outcomes: Outcomes, options: KernelOptions) -> list[str]:
     speeds = {
         name: speed
         for name, speed in outcomes.items()
-        if not isinstance(speed, str)
-        and (options.precision != "exact" or KERNELS[name].is_exact(WEIGHT_TYPES[case.type]))
+        if not isinstance(speed, str) and KERNELS[name].suits(options.precision, WEIGHT_TYPES[case.type])
     }
-    return sorted(speeds, key=lambda name: (name != options.pinned, name == ON_CPU, -speeds[name]))
+    # 8 bits pay on more tokens than the probe has, so they come first wherever they are allowed.
+    return sorted(
+        speeds, key=lambda name: (name != options.pinned, not KERNELS[name].is_8_bit, name == ON_CPU, -speeds[name])
+    )
 
 
 def check_pin(rankings: Collection[Mapping[Case, list[str]]], options: KernelOptions) -> None:

@@ -4,56 +4,38 @@ It reads a request from standard input, and writes one JSON line before it touch
 after each case.
 """
 
-import functools
 import json
 import math
 import sys
-from collections.abc import Callable
 
 import gguf
 import numpy as np
 
+from meta_backend.backends.autotune.workloads import (
+    BLOCK_MATMULS,
+    DISTINCT_ROWS,
+    mlp_blocks,
+    multiplier,
+    random_weight,
+    weight_rows,
+)
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
-from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS, Kernel
 from meta_backend.backends.open_backend import open_backend
-from meta_backend.backends.weights import store
-from meta_backend.compat import ggml
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
-from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType, has_decoder
-from meta_backend.ir.graph import Role, Value, make_node
-from meta_backend.ir.primitives import Matmul
-from meta_backend.sharding.program import Compute, Program
+from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType
 
 TOKENS = 256
-_DISTINCT_ROWS = 64
+_BLOCK_TOKENS = 512
 _TIMING_ROUNDS = 5
 _CONTENDER_RATIO = 1.5
 
 
-def weight_rows(rng: np.random.Generator, dtype: DType, depth: int) -> np.ndarray:
-    if has_decoder(dtype):
-        return ggml.quantize(rng.standard_normal((_DISTINCT_ROWS, depth), np.float32) / 32, dtype.ggml_type)
-    # The IQ quantizers take many seconds to start. Any bytes will do, with a modest F16 scale.
-    blocks = rng.integers(256, size=(_DISTINCT_ROWS, depth // dtype.block, dtype.block_bytes), dtype=np.uint8)
-    exponent_at = -1 if dtype.name == "IQ1_M" else 1
-    blocks[..., exponent_at] = blocks[..., exponent_at] & 0x0F | 0x10
-    return blocks.reshape(_DISTINCT_ROWS, -1)
-
-
-def multiplier(backend: Backend, kernel: Kernel, weight: ArrayTensor, x: np.ndarray) -> Callable[[], Reply]:
-    """A function that computes `x @ weight.T` exactly as a model's program would."""
-    key, shape = ("weight", Role.MATMUL), weight.type.shape
-    data, matrix = Value(x.shape, F32), Value(shape, weight.type.dtype, *key)
-    node = make_node(Matmul(transposed=True), data, matrix)
-    program = Program({"x": data}, {key: matrix}, [Compute([node])], {0: node.output})
-    weights = {key: store(backend, weight, Role.MATMUL, [kernel])}
-    return functools.partial(Executable(backend, program, weights, None).run, {"x": x})
-
-
 def tolerance(kernel: Kernel, dtype: DType) -> float:
     """For the relative error of one row: about three times what rounding the activations explains."""
+    if kernel.is_8_bit:
+        return 0.12
     if kernel.is_exact(dtype) or dtype == F32:
         return 1e-5
     return {"F16": 1e-3, "BF16": 6e-3}.get(dtype.name, 2.5e-2)
@@ -75,12 +57,14 @@ def _say(**message: object) -> None:
 def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: list[str]) -> dict[str, object]:
     rng = np.random.default_rng(0)
     distinct = weight_rows(rng, dtype, depth)
-    order = rng.integers(_DISTINCT_ROWS, size=rows)
+    order = rng.integers(DISTINCT_ROWS, size=rows)
     weight, x = ArrayTensor.from_bytes(distinct[order], (rows, depth), dtype), _activations(rng, depth)
     expected = (x.astype(np.float64) @ gguf.dequantize(distinct, dtype.ggml_type).T)[:, order]
 
     outcomes: dict[str, object] = dict.fromkeys(crashed, "crashed")
     runs, best = {}, {}
+    is_gpu = backend.host is not backend
+    down = random_weight(dtype, (depth, rows)) if is_gpu else None
     for kernel in KERNELS.values():
         if kernel.name in crashed:
             continue
@@ -90,6 +74,10 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
             result = run().results[0]
             errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
             if np.all(errors <= tolerance(kernel, dtype)):
+                if down:
+                    run = mlp_blocks(backend, kernel, weight, down)(_BLOCK_TOKENS)
+                    run()  # the next one is recorded, and those after it are replayed
+                    run()
                 runs[kernel.name], best[kernel.name] = run, run().compute_seconds
             else:
                 outcomes[kernel.name] = "inaccurate" if np.isfinite(result).all() else "overflows"
@@ -98,10 +86,11 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
     for turn in range(_TIMING_ROUNDS):
         for name, run in runs.items():
             rivals = [other for other in runs if KERNELS[other].is_exact(dtype) or not KERNELS[name].is_exact(dtype)]
-            if turn == 0 or best[name] < _CONTENDER_RATIO * min(map(best.__getitem__, rivals)):
+            if turn == 0 or is_gpu or best[name] < _CONTENDER_RATIO * min(map(best.__getitem__, rivals)):
                 _say(trying=name)
                 best[name] = min(best[name], run().compute_seconds)
-    return outcomes | {name: round(2e-9 * math.prod((TOKENS, rows, depth)) / best[name], 2) for name in best}
+    tokens = _BLOCK_TOKENS * BLOCK_MATMULS if is_gpu else TOKENS
+    return outcomes | {name: round(2e-9 * math.prod((tokens, rows, depth)) / best[name], 2) for name in best}
 
 
 def main() -> None:

@@ -1,7 +1,6 @@
 """How fast a device and its links are right now, with whatever else is running. The probe only ranks kernels."""
 
 import functools
-import itertools
 import math
 import statistics
 import time
@@ -10,16 +9,23 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from meta_backend.backends.autotune.probe import Case, Probe
-from meta_backend.backends.autotune.probe_trials import TOKENS, multiplier, weight_rows
+from meta_backend.backends.autotune.probe_trials import TOKENS
+from meta_backend.backends.autotune.workloads import (
+    BLOCK_MATMULS,
+    first_row,
+    mlp_blocks,
+    multiplier,
+    noise,
+    random_weight,
+)
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS, Kernel, KernelOptions
-from meta_backend.backends.weights import store
 from meta_backend.collectives.router import Router
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
-from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType, Shape
-from meta_backend.ir.graph import Role, Value, make_node
-from meta_backend.ir.primitives import Elementwise, Matmul
+from meta_backend.ir.dtypes import F32, WEIGHT_TYPES
+from meta_backend.ir.graph import Value, make_node
+from meta_backend.ir.primitives import Elementwise
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Compute, Program
@@ -45,41 +51,20 @@ def _mean_seconds(run: Callable[[], Reply], windows: int) -> float:
     return min(window() for _ in range(windows))
 
 
-def _weight(dtype: DType, shape: Shape) -> ArrayTensor:
-    rows = weight_rows(np.random.default_rng(0), dtype, shape[1])
-    return ArrayTensor.from_bytes(rows[np.arange(shape[0]) % len(rows)], shape, dtype)
-
-
-def _noise(*shape: int) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal(shape, np.float32)
-
-
 def _chained_rates(backend: Backend, kernel: Kernel, up: ArrayTensor) -> tuple[float, float]:
     """Two weights take turns, so that large ones do not stay in the cache."""
-    weights = {("up", Role.MATMUL): up, ("down", Role.MATMUL): _weight(up.type.dtype, up.type.shape[::-1])}
-    matrices = {key: Value(weight.type.shape, weight.type.dtype, *key) for key, weight in weights.items()}
-    stored = {key: store(backend, weight, Role.MATMUL, [kernel]) for key, weight in weights.items()}
-
-    def seconds(tokens: int) -> float:
-        x = last = Value((tokens, up.type.shape[1]), F32)
-        nodes = []
-        for matrix in itertools.islice(itertools.cycle(matrices.values()), _CHAIN):
-            nodes.append(make_node(Matmul(transposed=True), last, matrix))
-            last = nodes[-1].output
-        executable = Executable(backend, Program({"x": x}, matrices, [Compute(nodes)]), stored, None)
-        return _mean_seconds(functools.partial(executable.run, {"x": _noise(*x.shape)}), 1) / _CHAIN
-
-    flops = 2 * _MANY_TOKENS * math.prod(up.type.shape) / seconds(_MANY_TOKENS)
-    return flops, up.type.dtype.nbytes(up.type.shape) / seconds(_FEW_TOKENS)
+    blocks = mlp_blocks(backend, kernel, up, random_weight(up.type.dtype, up.type.shape[::-1]))
+    many, few = (_mean_seconds(blocks(tokens), 1) / BLOCK_MATMULS for tokens in (_MANY_TOKENS, _FEW_TOKENS))
+    return 2 * _MANY_TOKENS * math.prod(up.type.shape) / many, up.type.dtype.nbytes(up.type.shape) / few
 
 
 def _matmul_rates(
     backend: Backend, probe: Probe, case: Case, kernels: Sequence[str], windows: int
 ) -> tuple[float, float | None]:
     """Flops per second; and on a fast GPU, bytes of weights per second."""
-    weight = _weight(WEIGHT_TYPES[case.type], shape := probe.shape_of(case))
+    weight = random_weight(WEIGHT_TYPES[case.type], shape := probe.shape_of(case))
     kernel = next(KERNELS[name] for name in kernels if backend.can_multiply(KERNELS[name], weight.type))
-    seconds = _mean_seconds(multiplier(backend, kernel, weight, _noise(TOKENS, shape[1])), windows)
+    seconds = _mean_seconds(multiplier(backend, kernel, weight, noise(TOKENS, shape[1])), windows)
     if backend.host is not backend and seconds < _TOO_SHORT_SECONDS:
         return _chained_rates(backend, kernel, weight)
     return 2 * TOKENS * math.prod(shape) / seconds, None
@@ -92,7 +77,9 @@ def _bandwidth(backend: Backend) -> float:
     else:
         x = Value(_GPU_ACTIVATION, F32)
         nodes = [make_node(Elementwise("silu"), x) for _ in range(_CHAIN)]
-    executable = Executable(backend, Program({"x": x}, {}, [Compute(nodes)]), {}, None)
+    rows = [first_row(node.output) for node in nodes if backend.host is not backend]
+    outputs = {position: row.output for position, row in enumerate(rows)}
+    executable = Executable(backend, Program({"x": x}, {}, [Compute(nodes + rows)], outputs), {}, None)
     run = functools.partial(executable.run, {"x": np.ones(x.shape, np.float32)})
     return 2 * x.nbytes * len(nodes) / _mean_seconds(run, 1)
 

@@ -1,15 +1,16 @@
 """Describes NVIDIA's GPUs."""
 
 import hashlib
+import os
 from collections.abc import Collection
 from typing import TYPE_CHECKING
 
-from meta_backend.backends.cuda import cuda, versions, workspace
+from meta_backend.backends.cuda import architecture, cuda, versions, workspace
 from meta_backend.backends.device_kind import GroupTransport, ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
 from meta_backend.compat import ggml
 from meta_backend.errors import DeviceError
-from meta_backend.ir.dtypes import TensorType, has_decoder
+from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
 
 if TYPE_CHECKING:
@@ -32,7 +33,8 @@ class CudaKind(GgmlGpuKind):
         from meta_backend.backends.cuda import cuda_kernels
 
         digest = hashlib.sha256(cuda_kernels.source(*cuda_kernels.FILES)).hexdigest()
-        return super().probe_key(device) | versions.installed() | {"gpu-kernels": digest[:16]}
+        own = {"gpu-kernels": digest[:16], "architecture": os.environ.get(architecture.VARIABLE, "")}
+        return super().probe_key(device) | versions.installed() | own
 
     def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
         return workspace.scratch_bytes(matrices, streamed)
@@ -61,8 +63,8 @@ class CudaKind(GgmlGpuKind):
         nccl.configure(rank, shares_a_card, address)
 
     def leaves_to_host(self, device: str, weight: TensorType, role: Role) -> bool:
-        """This is known without having the GPU."""
-        return role is Role.TABLE and not has_decoder(weight.dtype)
+        """Our kernels decode every type."""
+        return False
 
 
 CUDA = CudaKind(

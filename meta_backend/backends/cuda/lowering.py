@@ -1,36 +1,39 @@
-"""The lowering for a CUDA device. Matmuls go to cuBLAS, with our kernels between them."""
+"""The lowering for a CUDA device. NVIDIA's libraries do most products, with kernels that we write between them."""
 
 import functools
+from collections.abc import Hashable
 
+from meta_backend.backends.cuda import lower_convolutions as convolutions
 from meta_backend.backends.cuda import lower_products as products
 from meta_backend.backends.cuda import lower_tensors as tensors
-from meta_backend.backends.cuda.chains import EXPRESSIONS
-from meta_backend.backends.cuda.precision import narrow_to_bf16
+from meta_backend.backends.cuda.expressions import EXPRESSIONS
+from meta_backend.backends.cuda.lower_attention import attention
+from meta_backend.backends.cuda.precision import narrow_operands
+from meta_backend.backends.cuda.rewrites import simplify_for_loops
 from meta_backend.backends.ggml.common import COMMON_OPS
 from meta_backend.backends.lowering import Kernels, Lowering, LowerOp
 from meta_backend.ir import primitives
 from meta_backend.ir.graph import Node, Op, Role, Value
-from meta_backend.ir.passes.fusion import fuse_chains, fuse_convolutions, fuse_projections, fuse_residual_norms
+from meta_backend.ir.passes.channels_last import move_channels_last
+from meta_backend.ir.passes.fusion import fuse_convolutions, fuse_projections
+from meta_backend.ir.passes.loop_fusion import FUSIBLE, fuse_loops
 from meta_backend.ir.passes.rewriter import Pass
 from meta_backend.ir.primitives import fused
+from meta_backend.ir.primitives.scaling import WeightScales
 
 _OPS: dict[type[Op], LowerOp] = {
     **COMMON_OPS,
-    fused.AddNorm: tensors.add_norm,
-    fused.Chain: tensors.chain,
-    fused.FusedConv: products.stored_conv,
+    WeightScales: products.weight_scales,
+    fused.FusedConv: convolutions.signal_conv,
+    fused.Fusion: tensors.fusion,
+    fused.PatchConv: convolutions.image_conv,
     fused.Projections: products.projections,
-    primitives.Attention: products.attention,
+    primitives.Attention: attention,
     primitives.Lookup: tensors.lookup,
     primitives.Matmul: products.matmul,
-    primitives.Norm: tensors.norm,
     primitives.Pool: tensors.pool,
-    primitives.Reduce: tensors.reduce,
-    primitives.Rope: tensors.rope,
     primitives.Scan: tensors.scan,
-    primitives.Slice: tensors.slice_,
-    primitives.Transpose: tensors.transpose,
-    primitives.Zeros: tensors.zeros,
+    primitives.Slice: tensors.view,
 }
 
 
@@ -38,22 +41,28 @@ def _supports(node: Node) -> bool:
     op = node.op
     if isinstance(op, primitives.Elementwise):
         return op.function in EXPRESSIONS
-    if isinstance(op, primitives.Conv):
+    if type(op) is primitives.Conv:
         return node.inputs[1].role is Role.FILTER and len(node.output.shape) == 2
-    return type(op) in _OPS or isinstance(op, primitives.Cast | fused.MixedPrecision)
+    return type(op) in _OPS or isinstance(op, (*FUSIBLE, primitives.Reduce, fused.ImageConv, fused.MixedPrecision))
 
 
 def _passes(kernels: Kernels) -> list[Pass]:
-    def cublas_mode(matrix: Value) -> str | None:
-        return kernels[matrix].cublas if matrix in kernels else "f32"
+    def cublas_kernel(matrix: Value) -> Hashable:
+        if matrix not in kernels:
+            return "computed"
+        return kernels[matrix].cublas and (kernels[matrix], matrix.dtype)
+
+    def can_gate(linear: Node) -> bool:
+        x, weight = linear.inputs
+        return products.decodes_on_the_way(x, weight, kernels.get(weight))
 
     return [
-        functools.partial(fuse_projections, kernel_of=cublas_mode),
+        simplify_for_loops,
+        functools.partial(fuse_projections, kernel_of=cublas_kernel, can_gate=can_gate),
         fuse_convolutions,
-        fuse_residual_norms,
-        fuse_chains,
-        functools.partial(narrow_to_bf16, bf16_weights={each for each in kernels if cublas_mode(each) == "bf16"}),
+        functools.partial(narrow_operands, kernels=kernels),
+        fuse_loops,
     ]
 
 
-CUDA_LOWERING = Lowering(_OPS, _supports, _passes)
+CUDA_LOWERING = Lowering(_OPS, _supports, _passes, [move_channels_last])

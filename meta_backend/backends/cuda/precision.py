@@ -1,87 +1,184 @@
-"""Keeps in BF16 the tensors that only BF16 kernels read, so that no pass over memory is spent on converting them.
+"""Gives the tensor cores their operands in 16 or 8 bits, by adding casts that the loops before them then take in.
 
-The residual stream, norms' sums, the softmax and all reductions stay F32.
+Only what a matmul, a convolution or an attention reads or writes is narrow. All other arithmetic is F32, as are sums
+and the residual stream. F16 and the 8-bit types have too little range for activations, so those are scaled into it.
 """
 
 import dataclasses
-from collections.abc import Collection
+import math
+from collections.abc import Sequence
 
-from meta_backend.ir.dtypes import BF16, F32, is_float32
-from meta_backend.ir.graph import Graph, Node, Value
-from meta_backend.ir.primitives import Attention, Cast, Norm, Reshape, Rope, Slice, Transpose
-from meta_backend.ir.primitives.fused import AddNorm, Chain, MixedPrecision, Projections, Step
+import numpy as np
 
-FLASH_WIDTHS = (64, 128)
+from meta_backend.backends.cuda.attention_tiles import HEAD_ALIGNMENT, MOST_HEAD_WIDTH
+from meta_backend.backends.lowering import Kernels
+from meta_backend.backends.matmul_kernels import CUBLAS_OPERANDS
+from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, I32, DType
+from meta_backend.ir.graph import Graph, Node, Op, Value, make_node
+from meta_backend.ir.passes.cleanup import remove_dead_code
+from meta_backend.ir.passes.loop_fusion import is_view, lanes_for
+from meta_backend.ir.primitives import (
+    Attention,
+    Cast,
+    Constant,
+    Elementwise,
+    Norm,
+    Reduce,
+    Reshape,
+    Rope,
+    Slice,
+    Transpose,
+)
+from meta_backend.ir.primitives.fused import ImageConv, MixedPrecision, PatchConv, Projections
+from meta_backend.ir.primitives.layout import padded_runs
+from meta_backend.ir.primitives.scaling import LEAST_SCALE, Quantize, WeightScales
+
+MOST_QUANTIZED_THREADS = 8192
+"""The widest row that Quantize takes has work for this many threads."""
+# cuDNN writes an F16 convolution's sums in F16 too, so its operand must leave room for them.
+_IMAGE_PEAK = 8.0
 
 
-def narrow_to_bf16(graph: Graph, bf16_weights: Collection[Value]) -> Graph:
-    """`bf16_weights` are the matrices whose kernels take their activations in BF16."""
-    narrow_reads, only_narrow = _find_narrow_uses(graph, bf16_weights)
-    nodes: list[Node] = []
-    narrowed: dict[Value, Value] = {}
+def can_quantize_rows(width: int) -> bool:
+    return width // lanes_for(width) <= MOST_QUANTIZED_THREADS
 
-    def in_bf16(value: Value) -> Value:
-        if value not in narrowed:
-            narrowed[value] = Value(value.shape, BF16)
-            nodes.append(Node(Chain((Step(Cast(BF16), (0,), BF16),)), (value,), (narrowed[value],)))
-        return narrowed[value]
 
+def narrow_operands(graph: Graph, kernels: Kernels) -> Graph:
+    """Also turns each ImageConv into a PatchConv."""
+    narrower = _Narrower(graph, kernels)
     for node in graph.nodes:
-        count = narrow_reads.get(node, 0)
-        inputs = (*map(in_bf16, node.inputs[:count]), *node.inputs[count:])
-        for value in _narrowable_results(node, reads_bf16=count > 0):
-            if value in only_narrow:
-                narrowed[value] = Value(value.shape, BF16)
-        outputs = tuple(narrowed.get(value, value) for value in node.outputs)
+        narrower.add(node)
+    return remove_dead_code(dataclasses.replace(graph, nodes=narrower.nodes))
+
+
+class _Narrower:
+    """Writes the new graph. Every value of the old one is still defined in it, in F32."""
+
+    def __init__(self, graph: Graph, kernels: Kernels) -> None:
+        self.nodes: list[Node] = []
+        self._kernels = kernels
+        self._is_rounding = any(not kernel.is_exact(weight.dtype) for weight, kernel in kernels.items())
+        self._needs_f32 = self._find_wide_values(graph)
+        self._in_bf16: dict[Value, Value] = {}
+        self._scaled: dict[tuple[Value, DType, bool], tuple[Value, Value]] = {}
+
+    def add(self, node: Node) -> None:
         op = node.op
-        if isinstance(op, Chain) and outputs != node.outputs:
-            op = Chain((*op.steps, Step(Cast(BF16), (len(inputs) + len(op.steps) - 1,), BF16)))
-        elif not _is_move(node) and (count or outputs != node.outputs):
-            op = MixedPrecision(op, tuple(value.dtype for value in outputs))
-        nodes.append(Node(op, inputs, outputs))
-    return dataclasses.replace(graph, nodes=nodes)
+        if isinstance(op, ImageConv):
+            self._convolve(node, op)
+        elif self._operand_type(node) is F32:
+            self.nodes.append(node)
+            if is_view(node) and node.inputs[0] in self._in_bf16:
+                self._in_bf16[node.output] = self._apply(op, self._in_bf16[node.inputs[0]])
+        elif isinstance(op, Projections):
+            self._project(node, op)
+        else:
+            self._attend(node)
 
+    def _operand_type(self, node: Node) -> DType:
+        """The type in which a node's kernel takes its activations."""
+        if isinstance(node.op, Projections | ImageConv) and (kernel := self._kernels.get(node.inputs[1])):
+            return CUBLAS_OPERANDS[str(kernel.cublas)]
+        if isinstance(node.op, Attention) and self._is_rounding and "relative_keys" not in node.op.extras:
+            return BF16 if node.inputs[0].shape[3] <= MOST_HEAD_WIDTH else F32
+        return F32
 
-def _find_narrow_uses(graph: Graph, bf16_weights: Collection[Value]) -> tuple[dict[Node, int], set[Value]]:
-    """How many leading operands each node reads in BF16, and the values that nothing reads otherwise."""
-    narrow_reads: dict[Node, int] = {}
-    read_narrow, read_wide = set[Value](), set(graph.outputs)
-    for node in reversed(graph.nodes):
-        is_result_narrow = all(value in read_narrow and value not in read_wide for value in node.outputs)
-        if isinstance(node.op, Projections) and node.inputs[1] in bf16_weights:
-            narrow_reads[node] = 1
-        elif is_result_narrow and _is_move(node):
-            narrow_reads[node] = len(node.inputs)
-        elif is_result_narrow and _fits_flash_attention(node):
-            narrow_reads[node] = 3
-        count = narrow_reads.get(node, 0)
-        read_narrow.update(node.inputs[:count])
-        read_wide.update(node.inputs[count:])
-    return narrow_reads, read_narrow - read_wide
+    def _find_wide_values(self, graph: Graph) -> set[Value]:
+        """Those that reach an output, a residual stream or an F32 kernel before anything else would round them."""
+        wide, terms = set(graph.outputs), set[Value]()
+        for node in reversed(graph.nodes):
+            if self._operand_type(node) is not F32:
+                wide.update(node.inputs[3:] if isinstance(node.op, Attention) else ())
+                continue
+            is_sum = node.op == Elementwise("add") and all(x.shape == node.output.shape for x in node.inputs)
+            is_stream = is_sum and (node.output in terms or any(x in terms for x in node.inputs))
+            passes_on = isinstance(node.op, Elementwise | Norm | Rope | Reshape | Slice | Transpose)
+            if not passes_on or is_stream or node.output in wide:
+                wide.update(node.inputs)
+            if is_sum or (passes_on and node.output in terms and not isinstance(node.op, Elementwise | Norm | Rope)):
+                terms.update(node.inputs)
+        return wide
 
+    def _apply(self, op: Op, *operands: Value) -> Value:
+        self.nodes.append(make_node(op, *operands))
+        return self.nodes[-1].outputs[0]
 
-def _is_move(node: Node) -> bool:
-    """Whether it works alike on any type. 16-bit tensors can be padded only with zeros."""
-    op = node.op
-    return (isinstance(op, Reshape | Transpose) or (isinstance(op, Slice) and not op.fill)) and is_float32(
-        node.output.dtype
-    )
+    def _number(self, number: float) -> Value:
+        return self._apply(Constant(np.array(number, np.float32)))
 
+    def _as_bf16(self, value: Value) -> Value:
+        if value not in self._in_bf16:
+            self._in_bf16[value] = self._apply(Cast(BF16), value)
+        return self._in_bf16[value]
 
-def _fits_flash_attention(node: Node) -> bool:
-    if not isinstance(node.op, Attention):
-        return False
-    operands = node.op.named(node.inputs)
-    has_row_mask = "mask" in operands and operands["mask"].shape[2] > 1
-    width, value_width = operands["query"].shape[3], operands["value"].shape[3]
-    return width == value_width and width in FLASH_WIDTHS and not has_row_mask and "relative_keys" not in operands
+    def _as_scaled(self, value: Value, dtype: DType, by_row: bool) -> tuple[Value, Value]:
+        """`value` over its scales in `dtype`, and those scales."""
+        key = value, dtype, by_row
+        if key in self._scaled:
+            return self._scaled[key]
+        if by_row:
+            self.nodes.append(node := make_node(Quantize(dtype), value))
+            self._scaled[key] = node.outputs[0], node.outputs[1]
+        else:
+            sizes = self._apply(Reshape((math.prod(value.shape),)), self._apply(Elementwise("abs"), value))
+            scale = self._apply(Elementwise("divide"), self._apply(Reduce("max", 0), sizes), self._number(_IMAGE_PEAK))
+            scale = self._apply(Elementwise("maximum"), scale, self._number(LEAST_SCALE))
+            self._scaled[key] = self._apply(Cast(dtype), self._apply(Elementwise("divide"), value, scale)), scale
+        return self._scaled[key]
 
+    def _mixed(self, op: Op, operands: Sequence[Value], types: Sequence[DType]) -> tuple[Value, ...]:
+        self.nodes.append(make_node(MixedPrecision(op, tuple(types)), *operands))
+        return self.nodes[-1].outputs
 
-def _narrowable_results(node: Node, reads_bf16: bool) -> tuple[Value, ...]:
-    """Those that its kernel can write in BF16."""
-    op = node.op
-    if isinstance(op, Chain):
-        return node.outputs if node.output.dtype is F32 else ()
-    if isinstance(op, Norm | AddNorm | Rope):
-        return node.outputs[-1:]
-    return node.outputs if reads_bf16 else ()
+    def _define(self, result: Value, narrow: Value, scales: Sequence[Value] = ()) -> None:
+        """Let `result` be `narrow` in F32, times the scales."""
+        if narrow.dtype is BF16 and not scales:
+            self._in_bf16[result] = narrow
+        value = self._apply(Reshape(narrow.shape) if narrow.dtype is F32 else Cast(F32), narrow)
+        for scale in scales:
+            value = self._apply(Elementwise("multiply"), value, scale)
+        last = self.nodes.pop()
+        self.nodes.append(Node(last.op, last.inputs, (result,)))
+
+    def _project(self, node: Node, op: Projections) -> None:
+        (x, *weights), dtype = node.inputs, self._operand_type(node)
+        if dtype is BF16:
+            types = [F32 if value in self._needs_f32 else BF16 for value in node.outputs]
+            products = self._mixed(op, [self._as_bf16(x), *weights], types)
+            for result, product in zip(node.outputs, products, strict=True):
+                self._define(result, product)
+            return
+        narrow, scale = self._as_scaled(x, dtype, by_row=True)
+        if dtype is not F16:
+            op = dataclasses.replace(op, weights_in=dtype)
+        # After 8-bit factors, rounding the product to BF16 adds nothing to speak of.
+        products = self._mixed(op, [narrow, *weights], [{F16: F32, F8: BF16, I8: I32}[dtype]] * len(weights))
+        for result, product, weight in zip(node.outputs, products, weights, strict=True):
+            scales = [scale] if dtype is F16 else [scale, self._apply(WeightScales(dtype), weight)]
+            self._define(result, product, scales)
+
+    def _attend(self, node: Node) -> None:
+        def aligned(value: Value) -> Value:
+            width = value.shape[3]
+            if padding := -width % HEAD_ALIGNMENT:
+                value = self._apply(Slice(3, padded_runs(0, width + padding, width)), value)
+            return self._as_bf16(value)
+
+        (mixed,) = self._mixed(node.op, [*map(aligned, node.inputs[:3]), *node.inputs[3:]], [BF16])
+        if mixed.shape != node.output.shape:
+            mixed = self._apply(Slice(3, padded_runs(0, node.output.shape[3], mixed.shape[3])), mixed)
+        self._define(node.output, mixed)
+
+    def _convolve(self, node: Node, op: ImageConv) -> None:
+        (x, filters), dtype = node.inputs, self._operand_type(node)
+        if op.plane is not None:
+            plane = self._apply(Slice(2, padded_runs(op.plane, op.plane + 1, filters.shape[2])), filters)
+            filters = self._apply(Reshape(op.flat(filters).shape), plane)
+        filters = self._apply(Transpose((0, 2, 3, 1)), filters)
+        conv = PatchConv(op.conv.stride, op.conv.padding, op.conv.dilation, channels_last=True)
+        if dtype is F32:
+            self.nodes.append(Node(conv, (x, filters), node.outputs))
+            return
+        x, *scales = (self._as_bf16(x),) if dtype is BF16 else self._as_scaled(x, dtype, by_row=False)
+        (y,) = self._mixed(conv, [x, self._apply(Cast(dtype), filters)], [dtype])
+        self._define(node.output, y, scales)

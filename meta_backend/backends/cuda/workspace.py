@@ -10,6 +10,8 @@ DECODING_SLOTS = 2
 """One weight is decoded while the one before it is multiplied by."""
 MOST_DECODED_BYTES = 128 << 20
 """A larger weight is decoded in several pieces."""
+MOST_PATCH_BYTES = 64 << 20
+"""A convolution that runs as a matmul writes out this much of its patches at a time, among the activations."""
 
 
 def scratch_bytes(matrices: Collection[TensorType], streamed: Collection[TensorType]) -> int:

@@ -8,9 +8,8 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 
 from meta_backend.ir.graph import Graph, Node, Op, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
-from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Norm, Reduce, Reshape
+from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Reduce, Reshape
 from meta_backend.ir.primitives.fused import (
-    AddNorm,
     Chain,
     Epilogue,
     FusedConv,
@@ -91,7 +90,9 @@ def fuse_linear_sums(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Gr
     return fuser.result()
 
 
-def fuse_projections(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Graph:
+def fuse_projections(
+    graph: Graph, kernel_of: Callable[[Value], Hashable], can_gate: Callable[[Node], bool] = lambda linear: True
+) -> Graph:
     """Group the linear layers of one input whose weights have the same kernel. Those with none are left alone."""
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
     fuser = _Fuser(graph)
@@ -102,7 +103,7 @@ def fuse_projections(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Gr
     for linears in siblings.values():
         for start in range(0, len(linears), MOST_PROJECTIONS):
             group = linears[start : start + MOST_PROJECTIONS]
-            if not _fuse_gate(fuser, group):
+            if not (all(map(can_gate, group)) and _fuse_gate(fuser, group)):
                 inputs = (group[0].inputs[0], *(node.inputs[1] for node in group))
                 fuser.replace(group, Node(Projections(), inputs, tuple(node.output for node in group)), at=group[0])
     return fuser.result()
@@ -243,17 +244,6 @@ def _squared_in(x: Value, fuser: _Fuser) -> Node | None:
         return None
     deviation = fuser.makers.get(square.inputs[0])
     return deviation if deviation and deviation.op == Elementwise("subtract") else None
-
-
-def fuse_residual_norms(graph: Graph) -> Graph:
-    """Let a norm do the addition that comes right before it."""
-    fuser = _Fuser(graph)
-    for addition, norm in zip(graph.nodes, graph.nodes[1:], strict=False):
-        if isinstance(norm.op, Norm) and addition.op == Elementwise("add"):
-            (a, b), (x, *factors) = addition.inputs, norm.inputs
-            if x is addition.output and a.shape == b.shape and x not in factors and x.dtype is norm.output.dtype:
-                fuser.replace([addition, norm], Node(AddNorm(norm.op), (a, b, *factors), (x, norm.output)), at=norm)
-    return fuser.result()
 
 
 def fuse_chains(graph: Graph) -> Graph:

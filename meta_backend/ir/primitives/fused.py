@@ -8,11 +8,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from meta_backend.ir.dtypes import BF16, F32, I32, DType, TensorType
+from meta_backend.ir.dtypes import F32, I32, DType, TensorType
 from meta_backend.ir.graph import Cost, Node, Op, Value
-from meta_backend.ir.primitives import Cast, Conv, Elementwise, Matmul, Norm
+from meta_backend.ir.interpreter import run_nodes
+from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Reshape
 from meta_backend.ir.primitives.checks import require
 from meta_backend.ir.primitives.elementwise import FUNCTIONS, broadcast_shape
+from meta_backend.ir.primitives.scaling import scaled_rows
 
 T = TypeVar("T")
 _LINEAR = Matmul(transposed=True)
@@ -86,6 +88,8 @@ class Projections(Op):
     gate: str | None = None
     epilogues: tuple[Epilogue, ...] = ()
     """One for each weight, or none."""
+    weights_in: DType | None = None
+    """If set, each row of the weights is divided by its `WeightScales` and rounded to this type."""
 
     def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[list[T]]]:
         """The input, the weights, and the operands of each epilogue."""
@@ -102,6 +106,8 @@ class Projections(Op):
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, weights, extras = self.split(arrays)
+        if self.weights_in:
+            weights = [scaled_rows(weight, self.weights_in) for weight in weights]
         results = [x @ weight.T for weight in weights]
         if self.epilogues:
             return list(map(Epilogue.evaluate, self.epilogues, results, extras))
@@ -179,6 +185,11 @@ class ImageConv(Op):
 
 
 @dataclass(frozen=True)
+class PatchConv(Conv):
+    """A 2-D convolution of one group whose filters have their channels last too, so that each is a matrix's row."""
+
+
+@dataclass(frozen=True)
 class Sum(Op):
     """The sum of `x`, or given a centre too, of `(x - centre) ** 2`. The dimensions stay, with a size of 1."""
 
@@ -226,40 +237,58 @@ class FusedConv(Op):
         return self.conv.cost(node)
 
 
-@dataclass(frozen=True)
-class AddNorm(Op):
-    """From (x, residual, *the norm's factors), their sum and the norm of that."""
+@dataclass(frozen=True, eq=False)
+class Fusion(Op):
+    """Several nodes that one kernel computes. The last of them is its root.
 
-    NAME = "add_norm"
-    norm: Norm
+    The nodes are written in terms of values of their own, which stand for a node's operands and results in order.
+    """
+
+    NAME = "fusion"
+    parameters: tuple[Value, ...]
+    nodes: tuple[Node, ...]
+    results: tuple[Value, ...]
+
+    @classmethod
+    def of(cls, nodes: Sequence[Node], results: Sequence[Value]) -> "Fusion":
+        made = {value for node in nodes for value in node.outputs}
+        parameters = dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)
+        return cls(tuple(parameters), tuple(nodes), tuple(results))
 
     def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
-        require(operands[0].shape == operands[1].shape, "terms of one shape")
-        return [*self.norm.infer(operands[1:])] * 2
+        pairs = zip(operands, self.parameters, strict=True)
+        require(all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in pairs), "operands like its parameters")
+        return [TensorType(value.shape, value.dtype) for value in self.results]
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        total = arrays[0] + arrays[1]
-        return [total, *self.norm.evaluate([total, *arrays[2:]])]
+        values = dict(zip(self.parameters, arrays, strict=True))
+        run_nodes(self.nodes, values)
+        return [values[value] for value in self.results]
 
     def label(self, node: Node) -> str:
-        return self.norm.label(node)
+        shown = [each for each in self.nodes[:-1] if not isinstance(each.op, Cast | Constant | Reshape)]
+        return " + ".join(dict.fromkeys(each.label for each in (*shown, self.nodes[-1])))
 
 
 @dataclass(frozen=True)
 class MixedPrecision(Op):
-    """An op of float32 whose kernel reads some operands, or writes some results, in bfloat16."""
+    """An op of float32 whose kernel reads some operands, or writes some results, in other types. It sums in 32 bits."""
 
     NAME = "mixed_precision"
     op: Op
     result_types: tuple[DType, ...]
 
     def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
-        widened = [Value(x.shape, F32) if x.dtype is BF16 and not x.role else x for x in operands]
+        widened = [x if x.is_packed else Value(x.shape, F32) for x in operands]
         results = zip(self.op.infer(widened), self.result_types, strict=True)
         return [dataclasses.replace(found, dtype=dtype) for found, dtype in results]
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        results = zip(self.op.evaluate(arrays), self.result_types, strict=True)
+        results = zip(
+            self.op.evaluate([x.astype(np.promote_types(x.dtype, np.float32)) for x in arrays]),
+            self.result_types,
+            strict=True,
+        )
         return [Cast(dtype).evaluate([result])[0] for result, dtype in results]
 
     def cost(self, node: Node) -> Cost:

@@ -1,84 +1,94 @@
-// Shared by all our CUDA kernels. NVRTC compiles them at run time, joined in order, so none includes a header.
-// A `narrow` flag says that a tensor is BF16.
+// Shared by all our CUDA kernels: tensors' types, and activations.
 
-typedef long long i64;
-typedef unsigned char u8;
-typedef unsigned short u16;
-typedef unsigned int u32;
-
-#define KERNEL extern "C" __global__ void
-#define INLINE static __device__ __forceinline__
 #define NEGATIVE_INFINITY __int_as_float(0xff800000)
 #define LEAST_FLOAT __int_as_float(0xff7fffff)
+#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
+// The numbers are ggml's, which has no F8.
 enum { F32 = 0, F16 = 1, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q8_0 = 8,
-       Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, BF16 = 30 };
+       Q2_K = 10, Q3_K = 11, Q4_K = 12, Q5_K = 13, Q6_K = 14, I8 = 24, BF16 = 30, F8 = 100 };
 
-INLINE float half_at(const void *at) {
-    float x;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(*(const u16 *)at));
-    return x;
-}
+INLINE float half_at(const void *at) { return from_f16(*(const u16 *)at); }
 
-INLINE u32 bf16_pair(float low, float high) {
-#if __CUDA_ARCH__ >= 800
-    u32 pair;
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-#else
-    // Rounding up would carry the GPU's NaN, whose payload is all ones, over to zero.
-    const u32 a = low != low ? 0x7fc00000 : __float_as_uint(low), b = high != high ? 0x7fc00000 : __float_as_uint(high);
-    return (a + 0x7fff + (a >> 16 & 1)) >> 16 | (b + 0x7fff + (b >> 16 & 1)) & 0xffff0000;
-#endif
-}
+// One access of up to 16 bytes, or two of 16.
+template <typename T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) vector { T at[N]; };
 
-INLINE float load1(const void *from, i64 type, i64 i) {
-    if (type == F32) return ((const float *)from)[i];
-    return type == F16 ? half_at((const u16 *)from + i) : __uint_as_float((u32)((const u16 *)from)[i] << 16);
-}
-
-// Up to 8 elements from i on, in one access where there are 8 and they are aligned.
-INLINE void load8(const void *from, i64 type, i64 i, i64 count, float x[8]) {
-    if (count < 8 || i % 8) {
-#pragma unroll
-        for (int j = 0; j < 8; j++) x[j] = j < count ? load1(from, type, i + j) : 0;
-    } else if (type == F32) {
-        const float4 a = ((const float4 *)from)[i / 4], b = ((const float4 *)from)[i / 4 + 1];
-        x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+// The N elements from i on, which is a multiple of N.
+template <int N, int type> INLINE void load(const void *from, i64 i, float *x) {
+    if constexpr (type == F32) {
+        const auto raw = *(const vector<float, N> *)((const float *)from + i);
+        EACH(j, N) x[j] = raw.at[j];
+    } else if constexpr (N == 1) {
+        const u16 bits = ((const u16 *)from)[i];
+        x[0] = type == F16 ? from_f16(bits) : __uint_as_float((u32)bits << 16);
     } else {
-        const uint4 raw = ((const uint4 *)from)[i / 8];
-        const u32 words[4] = {raw.x, raw.y, raw.z, raw.w};
-#pragma unroll
-        for (int j = 0; j < 8; j++) {
-            const u16 bits = words[j / 2] >> j % 2 * 16;
-            x[j] = type == F16 ? half_at(&bits) : __uint_as_float((u32)bits << 16);
+        const auto raw = *(const vector<u32, N / 2> *)((const u16 *)from + i);
+        EACH(j, N) {
+            const u32 pair = raw.at[j / 2];
+            x[j] = type == F16 ? from_f16(pair >> j % 2 * 16) : __uint_as_float(j % 2 ? pair & 0xffff0000 : pair << 16);
         }
     }
 }
 
-INLINE void store8(void *to, i64 narrow, i64 i, i64 count, const float x[8]) {
-    if (count < 8 || i % 8) {
-#pragma unroll
-        for (int j = 0; j < 8; j++)
-            if (j < count && narrow) ((u16 *)to)[i + j] = bf16_pair(x[j], 0);
-            else if (j < count) ((float *)to)[i + j] = x[j];
-    } else if (narrow) {
-        ((uint4 *)to)[i / 8] = make_uint4(bf16_pair(x[0], x[1]), bf16_pair(x[2], x[3]), bf16_pair(x[4], x[5]), bf16_pair(x[6], x[7]));
+template <int type> INLINE u32 pair_as(float low, float high) {
+    if constexpr (type == F16) return f16_pair(low, high);
+    else if constexpr (type == BF16) return bf16_pair(low, high);
+    else if constexpr (type == F8) return f8_pair(low, high);
+    else return (__float2int_rn(low) & 255) | (__float2int_rn(high) & 255) << 8;
+}
+
+// N is 1 or 8.
+template <int N, int type> INLINE void store(void *to, i64 i, const float *x) {
+    if constexpr (type == F32) {
+        vector<float, N> raw;
+        EACH(j, N) raw.at[j] = x[j];
+        *(vector<float, N> *)((float *)to + i) = raw;
+    } else if constexpr (N == 1) {
+        if (type == F8 || type == I8) ((u8 *)to)[i] = pair_as<type>(x[0], 0);
+        else ((u16 *)to)[i] = pair_as<type>(x[0], 0);
     } else {
-        ((float4 *)to)[i / 4] = make_float4(x[0], x[1], x[2], x[3]);
-        ((float4 *)to)[i / 4 + 1] = make_float4(x[4], x[5], x[6], x[7]);
+        u32 pairs[4];
+        EACH(j, 4) pairs[j] = pair_as<type>(x[2 * j], x[2 * j + 1]);
+        if (type == F8 || type == I8) *(uint2 *)((u8 *)to + i) = make_uint2(pairs[0] | pairs[1] << 16, pairs[2] | pairs[3] << 16);
+        else *(uint4 *)((u16 *)to + i) = make_uint4(pairs[0], pairs[1], pairs[2], pairs[3]);
     }
+}
+
+// As those, for up to 8 elements that may start anywhere.
+template <int type> INLINE void load_some(const void *from, i64 i, i64 count, float x[8]) {
+    if (count >= 8 && i % 8 == 0) return load<8, type>(from, i, x);
+    EACH(j, 8) {
+        x[j] = 0;
+        if (j < count) load<1, type>(from, i + j, x + j);
+    }
+}
+
+template <int type> INLINE void store_some(void *to, i64 i, i64 count, const float x[8]) {
+    if (count >= 8 && i % 8 == 0) return store<8, type>(to, i, x);
+    EACH(j, 8) if (j < count) store<1, type>(to, i + j, x + j);
 }
 
 INLINE i64 thread_start() { return 8 * ((i64)blockIdx.x * blockDim.x + threadIdx.x); }
 
-INLINE float warp_sum(float x) {
-    for (int lanes = 16; lanes; lanes /= 2) x += __shfl_xor_sync(~0u, x, lanes);
-    return x;
-}
-
 // NaN wins.
 INLINE float largest_of(float a, float b) { return a > b || a != a ? a : b; }
+
+enum { SUM, MAX };
+
+template <int function> INLINE float fold(float a, float b) { return function == SUM ? a + b : largest_of(a, b); }
+
+// Over the threads of a row: a power of two within a warp, or else the whole block. A MAX must not be negative.
+template <int function, int threads> INLINE float fold_row(float x, float by_warp[32]) {
+    const int lanes = threads < 32 ? threads : 32;
+    const u32 mask = ~0u >> (32 - lanes) << (threadIdx.x % 32 / lanes * lanes);
+    EACH(step, 5) if (lanes >> (step + 1)) x = fold<function>(x, __shfl_xor_sync(mask, x, lanes >> (step + 1)));
+    if constexpr (threads > 32) {
+        if (threadIdx.x % 32 == 0) by_warp[threadIdx.x / 32] = x;
+        __syncthreads();
+        return fold_row<function, 32>(threadIdx.x % 32 < threads / 32 ? by_warp[threadIdx.x % 32] : 0, nullptr);
+    }
+    return x;
+}
 
 enum { GELU_TANH = 1, GELU, QUICK_GELU, SILU, TANH, SIGMOID, ELU };
 

@@ -56,8 +56,8 @@ template <int gap> INLINE codes decode4(const u8 *b, int type, u32 sixteenth, u3
 }
 
 // Eight elements from i on, of a tensor in any of those types.
-INLINE void decode8(const u8 *data, int type, i64 i, i64 count, float x[8]) {
-    if (type == F32 || type == F16 || type == BF16) return load8(data, type, i, count, x);
+template <int type> INLINE void decode8(const u8 *data, i64 i, i64 count, float x[8]) {
+    if constexpr (type == F32 || type == F16 || type == BF16) return load_some<type>(data, i, count, x);
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const codes c = decode4<2>(data + (i >> 8) * bytes_of(type), type, (u32)i / 16 % 16, (u32)i % 16 + 4 * half);

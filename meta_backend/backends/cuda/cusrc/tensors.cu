@@ -1,35 +1,6 @@
-// The general ops, a thread for each result. Those that only move data take it in words of 2, 4 or 16 bytes.
+// The general ops that no Fusion takes in.
 
 INLINE i64 own_index() { return (i64)blockIdx.x * blockDim.x + threadIdx.x; }
-
-// The rows of a slice's result from `offset` on are those from `start`, `step` apart. A negative start is padding.
-struct run { int offset, start, step; };
-
-// Of [outer][size][inner] operands laid end to end along the middle.
-template <typename word>
-INLINE void slice(const word *first, const word *second, const run *runs, word *out, int n_runs, i64 outer, i64 length, i64 inner,
-                  i64 first_size, i64 second_size, word fill) {
-    const i64 at = own_index(), line = at / inner, k = at - line * inner, i = line / length, row = line - i * length;
-    if (i >= outer) return;
-    while (n_runs > 1) {
-        const int half = n_runs / 2;
-        if (runs[half].offset <= row) runs += half, n_runs -= half;
-        else n_runs = half;
-    }
-    const i64 index = runs->start + (row - runs->offset) * runs->step, beyond = index - first_size;
-    out[at] = index < 0 ? fill : beyond < 0 ? first[(i * first_size + index) * inner + k] : second[(i * second_size + beyond) * inner + k];
-}
-
-#define MOVES(bytes, word, fill)                                                                                          \
-    KERNEL slice_##bytes(const word *first, const word *second, const run *runs, word *out, i64 n_runs, i64 outer,        \
-                         i64 length, i64 inner, i64 first_size, i64 second_size, i64 bits) {                              \
-        slice<word>(first, second, runs, out, n_runs, outer, length, inner, first_size, second_size, fill);               \
-    }                                                                                                                     \
-    KERNEL transpose_##bytes(const word *x, word *out, i64 n0, i64 n1, i64 n2, i64 n3, i64 s0, i64 s1, i64 s2, i64 s3) {  \
-        const i64 at = own_index(), l = at % n3, k = at / n3 % n2, j = at / n3 / n2 % n1, i = at / n3 / n2 / n1;          \
-        if (i < n0) out[at] = x[i * s0 + j * s1 + k * s2 + l * s3];                                                       \
-    }
-MOVES(2, u16, bits) MOVES(4, u32, bits) MOVES(16, uint4, make_uint4(bits, bits, bits, bits))
 
 // A thread for each line along the middle of [outer][length][inner]. Floats are summed in double precision.
 KERNEL scan(const void *x, void *out, i64 outer, i64 length, i64 inner, i64 largest, i64 integers) {
@@ -56,3 +27,32 @@ KERNEL pool(const float *x, float *out, i64 outer, i64 length, i64 inner, i64 co
     for (i64 tap = max(start, 0ll); tap < min(start + size, length); tap++) y = largest ? largest_of(y, x[tap * inner]) : y + x[tap * inner];
     out[at] = y;
 }
+
+// ggml rounds activations to integers, which loses NaN. This puts it back in the matmul's result. A block for each token.
+KERNEL keep_nan(const float *x, float *out, i64 depth, i64 rows) {
+    int has_nan = 0;
+    for (i64 i = threadIdx.x; i < depth; i += blockDim.x) {
+        const float a = x[blockIdx.x * depth + i];
+        has_nan |= a != a;
+    }
+    if (!__syncthreads_or(has_nan)) return;
+    for (i64 i = threadIdx.x; i < rows; i += blockDim.x) out[blockIdx.x * rows + i] = __int_as_float(0x7fc00000);
+}
+
+// For a convolution of [batch][height][width][words]. Each array has the rows first, and then the columns.
+struct window { int words, image[2], result[2], taps[2], stride[2], dilation[2], before[2]; };
+
+// The patches of the result's pixels from `first` on, as the rows of a matrix of `count` words. A thread for each word.
+template <typename word> INLINE void patches(const word *x, word *out, i64 first, i64 count, const window &w) {
+    if (own_index() >= count) return;
+    const u32 at = own_index(), taps = w.taps[0] * w.taps[1], tap = at / w.words % taps, pixel = first + at / w.words / taps;
+    const u32 line = pixel / w.result[1];
+    const int row = line % w.result[0] * w.stride[0] + tap / w.taps[1] * w.dilation[0] - w.before[0];
+    const int column = pixel % w.result[1] * w.stride[1] + tap % w.taps[1] * w.dilation[1] - w.before[1];
+    const bool is_inside = 0 <= row && row < w.image[0] && 0 <= column && column < w.image[1];
+    out[at] = is_inside ? x[(((i64)(line / w.result[0]) * w.image[0] + row) * w.image[1] + column) * w.words + at % w.words] : word{};
+}
+
+#define PATCHES(bytes, word) \
+    KERNEL patches_##bytes(const word *x, word *out, i64 first, i64 count, const window w) { patches(x, out, first, count, w); }
+PATCHES(2, u16) PATCHES(16, uint4)
