@@ -20,12 +20,14 @@ from meta_backend.backends.host_fallback import on_host
 from meta_backend.backends.lifetimes import shared_homes
 from meta_backend.backends.lowering import Kernels, Lowering
 from meta_backend.backends.overlap import Scheduled, Start, Wait, overlapped
+from meta_backend.backends.transfers import Destinations
 from meta_backend.backends.weights import Stored
 from meta_backend.collectives.interface import AsyncCollective
 from meta_backend.collectives.router import Router
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.ir.blocks import Block, Substitution, as_blocks
+from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.ir.primitives.fused import MixedPrecision
 from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
@@ -37,7 +39,7 @@ os.register_at_fork(
     before=_ONE_AT_A_TIME.acquire, after_in_parent=_ONE_AT_A_TIME.release, after_in_child=_ONE_AT_A_TIME.release
 )
 
-Inputs = Mapping[str, np.ndarray | Stored]
+Inputs = Mapping[str, np.ndarray | Stored | DeviceArray]
 """Each is in host memory, or on the device already."""
 
 
@@ -89,7 +91,7 @@ class Executable:
         self._lowered: _Lowered | None = None
         self.comm_groups, self.outputs = program.comm_groups, program.outputs
 
-    def run(self, inputs: Inputs, profile: bool = False, outbox: np.ndarray | None = None) -> Reply:
+    def run(self, inputs: Inputs, profile: bool = False, outbox: np.ndarray | Destinations | None = None) -> Reply:
         """Given an `outbox`, the results go there and not into the reply."""
         if self._lowered is None or self._lowered.arena_version != self._backend.arena_version:
             self._lowered = self._lower()
@@ -154,7 +156,7 @@ class _Lowered:
         runs = [list(run) for spans in self._spans for _, run in itertools.groupby(spans, lambda span: span.on_host)]
         self._steps = [(self._runner(run), not isinstance(run[0].step, Node)) for run in runs]
 
-    def run(self, inputs: Inputs, profile: bool, outbox: np.ndarray | None) -> Reply:
+    def run(self, inputs: Inputs, profile: bool, outbox: np.ndarray | Destinations | None) -> Reply:
         b, timings, began = self._builder, [], time.perf_counter()
         fed = [(b.tensors[value], inputs[name]) for name, value in self._program.inputs.items() if value.nbytes]
         b.backend.transfers.feed(fed)

@@ -4,7 +4,7 @@ import gc
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -101,7 +101,7 @@ class Runtime:
         self._peers.begin(request.epoch, executable.comm_groups)
         if not request.is_prelude:
             inputs = {**request.inputs, **model.slots.get(request.slot, {})}
-            return executable.run(inputs, request.profile, cast(Any, outbox))  # only the transfers look into it
+            return executable.run(inputs, request.profile, outbox)
         model.slots.pop(request.slot, None)
         reply = executable.run(request.inputs)
         model.slots[request.slot] = {

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,6 @@ from meta_backend.backends.autotune import timing
 from meta_backend.backends.autotune.probe import Case, Probe
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
 from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
-from meta_backend.backends.executable import Reply
 from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.known_answers import wrong_collectives
 from meta_backend.backends.matmul_kernels import KernelOptions
@@ -24,6 +23,7 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.runtime import cores
 from meta_backend.runtime.device_runtime import Borrowed, Request, Runtime
 from meta_backend.runtime.host_memory import available_bytes
+from meta_backend.runtime.messages import Control
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import CommGroup, WeightKey
@@ -192,5 +192,5 @@ class Worker:
     def drop(self, model: int, keys: Collection[WeightKey]) -> None:
         self._runtime.drop(model, keys)
 
-    def run(self, request: Request | bytes) -> Reply | bytes:
+    def run(self, request: Request | Control | bytes) -> Any:
         return self._runtime.serve(request, self._segment, self._config.rank)

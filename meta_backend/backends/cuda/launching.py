@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 CudaBuilder: TypeAlias = Builder["CudaBackend"]
 THREADS = 256
 _MOST_SOURCES = 8
-_NO_JOB = type("NoJob", (ctypes.Structure,), {"_fields_": ()})()
 
 
 def results(b: CudaBuilder, values: Sequence[Value], used: Sequence[Pointer]) -> list[Pointer]:
@@ -28,7 +27,7 @@ def results(b: CudaBuilder, values: Sequence[Value], used: Sequence[Pointer]) ->
     named = [*dict.fromkeys([*used, *tensors])]
     tensor = b.placeholder(last.shape, last.dtype, named[:_MOST_SOURCES])
     for start in range(_MOST_SOURCES, len(named), _MOST_SOURCES):
-        tensor = b.context.custom_in_place(None, _NO_JOB, tensor, named[start : start + _MOST_SOURCES])
+        tensor = b.context.custom_in_place(None, None, tensor, named[start : start + _MOST_SOURCES])
         gg.build_forward_expand(b.graph, tensor)
         b.idle_nodes.add(tensor)
     tensors.append(tensor)
