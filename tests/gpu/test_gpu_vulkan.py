@@ -24,11 +24,15 @@ def only_on_the_card(monkeypatch):
 
 
 @pytest.mark.parametrize("precision", ["exact", "default"])
-@pytest.mark.parametrize(("family", "type_name"), [("FLUX.1", "Q4_0"), ("SD", "Q8_0")])
+@pytest.mark.parametrize(("family", "type_name"), [("FLUX.1", "Q4_0"), ("SD", "Q8_0"), ("Qwen-Image", "Q5_1")])
 def test_a_pipeline_from_a_quantized_gguf_equals_diffusers(card, family, type_name, precision, tmp_path):
     found, wanted = ggml_gpu_checks.pictures_from_a_gguf(card, family, type_name, tmp_path, precision=precision)
     assert wanted.std() > 0.02
     assert relative_error(found, wanted) < 1e-4
+
+
+def test_choices_keep_infinity_and_nan(card):
+    ggml_gpu_checks.check_choices_keep_infinity_and_nan(card)
 
 
 def test_convolutions_with_uneven_padding(card):

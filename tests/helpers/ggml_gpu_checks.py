@@ -56,6 +56,19 @@ def check_convolutions(mesh):
         np.testing.assert_allclose(run(x), wanted.numpy(), 1e-5, 1e-5, err_msg=str(options))
 
 
+def check_choices_keep_infinity_and_nan(mesh):
+    """With more elements than a Vulkan device has workgroups along one axis."""
+    rng = np.random.default_rng(0)
+    a, b = (rng.choice(np.float32([-np.inf, np.inf, np.nan, 1e-12, -3, 3e38]), size) for size in ((270, 250), 250))
+    mask = rng.random((270, 1)) < 0.5
+
+    def choices(ops, a, b, mask):
+        return ops.maximum(a, b), ops.minimum(b, a), ops.where(mask, a, b)
+
+    found = mesh.compile(lambda w, a, b, mask: choices(mb.ops, a, b, mask), {}, "mirrored")(a, b, mask)
+    np.testing.assert_array_equal(found, choices(np, a, b, mask))
+
+
 def check_attention_holds_one_block_of_scores(mesh, heads, tokens):
     """The scores of all the queries must be several times `MOST_SCORE_BYTES`."""
     q, k, v = np.random.default_rng(0).standard_normal((3, heads, tokens, 8), np.float32)

@@ -86,6 +86,11 @@ def test_attention_takes_its_queries_in_blocks(mesh, monkeypatch):
     value_checks.check_packed_attention(mesh, causal=True, window=9, policy="heads")
 
 
+def test_choices_keep_infinity_and_nan(mesh, monkeypatch):
+    ggml_gpu_checks.forbid_the_host(monkeypatch)
+    ggml_gpu_checks.check_choices_keep_infinity_and_nan(mesh)
+
+
 def test_convolutions_with_uneven_padding(mesh):
     ggml_gpu_checks.check_convolutions(mesh)
 

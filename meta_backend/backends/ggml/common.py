@@ -10,7 +10,18 @@ from meta_backend.compat import ggml
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
 from meta_backend.ir.dtypes import F32
 from meta_backend.ir.graph import Node, Op, Value
-from meta_backend.ir.primitives import Attention, Constant, Conv, GgmlOp, Lookup, Reduce, Reshape, Slice, Softmax
+from meta_backend.ir.primitives import (
+    Attention,
+    Constant,
+    Conv,
+    Elementwise,
+    GgmlOp,
+    Lookup,
+    Reduce,
+    Reshape,
+    Slice,
+    Softmax,
+)
 from meta_backend.ir.primitives.attention import Span
 
 MOST_SLICE_VIEWS = 8
@@ -85,4 +96,6 @@ def tensors_needed(node: Node) -> int:
         return 16 * len(op.rows(node.inputs[1])) + 4
     if isinstance(op, Slice):
         return 8 * min(len(op.runs), MOST_SLICE_VIEWS) + 20
+    if isinstance(op, Elementwise):
+        return 24
     return 2 if isinstance(op, Reshape | Constant) else 16

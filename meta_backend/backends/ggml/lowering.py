@@ -15,7 +15,7 @@ from meta_backend.backends.lowering import Lowering, LowerOp
 from meta_backend.compat import ggml
 from meta_backend.compat.ggml import PRECISION_F32, Pointer, gg
 from meta_backend.ir import primitives
-from meta_backend.ir.dtypes import BF16, F32, I32, Shape, is_float32
+from meta_backend.ir.dtypes import BF16, BOOL, F32, I32, Shape, is_float32
 from meta_backend.ir.graph import Node, Op, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 
@@ -24,8 +24,9 @@ _UNARY = {name: name for name in ("abs", "sqrt", "exp", "log", "sin", "cos", "ta
 _UNARY |= {"gelu": "gelu_erf"}
 _BINARY = {"add": "add", "subtract": "sub", "multiply": "mul", "divide": "div"}
 _RELUS = ("relu", "leaky_relu")
+_EXTREMES = ("maximum", "minimum")
 HOST_FUNCTIONS = frozenset(
-    "erf power floor_divide remainder maximum minimum where greater greater_equal equal not_equal".split()  # noqa: SIM905
+    ("erf", "power", "floor_divide", "remainder", "greater", "greater_equal", "equal", "not_equal")
 )
 """The element-wise functions that ggml lacks. They run on the host, as does all arithmetic on integers."""
 HOST_OPS = (primitives.Pool, primitives.Scan)
@@ -35,6 +36,22 @@ def _broadcast(b: Builder, value: Value, shape: Shape) -> Pointer:
     return b.tensors[value] if ne(value.shape) == ne(shape) else gg.repeat_4d(b.ctx, b.tensors[value], *ne(shape))
 
 
+def _select(b: Builder, takes_second: Pointer, first: Pointer, second: Pointer, shape: Shape) -> Pointer:
+    """Each element is looked up in a table of its two candidates. A mask as a factor would turn infinity into NaN."""
+    count = math.prod(shape)
+    pairs = gg.concat(b.ctx, b.reshape(first, (count, 1, 1)), b.reshape(second, (count, 1, 1)), 1)
+    rows = gg.cast(b.ctx, b.reshape(takes_second, (count, 1)), I32.ggml_type)
+    return b.reshape(gg.get_rows(b.ctx, pairs, rows), shape)
+
+
+def _extreme(b: Builder, node: Node, function: str) -> Pointer:
+    ctx, shape = b.ctx, node.output.shape
+    first, second = (_broadcast(b, value, shape) for value in node.inputs)
+    lead = gg.sub(ctx, second, first) if function == "maximum" else gg.sub(ctx, first, second)
+    chosen = _select(b, gg.step(ctx, lead), first, second, shape)
+    return gg.add(ctx, gg.add(ctx, chosen, common.only_nan(b, first)), common.only_nan(b, second))
+
+
 def _elementwise(b: Builder, node: Node, op: primitives.Elementwise) -> Pointer:
     x, shape = b.tensors[node.inputs[0]], node.output.shape
     if op.function in _UNARY:
@@ -42,6 +59,11 @@ def _elementwise(b: Builder, node: Node, op: primitives.Elementwise) -> Pointer:
     if op.function in _RELUS:
         result = gg.relu(b.ctx, x) if op.parameter is None else gg.leaky_relu(b.ctx, x, op.parameter, False)
         return gg.add(b.ctx, result, common.only_nan(b, x))
+    if op.function in _EXTREMES:
+        return _extreme(b, node, op.function)
+    if op.function == "where":
+        condition, if_true, if_false = (_broadcast(b, value, shape) for value in node.inputs)
+        return _select(b, condition, if_false, if_true, shape)
     # ggml broadcasts only the second operand.
     first, second = node.inputs
     if op.function in ("add", "multiply") and ne(first.shape) != ne(shape):
@@ -112,13 +134,19 @@ def _is_float32(node: Node) -> bool:
     return all(is_float32(value.dtype) for value in (*node.inputs, node.output))
 
 
+def _takes_elementwise(node: Node, op: primitives.Elementwise) -> bool:
+    if op.function == "where":  # its condition becomes an index, so it must be 0 or 1
+        return node.inputs[0].dtype is BOOL and _is_float32(node)
+    return op.function in (*_UNARY, *_BINARY, *_RELUS, *_EXTREMES) and _is_float32(node)
+
+
 # For the ops of which it takes only some nodes, which those are.
 _LIMITS: dict[type[Op], Callable[[Node, Any], bool]] = {
     primitives.Attention: lambda node, op: "relative_keys" not in op.extras,
     # ggml's cast to integers does not saturate. Vulkan's to BF16 rounds some NaNs to zero.
     primitives.Cast: lambda node, op: op.dtype not in (I32, BF16),
     primitives.Conv: takes_conv,
-    primitives.Elementwise: lambda node, op: op.function in (*_UNARY, *_BINARY, *_RELUS) and _is_float32(node),
+    primitives.Elementwise: _takes_elementwise,
     primitives.Reduce: lambda node, op: op.function == "sum",
     primitives.Slice: takes_slice,
     primitives.Transpose: lambda node, op: _is_float32(node),
