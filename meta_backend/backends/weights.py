@@ -51,7 +51,7 @@ def store(
         arranged = backend.arrange_filters(read_floats(source))
         source = ArrayTensor.from_bytes(arranged, arranged.shape, F32)
     if is_streamed:
-        ranking = [kernel for kernel in ranking if kernel.cublas and not kernel.fused]
+        ranking = [kernel for kernel in ranking if kernel.cublas]
     kernel = next((kernel for kernel in ranking if backend.can_multiply(kernel, source.type)), None)
     if role is Role.MATMUL and kernel is None:
         raise DeviceError(f"no kernel can multiply by a {source.type.dtype} weight of shape {source.type.shape}")

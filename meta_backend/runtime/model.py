@@ -146,7 +146,7 @@ class ShardedModel:
                 raise InputError("nothing has been planned yet; call the function first, or give explain its inputs")
             plan = (compiled or next(reversed(self._compiled.values()))).plan
             names = self._config.only(self._members or ()).names
-            return Explanation(plan, names, self.layout.preset, self.layout.reason, notes)
+            return Explanation(plan, names, self.layout.preset, self.layout.reason, [*notes, *self.weight_store.notes])
 
     def compiled(
         self, key: Hashable, trace: Callable[[], tuple[Graph, Any]], repeatable: bool = False,
@@ -361,7 +361,7 @@ class ShardedModel:
             executor = self._dispatcher.executor()
             if executor.members != self._members or compiled.generation != self._generation:
                 raise _DevicesChanged
-            self.weight_store.load(executor, compiled.plan, progress)
+            self.weight_store.load(executor, compiled.plan, progress, compiled.memory.activations)
             return job(executor, compiled)
 
         while True:

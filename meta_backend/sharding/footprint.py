@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from meta_backend.ir.dtypes import TensorType, has_decoder
+from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role, Value
 from meta_backend.sharding.program import Plan, Program, WeightKey
 
@@ -111,7 +111,7 @@ def _streamable(program: Program) -> dict[WeightKey, Use]:
     flops = 0
     for node in program.nodes:
         for value in node.inputs:
-            if value.role is not Role.MATMUL or not has_decoder(value.dtype):
+            if value.role is not Role.MATMUL:
                 continue
             key = value.name, value.role
             if key in uses:

@@ -88,6 +88,7 @@ def test_a_function_streams_what_its_budget_lacks_and_says_so_once(card):
         run = mesh.compile(chain, WEIGHTS)
         with pytest.warns(UserWarning, match=STREAMS):
             check(run, 4)
+        assert "streams" in str(run.explain())
         held = dict(card.weights)
         assert card.nbytes(streamed=False) == (11 - workspace.STAGING_SLOTS) * MATRIX_BYTES
         run.sleep()

@@ -7,7 +7,7 @@ import meta_backend as mb
 from meta_backend import ops
 from meta_backend.backends.cuda.kind import CUDA
 from meta_backend.backends.kinds import kind_of
-from meta_backend.ir.dtypes import BF16, F32, WEIGHT_TYPES, TensorType
+from meta_backend.ir.dtypes import BF16, F32, TensorType
 from meta_backend.ir.tracing import trace
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
@@ -90,13 +90,12 @@ def test_a_huge_weight_stays_so_that_the_staging_buffers_are_small():
     assert found.streamed_bytes < 20e6 + CUDA.scratch_bytes([], [MATRIX]) + MATRIX_BYTES
 
 
-def test_weights_that_are_used_twice_or_have_no_decoder_stay():
+def test_weights_that_are_used_twice_stay():
     def first_layers_twice(weights, x):
         return chain(weights, chain({name: weights[name] for name in list(LAYERS)[:10]}, x))
 
-    codebook = dict.fromkeys(list(LAYERS)[30:], TensorType(MATRIX.shape, WEIGHT_TYPES["IQ4_NL"]))
-    _, positions = short_by(on_one_card(LAYERS | codebook, first_layers_twice), 5 * MATRIX_BYTES)
-    assert set(positions) <= set(range(10, 30))
+    _, positions = short_by(on_one_card(LAYERS, first_layers_twice), 5 * MATRIX_BYTES)
+    assert positions and min(positions) >= 10
 
 
 def test_what_cannot_be_streamed_must_fit():

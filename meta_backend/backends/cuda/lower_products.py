@@ -1,5 +1,6 @@
 """A CUDA device's matmuls."""
 
+import contextlib
 import itertools
 import math
 
@@ -9,7 +10,7 @@ from meta_backend.backends.cuda.blas import Product
 from meta_backend.backends.cuda.launching import CudaBuilder, launch, result, results
 from meta_backend.backends.cuda.matrices import Matrix
 from meta_backend.backends.ggml import common
-from meta_backend.backends.matmul_kernels import Kernel
+from meta_backend.backends.matmul_kernels import CUBLAS_OPERANDS, Kernel
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.ir.dtypes import BF16, F32
 from meta_backend.ir.graph import Node, Value
@@ -20,6 +21,7 @@ from meta_backend.ir.primitives.scaling import WeightScales
 
 # Past this many tokens, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
 _MOST_FUSED_TOKENS = 640
+_GATE_WEIGHTS = 2
 
 
 def decodes_on_the_way(x: Value, weight: Value, kernel: Kernel | None) -> bool:
@@ -45,17 +47,23 @@ def projections(b: CudaBuilder, node: Node, op: Projections) -> None:
 
 
 def _quantized_matmul(b: CudaBuilder, node: Node, op: Projections, outs: list[Pointer]) -> None:
-    x, *weights = node.inputs
+    (x, *weights), linears = node.inputs, b.backend.linears
     activations, stream, gate = b.tensors[x], b.backend.stream, jobs.ACTIVATION_CODES.get(str(op.gate), 0)
-    parts = list(zip(b.operands(weights), itertools.cycle(node.outputs), itertools.cycle(outs)))
+    matrices = [_matrix(b, weight) for weight in weights]
+    parts = list(zip(matrices, itertools.cycle(node.outputs), itertools.cycle(outs)))
+    b.backend.arena_version += sum(linears.reserve(matrix, None) for matrix in matrices)
+    # Streamed weights must all be in their staging slots at once.
+    step = _GATE_WEIGHTS if any(matrix.is_streamed for matrix in matrices) else len(parts)
 
     def start() -> None:
-        placed = [
-            quantized_matmul.Part(gg.get_data(weight), value.shape[-1], gg.get_data(out), value.dtype is BF16)
-            for weight, value, out in parts
-        ]
-        operand = gg.get_data(activations), math.prod(x.shape[:-1]), x.shape[-1]
-        quantized_matmul.launch(stream, weights[0].dtype, *operand, placed, gate)
+        for first in range(0, len(parts), step):
+            with contextlib.ExitStack() as staged:
+                placed = []
+                for matrix, value, out in parts[first : first + step]:
+                    address = staged.enter_context(linears.on_device(matrix, stream))
+                    placed.append(quantized_matmul.Part(address, matrix.rows, gg.get_data(out), value.dtype is BF16))
+                operand = gg.get_data(activations), math.prod(x.shape[:-1]), x.shape[-1]
+                quantized_matmul.launch(stream, weights[0].dtype, *operand, placed, gate)
 
     b.launches.append(start)
 
@@ -70,7 +78,7 @@ def _matrix(b: CudaBuilder, weight: Value) -> Matrix:
 def _cublas_linear(b: CudaBuilder, mode: str, x: Value, weight: Value, output: Value) -> None:
     linears, matrix, activations, out = b.backend.linears, _matrix(b, weight), b.tensors[x], b.tensors[output]
     product = Product(mode, output.dtype, math.prod(x.shape[:-1]), matrix.rows, matrix.depth, matrix.rows)
-    b.backend.arena_version += linears.reserve(matrix, mode)
+    b.backend.arena_version += linears.reserve(matrix, CUBLAS_OPERANDS[mode])
     b.launches.append(lambda: linears.multiply(product, gg.get_data(activations), matrix, gg.get_data(out)))
 
 

@@ -107,20 +107,21 @@ class Linears:
         self._decoded, self._staged = Ring(workspace.DECODING_SLOTS), Ring(workspace.STAGING_SLOTS)
         self.rings = self._decoded, self._staged
 
-    def reserve(self, matrix: Matrix, mode: str) -> bool:
-        """Make room to multiply by `matrix`. Returns whether any buffer has moved."""
-        operands = CUBLAS_OPERANDS[mode]
-        decoded = 0 if matrix.dtype is operands else operands.nbytes((matrix.piece_rows(operands), matrix.depth))
+    def reserve(self, matrix: Matrix, operands: DType | None) -> bool:
+        """Make room to read `matrix` in that type, or as it is. Returns whether any buffer has moved."""
+        decoded = 0
+        if operands and operands is not matrix.dtype:
+            decoded = operands.nbytes((matrix.piece_rows(operands), matrix.depth))
         return self._decoded.reserve(decoded) | self._staged.reserve(matrix.nbytes if matrix.is_streamed else 0)
 
     def multiply(self, product: Product, x: Pointer, matrix: Matrix, out: Pointer) -> None:
         operands = CUBLAS_OPERANDS[product.mode]
         if matrix.dtype is operands:
-            with self._on_device(matrix, self._stream) as address:
+            with self.on_device(matrix, self._stream) as address:
                 self._blas.multiply(product, x, address, out)
             return
         step = matrix.piece_rows(operands)
-        with self._on_device(matrix, self._decoded.stream) as address:
+        with self.on_device(matrix, self._decoded.stream) as address:
             for first in range(0, matrix.rows, step):
                 rows = range(first, min(first + step, matrix.rows))
                 decode = functools.partial(matrix.convert, address, rows, operands)
@@ -128,7 +129,8 @@ class Linears:
                     target = out + product.result.nbytes((first,))
                     self._blas.multiply(product._replace(rows=len(rows)), x, piece, target)
 
-    def _on_device(self, matrix: Matrix, reader: int) -> contextlib.AbstractContextManager[Pointer]:
+    def on_device(self, matrix: Matrix, reader: int) -> contextlib.AbstractContextManager[Pointer]:
+        """Where the matrix is, for the work that is queued on `reader` meanwhile."""
         address = gg.get_data(matrix.tensor)
         if not matrix.is_streamed:
             return contextlib.nullcontext(address)

@@ -29,7 +29,7 @@ class GgmlGpuKind(DeviceKind):
     """What a user must install to build it."""
     is_accelerator: bool = True
     assumed_speed: Speed = _MIDDLING_GPU
-    headroom_bytes: int = 400 << 20  # for its libraries' workspaces, and two decoded weights
+    headroom_bytes: int = 400 << 20  # for its libraries' workspaces and kernels
 
     def open(self, device: str, host: "Backend") -> "Backend":
         from meta_backend.backends.ggml.ggml_gpu_backend import GgmlGpuBackend
