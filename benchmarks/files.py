@@ -5,11 +5,13 @@ import shutil
 import subprocess
 import sys
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from pathlib import Path
 
 import platformdirs
 from huggingface_hub import hf_hub_download
+from safetensors.torch import load_file, save_file
 
 from benchmarks import seeded
 from testbed.hub_models import download_model
@@ -65,6 +67,20 @@ class ModelFiles:
             run(sys.executable, "-m", "benchmarks.contenders.llama", self.gguf(stored), path, type_name)
 
         return self._made(f"{self.name}-{type_name}.gguf", convert if type_name == stored else quantize)
+
+    def in_f16(self):
+        """A copy of a seeded folder, as most people have T5-XXL."""
+
+        def convert(folder):
+            def convert_shard(path):
+                tensors = {name: tensor.half() for name, tensor in load_file(path).items()}
+                save_file(tensors, folder / path.name, {"format": "pt"})
+
+            shutil.copytree(self.folder, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(convert_shard, self.folder.glob("*.safetensors")))
+
+        return self._made(f"{self.name}-F16", convert)
 
     def onnx(self):
         def export(folder):

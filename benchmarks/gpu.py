@@ -1,6 +1,7 @@
 """T5-XXL's shape on GPUs, beside transformers in BF16 and the time of its matmuls alone."""
 
 import argparse
+import itertools
 import json
 import statistics
 import time
@@ -57,16 +58,18 @@ def transformers_rows(files, inputs, compiled_shapes):
                 return module(input_ids=torch.from_numpy(ids).cuda()).last_hidden_state.float().cpu().numpy()
 
             gpu_ms = median_ms(lambda module=module, ids=ids: module(input_ids=ids))
-            times = {"gpu_ms": gpu_ms, "call_ms": median_ms(to_numpy, 10)}
+            times = {"gpu_ms": gpu_ms, "call_ms": median_ms(to_numpy)}
             rows.append({"shape": shape, "engine": name, **times, "error": error(to_numpy(), expected)})
     return rows, references
 
 
-def our_rows(mesh, folder, type_name, inputs, references):
+def our_rows(mesh, executor, files, case, inputs, references):
     def used():
         return sum(total - free for free, total in map(torch.cuda.mem_get_info, range(torch.cuda.device_count())))
 
-    before, encoder = used(), mb.load(folder, mesh, "tensor", quantize=None if type_name == "BF16" else type_name)
+    type_name, _, precision = case.partition(":")
+    folder, quantize = files.in_f16() if type_name == "F16" else files.folder, None if "F16" in type_name else type_name
+    before, encoder = used(), mb.load(folder, mesh, "tensor", quantize=quantize, precision=precision or "default")
     memory = {
         "weights_gb": (used() - before) / 1e9,
         "kernels": sorted({name for name, _ in encoder._model.weight_store.kernels}),
@@ -79,8 +82,8 @@ def our_rows(mesh, folder, type_name, inputs, references):
             on_device.append(encoder._model.device_seconds * 1e3)
             return states
 
-        times = {"call_ms": median_ms(call, 10), "gpu_ms": statistics.median(on_device[3:])}
-        engine = f"meta-backend {type_name} on {','.join(mesh.devices)}"
+        times = {"call_ms": median_ms(call), "gpu_ms": statistics.median(on_device[3:])}
+        engine = f"meta-backend {case} on {','.join(mesh.devices)}, {executor}"
         yield {"shape": ids.shape, "engine": engine, **times, "error": error(call(), expected), **memory}
     encoder.unload()
 
@@ -90,7 +93,8 @@ def main():
     add = parser.add_argument
     add("--model", default="xxl-24", help="xxl-N is N seeded layers")
     add("--devices", nargs="+", default=["cuda:0"], help="our meshes, such as cuda:0 cuda:0,cuda:1")
-    add("--types", nargs="+", default=["BF16", "Q8_0", "Q4_K"], help="of our weights")
+    add("--types", nargs="+", default=["BF16", "F16", "BF16:fast"], help="of our weights, and a precision")
+    add("--executors", nargs="+", choices=("ray", "inline"), default=["ray"])
     add("--shapes", nargs="+", default=["1x512", "1x77", "8x512"], help="batch x tokens")
     add("--compiled", type=int, default=1, help="how many of the shapes also run under torch.compile, which is slow")
     add("--work", type=Path, default=DEFAULT_FOLDER, help="where model files are made and kept")
@@ -100,10 +104,10 @@ def main():
     files = ModelFiles(arguments.model, arguments.work)
     inputs = [np.random.default_rng(0).integers(3, 32000, list(map(int, s.split("x")))) for s in arguments.shapes]
     rows, references = transformers_rows(files, inputs, arguments.compiled)
-    for devices in arguments.devices:
-        with mb.Mesh(devices) as mesh:
+    for devices, executor in itertools.product(arguments.devices, arguments.executors):
+        with mb.Mesh(devices, executor=executor) as mesh:
             for name in arguments.types:
-                rows += our_rows(mesh, files.folder, name, inputs, references)
+                rows += our_rows(mesh, executor, files, name, inputs, references)
 
     print(f"{torch.cuda.get_device_name()}, {files.name}\n")
     print("| input | engine | on the GPU, ms | to numpy, ms | over eager | error | weights GB | kernels |")

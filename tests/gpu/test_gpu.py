@@ -157,12 +157,13 @@ def test_all_to_all_and_halos_in_every_type(mesh):
 
 
 @needing("cuda")
-def test_fluxs_block_in_bf16():
+@pytest.mark.parametrize("tokens", [300, 1100])
+def test_fluxs_block_in_bf16(tokens):
     import torch
 
     from testbed.flux_block import pytorch_block, seeded_inputs, seeded_weights, single_stream_block
 
-    weights, inputs = seeded_weights(4), seeded_inputs(4, 300)
+    weights, inputs = seeded_weights(4), seeded_inputs(4, tokens)
     weights = {name: torch.from_numpy(x).bfloat16() if x.ndim == 2 else x for name, x in weights.items()}
     with mb.Mesh("cuda:0", executor="inline") as mesh:
         run = mesh.compile(single_stream_block, weights, kernel=half_kernel())

@@ -12,11 +12,13 @@ from meta_backend.backends.matmul_kernels import CUBLAS_OPERANDS
 from meta_backend.compat.ggml import Pointer
 from meta_backend.errors import DeviceError
 from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, I32, DType
+from meta_backend.ir.primitives.fused import Epilogue
 
 _TYPES = {F32: 0, F16: 2, I8: 3, I32: 10, BF16: 14, F8: 28}
 _COMPUTE_F32, _COMPUTE = 68, {"tf32": 77, "int8": 72}
 _AS_IS, _TRANSPOSED, _ANY_ALGORITHM = 0, 1, -1
-_TRANSPOSE_A, _FAST_ACCUMULATION = 3, 25
+_TRANSPOSE_A, _EPILOGUE, _BIAS_ADDRESS, _FAST_ACCUMULATION = 3, 7, 8, 25
+_BIAS, _GELU = 4, 32
 _MOST_WORKSPACE, _REDUCTION_SCHEMES, _IN_COMPUTE_TYPE, _LEAST_ALIGNMENTS = 1, 3, 2, (5, 6, 7, 8)
 _WORKSPACE_BYTES, _ALIGNMENT, _HEURISTIC_WORDS, _CACHED_PLANS = 32 << 20, 16, 12, 1024
 
@@ -30,33 +32,42 @@ class Product(NamedTuple):
     tokens: int
     rows: int
     depth: int
-    pitch: int
-    """The elements from one token of `out` to the next."""
+    out_pitch: int
+    matrix_pitch: int
+    """The elements from one row to the next."""
+    epilogue: Epilogue = Epilogue()
+    """At most a bias, in the type of the result, and then a GELU."""
+    accumulates: bool = False
+    """The product is added to what `out` holds."""
 
 
 class _Plan:
     """cuBLASLt's descriptions of a product, and the algorithm that it expects to be the fastest."""
 
     def __init__(self, handle: int, preference: int, product: Product) -> None:
-        mode, result, tokens, rows, depth, pitch = product
+        mode, result, tokens, rows, depth, out_pitch, matrix_pitch, epilogue, accumulates = product
         factors, number = _TYPES[CUBLAS_OPERANDS[mode]], c_int32 if result is I32 else c_float
-        self.one, self.zero = number(1), number(0)
+        self.alpha, self.beta = number(1), number(accumulates)
         scales = _TYPES[I32 if result is I32 else F32]
         self.operation = make(cublas_lt.MatmulDescCreate, _COMPUTE.get(mode, _COMPUTE_F32), scales)
         weakref.finalize(self, cublas_lt.MatmulDescDestroy, self.operation).atexit = False
-        self._set(_TRANSPOSE_A, c_int32(_TRANSPOSED))
+        self.set(_TRANSPOSE_A, c_int32(_TRANSPOSED))
         if mode == "fp8":
-            self._set(_FAST_ACCUMULATION, c_int8(1))
+            self.set(_FAST_ACCUMULATION, c_int8(1))
+        if epilogue.extras:
+            self.set(_EPILOGUE, c_uint32(_BIAS | (_GELU if epilogue.activation else 0)))
+            self.set(_BIAS_ADDRESS, c_uint64(_ALIGNMENT))  # the choice of an algorithm looks only at its alignment
         # cuBLAS counts by columns, so to it every matrix is transposed.
-        self.matrix, self.x = (self._layout(factors, depth, count, depth) for count in (rows, tokens))
-        self.out = self._layout(_TYPES[result], rows, tokens, pitch)
+        self.matrix = self._layout(factors, depth, rows, matrix_pitch)
+        self.x = self._layout(factors, depth, tokens, depth)
+        self.out = self._layout(_TYPES[result], rows, tokens, out_pitch)
         self.algorithm, found = (c_uint64 * _HEURISTIC_WORDS)(), c_int32()
         layouts = self.matrix, self.x, self.out, self.out
         cublas_lt.MatmulAlgoGetHeuristic(handle, self.operation, *layouts, preference, 1, self.algorithm, byref(found))
         if not found.value:
             raise DeviceError(f"cuBLAS has no algorithm for {product}; pin another kernel")
 
-    def _set(self, attribute: int, value: "ctypes._SimpleCData[int]") -> None:
+    def set(self, attribute: int, value: "ctypes._SimpleCData[int]") -> None:
         cublas_lt.MatmulDescSetAttribute(self.operation, attribute, byref(value), ctypes.sizeof(value))
 
     def _layout(self, *description: int) -> int:
@@ -86,10 +97,12 @@ class Blas:
         cublas.Destroy_v2(self._handle)
         driver.MemFree_v2(self._workspace)
 
-    def multiply(self, product: Product, x: Pointer, matrix: Pointer, out: Pointer) -> None:
+    def multiply(self, product: Product, x: Pointer, matrix: Pointer, out: Pointer, bias: Pointer = 0) -> None:
         plan = self._plan(product)
-        factors = byref(plan.one), matrix, plan.matrix, x, plan.x
-        result = byref(plan.zero), out, plan.out, out, plan.out
+        if product.epilogue.extras:
+            plan.set(_BIAS_ADDRESS, c_uint64(bias))
+        factors = byref(plan.alpha), matrix, plan.matrix, x, plan.x
+        result = byref(plan.beta), out, plan.out, out, plan.out
         means = plan.algorithm, self._workspace, _WORKSPACE_BYTES, self._stream
         cublas_lt.Matmul(self._handle, plan.operation, *factors, *result, *means)
 

@@ -17,7 +17,7 @@ from meta_backend.backends.cuda.cuda import driver, make
 from meta_backend.backends.cuda.cudnn import Cudnn
 from meta_backend.backends.cuda.kernel_choice import can_multiply, filter_kernel
 from meta_backend.backends.cuda.lowering import CUDA_LOWERING
-from meta_backend.backends.cuda.matrices import Linears, store_matrix
+from meta_backend.backends.cuda.matrices import Prefetcher, store_matrix
 from meta_backend.backends.cuda.prefetch import NON_BLOCKING
 from meta_backend.backends.cuda.transfers import CudaTransfers
 from meta_backend.backends.matmul_kernels import Kernel
@@ -44,14 +44,14 @@ class CudaBackend(ConnectedGpu):
         self.stream = make(driver.StreamCreateWithPriority, NON_BLOCKING, _HIGH_PRIORITY)
         self.transfers = CudaTransfers(self.stream)
         self.blas = Blas(self.stream)
-        self.linears = Linears(self.blas, self.stream)
+        self.prefetcher = Prefetcher(self.stream)
         self.cudnn = Cudnn(self.stream)
         self._handover = gg.backend_event_new(self.device)
 
     def close(self) -> None:
         if self.handle:
             driver.CtxSynchronize()
-            for owner in (*self.linears.rings, self.cudnn, self.blas):
+            for owner in (*self.prefetcher.rings, self.cudnn, self.blas):
                 owner.close()
             gg.backend_event_free(self._handover)
             super().close()
@@ -74,7 +74,7 @@ class CudaBackend(ConnectedGpu):
 
     def release_arena(self) -> None:
         super().release_arena()
-        for ring in self.linears.rings:
+        for ring in self.prefetcher.rings:
             ring.release()
 
     def synchronize(self) -> None:
@@ -85,7 +85,7 @@ class CudaBackend(ConnectedGpu):
         graph, runs = ctypes.c_void_p(), itertools.count()
 
         def queue() -> None:
-            for ring in self.linears.rings:
+            for ring in self.prefetcher.rings:
                 ring.begin(self.stream)
             for piece in work:
                 piece() if callable(piece) else self._queue_ggml(piece)

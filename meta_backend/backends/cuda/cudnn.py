@@ -109,6 +109,9 @@ class Cudnn:
             graph.deselect_workspace_greater_than(MOST_WORKSPACE_BYTES)
             graph.check_support()
             graph.build_plans()
-        except (cudnn.cudnnGraphNotSupportedError, RuntimeError):
+        except cudnn.cudnnGraphNotSupportedError:
+            return None
+        except (RuntimeError, ValueError) as error:
+            _warn(str(error))
             return None
         return Plan(graph, [*tensors, result], self._handle, graph.get_workspace_size())

@@ -63,7 +63,7 @@ def _by_patches(b: CudaBuilder, node: Node, op: Conv, is_pointwise: bool) -> Non
                 words = dtype.nbytes((tokens, depth)) // word
                 arguments = gg.get_data(image), gg.get_data(patches), first, words, window
                 cuda_kernels.launch(f"patches_{word}", blocks_for(words), THREADS, backend.stream, *arguments)
-            product = Product(dtype.name.lower(), dtype, tokens, count, depth, count)
+            product = Product(dtype.name.lower(), dtype, tokens, count, depth, count, depth)
             target = gg.get_data(out) + dtype.nbytes((first, count))
             backend.blas.multiply(product, gg.get_data(patches), gg.get_data(matrix), target)
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import math
+from collections.abc import Sequence
 
 from meta_backend.backends import jobs
 from meta_backend.backends.cuda import quantized_matmul
@@ -16,12 +17,13 @@ from meta_backend.ir.dtypes import BF16, F32
 from meta_backend.ir.graph import Node, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
 from meta_backend.ir.primitives import Matmul
-from meta_backend.ir.primitives.fused import Projections
+from meta_backend.ir.primitives.fused import Epilogue, JoinedLinear, Projections
 from meta_backend.ir.primitives.scaling import WeightScales
 
 # Past this many tokens, decoding a weight once for cuBLAS beats decoding it for every 128 tokens.
 _MOST_FUSED_TOKENS = 640
 _GATE_WEIGHTS = 2
+_NO_EPILOGUE = Epilogue()
 
 
 def decodes_on_the_way(x: Value, weight: Value, kernel: Kernel | None) -> bool:
@@ -36,22 +38,32 @@ def decodes_on_the_way(x: Value, weight: Value, kernel: Kernel | None) -> bool:
 
 def projections(b: CudaBuilder, node: Node, op: Projections) -> None:
     """The weights have one type and one kernel."""
-    x, *weights = node.inputs
+    x, weights, extras = op.split(node.inputs)
     outs = results(b, node.outputs, b.operands([value for value in node.inputs if not value.role]))
     kernel = b.weights[weights[0]].kernel if weights[0].is_packed else None
     if decodes_on_the_way(x, weights[0], kernel):
         _quantized_matmul(b, node, op, outs)
         return
-    for weight, output in zip(weights, node.outputs, strict=True):
-        _cublas_linear(b, str(kernel.cublas) if kernel else "f32", x, weight, output)
+    mode = str(kernel.cublas) if kernel else "f32"
+    for position, (weight, output) in enumerate(zip(weights, node.outputs, strict=True)):
+        if op.epilogues:
+            _cublas_linear(b, mode, [x], weight, output, op.epilogues[position], extras[position])
+        else:
+            _cublas_linear(b, mode, [x], weight, output)
+
+
+def joined_linear(b: CudaBuilder, node: Node, op: JoinedLinear) -> None:
+    first, weight, second = node.inputs
+    result(b, node.output, b.operands([first, second]))
+    _cublas_linear(b, "bf16", [first, second], weight, node.output)
 
 
 def _quantized_matmul(b: CudaBuilder, node: Node, op: Projections, outs: list[Pointer]) -> None:
-    (x, *weights), linears = node.inputs, b.backend.linears
+    (x, *weights), prefetcher = node.inputs, b.backend.prefetcher
     activations, stream, gate = b.tensors[x], b.backend.stream, jobs.ACTIVATION_CODES.get(str(op.gate), 0)
     matrices = [_matrix(b, weight) for weight in weights]
     parts = list(zip(matrices, itertools.cycle(node.outputs), itertools.cycle(outs)))
-    b.backend.arena_version += sum(linears.reserve(matrix, None) for matrix in matrices)
+    b.backend.arena_version += sum(prefetcher.reserve(matrix, None) for matrix in matrices)
     # Streamed weights must all be in their staging slots at once.
     step = _GATE_WEIGHTS if any(matrix.is_streamed for matrix in matrices) else len(parts)
 
@@ -60,7 +72,7 @@ def _quantized_matmul(b: CudaBuilder, node: Node, op: Projections, outs: list[Po
             with contextlib.ExitStack() as staged:
                 placed = []
                 for matrix, value, out in parts[first : first + step]:
-                    address = staged.enter_context(linears.on_device(matrix, stream))
+                    address = staged.enter_context(prefetcher.on_device(matrix, stream))
                     placed.append(quantized_matmul.Part(address, matrix.rows, gg.get_data(out), value.dtype is BF16))
                 operand = gg.get_data(activations), math.prod(x.shape[:-1]), x.shape[-1]
                 quantized_matmul.launch(stream, weights[0].dtype, *operand, placed, gate)
@@ -75,11 +87,26 @@ def _matrix(b: CudaBuilder, weight: Value) -> Matrix:
     return Matrix(b.tensors[weight], F32, rows, depth)
 
 
-def _cublas_linear(b: CudaBuilder, mode: str, x: Value, weight: Value, output: Value) -> None:
-    linears, matrix, activations, out = b.backend.linears, _matrix(b, weight), b.tensors[x], b.tensors[output]
-    product = Product(mode, output.dtype, math.prod(x.shape[:-1]), matrix.rows, matrix.depth, matrix.rows)
-    b.backend.arena_version += linears.reserve(matrix, CUBLAS_OPERANDS[mode])
-    b.launches.append(lambda: linears.multiply(product, gg.get_data(activations), matrix, gg.get_data(out)))
+def _cublas_linear(
+    b: CudaBuilder, mode: str, inputs: Sequence[Value], weight: Value, output: Value, epilogue: Epilogue = _NO_EPILOGUE,
+    biases: Sequence[Value] = (),
+) -> None:  # fmt: skip
+    """The `inputs` lie side by side, and each meets its own columns of the weight."""
+    backend, matrix, operands = b.backend, _matrix(b, weight), CUBLAS_OPERANDS[mode]
+    xs, out, own_biases = b.operands(inputs), b.tensors[output], b.operands(biases)
+    tokens, depths = math.prod(output.shape[:-1]), [x.shape[-1] for x in inputs]
+    backend.arena_version += backend.prefetcher.reserve(matrix, operands)
+
+    def start() -> None:
+        for rows, piece in backend.prefetcher.pieces(matrix, operands):
+            target, *bias = (gg.get_data(each) + output.dtype.nbytes((rows.start,)) for each in (out, *own_biases))
+            for position, (x, depth) in enumerate(zip(xs, depths, strict=True)):
+                sizes = tokens, len(rows), depth, matrix.rows, matrix.depth
+                product = Product(mode, output.dtype, *sizes, epilogue, accumulates=position > 0)
+                columns = piece + operands.nbytes((sum(depths[:position]),))
+                backend.blas.multiply(product, gg.get_data(x), columns, target, *bias)
+
+    b.launches.append(start)
 
 
 def weight_scales(b: CudaBuilder, node: Node, op: WeightScales) -> Pointer | None:

@@ -8,6 +8,7 @@ from meta_backend.backends.cuda import lower_products as products
 from meta_backend.backends.cuda import lower_tensors as tensors
 from meta_backend.backends.cuda.expressions import EXPRESSIONS
 from meta_backend.backends.cuda.lower_attention import attention
+from meta_backend.backends.cuda.matmul_fusion import fuse_bias_and_gelu, multiply_without_joining
 from meta_backend.backends.cuda.precision import narrow_operands
 from meta_backend.backends.cuda.rewrites import simplify_for_loops
 from meta_backend.backends.ggml.common import COMMON_OPS
@@ -26,6 +27,7 @@ _OPS: dict[type[Op], LowerOp] = {
     WeightScales: products.weight_scales,
     fused.FusedConv: convolutions.signal_conv,
     fused.Fusion: tensors.fusion,
+    fused.JoinedLinear: products.joined_linear,
     fused.PatchConv: convolutions.image_conv,
     fused.Projections: products.projections,
     primitives.Attention: attention,
@@ -56,9 +58,14 @@ def _passes(kernels: Kernels) -> list[Pass]:
         x, weight = linear.inputs
         return products.decodes_on_the_way(x, weight, kernels.get(weight))
 
+    def is_bf16(matrix: Value) -> bool:
+        return matrix in kernels and kernels[matrix].cublas == "bf16"
+
     return [
         simplify_for_loops,
         functools.partial(fuse_projections, kernel_of=cublas_kernel, can_gate=can_gate),
+        functools.partial(multiply_without_joining, is_bf16=is_bf16),
+        functools.partial(fuse_bias_and_gelu, is_bf16=is_bf16),
         fuse_convolutions,
         functools.partial(narrow_operands, kernels=kernels),
         fuse_loops,

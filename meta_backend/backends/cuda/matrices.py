@@ -6,10 +6,10 @@ host memory, and is copied in some matmuls ahead.
 
 import contextlib
 import functools
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from meta_backend.backends.cuda import cuda_kernels, workspace
-from meta_backend.backends.cuda.blas import Blas, Product
 from meta_backend.backends.cuda.cuda import driver
 from meta_backend.backends.cuda.prefetch import Ring
 from meta_backend.backends.cuda.transfers import pinned_memory
@@ -99,11 +99,11 @@ def _in_host_memory(source: Loadable) -> tuple[Pointer, object]:
     return tensor, owner
 
 
-class Linears:
-    """Multiplies by stored matrices on `stream`."""
+class Prefetcher:
+    """Brings stored matrices to the matmuls on `stream`."""
 
-    def __init__(self, blas: Blas, stream: int) -> None:
-        self._blas, self._stream = blas, stream
+    def __init__(self, stream: int) -> None:
+        self._stream = stream
         self._decoded, self._staged = Ring(workspace.DECODING_SLOTS), Ring(workspace.STAGING_SLOTS)
         self.rings = self._decoded, self._staged
 
@@ -114,11 +114,11 @@ class Linears:
             decoded = operands.nbytes((matrix.piece_rows(operands), matrix.depth))
         return self._decoded.reserve(decoded) | self._staged.reserve(matrix.nbytes if matrix.is_streamed else 0)
 
-    def multiply(self, product: Product, x: Pointer, matrix: Matrix, out: Pointer) -> None:
-        operands = CUBLAS_OPERANDS[product.mode]
+    def pieces(self, matrix: Matrix, operands: DType) -> Iterator[tuple[range, Pointer]]:
+        """The rows of a matrix in that type, some at a time. Queue what reads each piece before taking the next."""
         if matrix.dtype is operands:
             with self.on_device(matrix, self._stream) as address:
-                self._blas.multiply(product, x, address, out)
+                yield range(matrix.rows), address
             return
         step = matrix.piece_rows(operands)
         with self.on_device(matrix, self._decoded.stream) as address:
@@ -126,8 +126,7 @@ class Linears:
                 rows = range(first, min(first + step, matrix.rows))
                 decode = functools.partial(matrix.convert, address, rows, operands)
                 with self._decoded.filled(decode, self._stream) as piece:
-                    target = out + product.result.nbytes((first,))
-                    self._blas.multiply(product._replace(rows=len(rows)), x, piece, target)
+                    yield rows, piece
 
     def on_device(self, matrix: Matrix, reader: int) -> contextlib.AbstractContextManager[Pointer]:
         """Where the matrix is, for the work that is queued on `reader` meanwhile."""

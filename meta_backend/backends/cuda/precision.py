@@ -29,7 +29,7 @@ from meta_backend.ir.primitives import (
     Slice,
     Transpose,
 )
-from meta_backend.ir.primitives.fused import ImageConv, MixedPrecision, PatchConv, Projections
+from meta_backend.ir.primitives.fused import ImageConv, JoinedLinear, MixedPrecision, PatchConv, Projections
 from meta_backend.ir.primitives.layout import padded_runs
 from meta_backend.ir.primitives.scaling import LEAST_SCALE, Quantize, WeightScales
 
@@ -72,12 +72,19 @@ class _Narrower:
                 self._in_bf16[node.output] = self._apply(op, self._in_bf16[node.inputs[0]])
         elif isinstance(op, Projections):
             self._project(node, op)
+        elif isinstance(op, JoinedLinear):
+            first, weight, second = node.inputs
+            # The second product is added to the first, which must not have been rounded.
+            (product,) = self._mixed(op, [self._as_bf16(first), weight, self._as_bf16(second)], [F32])
+            self._define(node.output, product)
         else:
             self._attend(node)
 
     def _operand_type(self, node: Node) -> DType:
         """The type in which a node's kernel takes its activations."""
-        if isinstance(node.op, Projections | ImageConv) and (kernel := self._kernels.get(node.inputs[1])):
+        if isinstance(node.op, Projections | JoinedLinear | ImageConv) and (
+            kernel := self._kernels.get(node.inputs[1])
+        ):
             return CUBLAS_OPERANDS[str(kernel.cublas)]
         if isinstance(node.op, Attention) and self._is_rounding and "relative_keys" not in node.op.extras:
             return BF16 if node.inputs[0].shape[3] <= MOST_HEAD_WIDTH else F32
@@ -141,10 +148,13 @@ class _Narrower:
         self.nodes.append(Node(last.op, last.inputs, (result,)))
 
     def _project(self, node: Node, op: Projections) -> None:
-        (x, *weights), dtype = node.inputs, self._operand_type(node)
+        (x, weights, extras), dtype = op.split(node.inputs), self._operand_type(node)
         if dtype is BF16:
             types = [F32 if value in self._needs_f32 else BF16 for value in node.outputs]
-            products = self._mixed(op, [self._as_bf16(x), *weights], types)
+            # cuBLAS takes a bias in the type of the result.
+            pairs = [(bias, result) for own, result in zip(extras, types, strict=False) for bias in own]
+            biases = [self._as_bf16(bias) if result is BF16 else bias for bias, result in pairs]
+            products = self._mixed(op, [self._as_bf16(x), *weights, *biases], types)
             for result, product in zip(node.outputs, products, strict=True):
                 self._define(result, product)
             return

@@ -32,7 +32,7 @@ _EPILOGUE_STEPS = {"bias": "add", "scale": "multiply", "shift": "add", "residual
 _TERMS = ("first_term", "second_term")
 
 
-class _Fuser:
+class Fuser:
     """Who makes and who reads each value of a graph, and the nodes that have been replaced so far."""
 
     def __init__(self, graph: Graph) -> None:
@@ -76,7 +76,7 @@ class _Fuser:
 
 def fuse_linear_sums(graph: Graph, kernel_of: Callable[[Value], Hashable]) -> Graph:
     """Join two linear layers that are only added, if their weights have the same kernel."""
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     for addition in graph.nodes:
         if addition.op != Elementwise("add"):
             continue
@@ -95,7 +95,7 @@ def fuse_projections(
 ) -> Graph:
     """Group the linear layers of one input whose weights have the same kernel. Those with none are left alone."""
     siblings: dict[Hashable, list[Node]] = defaultdict(list)
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     for node in graph.nodes:
         if isinstance(node.op, Matmul) and node.op.is_linear(node) and (kernel := kernel_of(node.inputs[1])):
             # A computed matrix may not exist yet where the first of a group runs.
@@ -109,7 +109,7 @@ def fuse_projections(
     return fuser.result()
 
 
-def _fuse_gate(fuser: _Fuser, linears: list[Node]) -> bool:
+def _fuse_gate(fuser: Fuser, linears: list[Node]) -> bool:
     """Fuse two linear layers into `activation(one) * other`, if that is all that is done with them."""
     if len(linears) != 2 or linears[0].output.shape != linears[1].output.shape:
         return False
@@ -124,7 +124,7 @@ def _fuse_gate(fuser: _Fuser, linears: list[Node]) -> bool:
 
 def fuse_convolutions(graph: Graph) -> Graph:
     """Give each convolution by stored filters the activation before it and the sums after it."""
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     # The last first: of two convolutions that are added, the later one does the adding.
     for node in reversed(graph.nodes):
         if not isinstance(node.op, Conv) or node.inputs[1].role is not Role.FILTER:
@@ -148,7 +148,7 @@ def fuse_convolutions(graph: Graph) -> Graph:
     return fuser.result()
 
 
-def _can_activate(node: Node, fuser: _Fuser) -> bool:
+def _can_activate(node: Node, fuser: Fuser) -> bool:
     x, *factors = node.inputs
     is_by_channel = x.shape == node.output.shape and all(factor.shape == x.shape[-1:] for factor in factors)
     return node.label in CONV_ACTIVATIONS and is_by_channel and len(fuser.users[node.output]) == 1
@@ -156,7 +156,7 @@ def _can_activate(node: Node, fuser: _Fuser) -> bool:
 
 def fuse_epilogues(graph: Graph) -> Graph:
     """Let linear layers and convolutions of images apply the element-wise ops that follow them."""
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     # The last first: of two products that are added, the later one does the adding.
     for node in reversed(graph.nodes):
         if isinstance(node.op, ImageConv | LinearSum) or (isinstance(node.op, Projections) and not node.op.gate):
@@ -164,7 +164,7 @@ def fuse_epilogues(graph: Graph) -> Graph:
     return fuser.result()
 
 
-def _fuse_epilogues_of(node: Node, fuser: _Fuser) -> None:
+def _fuse_epilogues_of(node: Node, fuser: Fuser) -> None:
     is_alone = len(node.outputs) == 1
     members, inputs, outputs, epilogues = [node], [*node.inputs], [], []
     for output in node.outputs:
@@ -180,7 +180,7 @@ def _fuse_epilogues_of(node: Node, fuser: _Fuser) -> None:
     fuser.replace(members, Node(op, tuple(inputs), tuple(outputs)), at=members[-1] if is_alone else node)
 
 
-def _epilogue_after(y: Value, fuser: _Fuser, only_stored_bias: bool) -> tuple[Epilogue, list[Value], list[Node]]:
+def _epilogue_after(y: Value, fuser: Fuser, only_stored_bias: bool) -> tuple[Epilogue, list[Value], list[Node]]:
     """The longest epilogue that `y` goes through, its operands, and the nodes that it stands for."""
     extras: dict[str, Value] = {}
     followers: list[Node] = []
@@ -210,7 +210,7 @@ def _fits(step: str, operand: Value, y: Value) -> bool:
     return shape[-1] == y.shape[-1] and math.prod(rows) == 1
 
 
-def _is_one(value: Value, fuser: _Fuser) -> bool:
+def _is_one(value: Value, fuser: Fuser) -> bool:
     maker = fuser.makers.get(value)
     while maker and isinstance(maker.op, Reshape):
         maker = fuser.makers.get(maker.inputs[0])
@@ -219,7 +219,7 @@ def _is_one(value: Value, fuser: _Fuser) -> bool:
 
 def fuse_sums(graph: Graph) -> Graph:
     """Turn every sum into a Sum, which takes in the sums over the next dimensions, and the squares of a variance."""
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     for last in reversed(graph.nodes):
         if not isinstance(last.op, Reduce) or last.op.function != "sum" or fuser.is_replaced(last):
             continue
@@ -237,7 +237,7 @@ def fuse_sums(graph: Graph) -> Graph:
     return fuser.result()
 
 
-def _squared_in(x: Value, fuser: _Fuser) -> Node | None:
+def _squared_in(x: Value, fuser: Fuser) -> Node | None:
     """The subtraction of floats that `x` is the square of, if `x` is read only once."""
     square = fuser.makers.get(x)
     if not square or square.op != Elementwise("multiply") or len(set(square.inputs)) > 1 or len(fuser.users[x]) > 1:
@@ -248,7 +248,7 @@ def _squared_in(x: Value, fuser: _Fuser) -> Node | None:
 
 def fuse_chains(graph: Graph) -> Graph:
     """Turn every element-wise op and cast into a Chain, with as many of the ops before it as only it reads."""
-    fuser = _Fuser(graph)
+    fuser = Fuser(graph)
     for last in reversed(graph.nodes):
         if not isinstance(last.op, Elementwise | Cast) or fuser.is_replaced(last):
             continue
@@ -266,7 +266,7 @@ def fuse_chains(graph: Graph) -> Graph:
     return fuser.result()
 
 
-def _feeders(node: Node, fuser: _Fuser) -> set[Node]:
+def _feeders(node: Node, fuser: Fuser) -> set[Node]:
     """The element-wise nodes that give `node` its operands. One that is broadcast would be computed many times."""
     shape = node.output.shape
     makers = [fuser.makers.get(value) for value in node.inputs if value.shape == shape and len(shape) <= KERNEL_RANK]

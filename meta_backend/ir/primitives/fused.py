@@ -120,6 +120,26 @@ class Projections(Op):
 
 
 @dataclass(frozen=True)
+class JoinedLinear(Op):
+    """A linear layer of two tensors side by side, from the operands (first, weight, second)."""
+
+    NAME = "linear"
+
+    def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
+        first, weight, second = operands
+        require(first.shape[:-1] == second.shape[:-1], "parts with the same rows")
+        return _LINEAR.infer([Value((*first.shape[:-1], first.shape[-1] + second.shape[-1]), first.dtype), weight])
+
+    def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
+        first, weight, second = arrays
+        return [np.concatenate([first, second], -1) @ weight.T]
+
+    def cost(self, node: Node) -> Cost:
+        weight = node.inputs[1]
+        return Cost(2 * math.prod(node.output.shape) * weight.shape[1], weight_bytes=weight.nbytes)
+
+
+@dataclass(frozen=True)
 class LinearSum(Op):
     """The sum of two linear layers, such as a layer and the side term of its LoRAs.
 
