@@ -355,7 +355,7 @@ class ShardedModel:
         progress: Progress | None = None,
         meanwhile: Meanwhile = None,
     ) -> T:
-        """Run `job` on the dispatcher's thread, with the weights loaded and a plan for the devices that there are."""
+        """Run `job` in the dispatcher's turn, with the weights loaded and a plan for the devices that there are."""
 
         def loaded() -> T:
             executor = self._dispatcher.executor()

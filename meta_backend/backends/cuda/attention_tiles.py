@@ -13,8 +13,10 @@ _MOST_COLUMNS, _ROW_PADDING, _STATIC_SHARED_BYTES = 128, 8, 2048
 class Tiles(NamedTuple):
     """In capitals, these are the kernel's macros."""
 
+    width: int
+    value_width: int
     depth: int
-    """The width of the queries and keys, padded."""
+    """The width, padded."""
     columns: int
     """How many columns of the result a block gives."""
     keys: int
@@ -30,5 +32,5 @@ class Tiles(NamedTuple):
 def choose_tiles(width: int, value_width: int, shared_bytes: int) -> Tiles:
     blocks = -(-value_width // _MOST_COLUMNS)
     depth, columns = -(-width // 32) * 32, -(-value_width // (16 * blocks)) * 16
-    candidates = (Tiles(depth, columns, keys, stages) for keys, stages in ((64, 2), (32, 2), (32, 1)))
+    candidates = (Tiles(width, value_width, depth, columns, keys, stages) for keys, stages in ((64, 2), (32, 2), (32, 1)))
     return next(tiles for tiles in candidates if tiles.shared_bytes + _STATIC_SHARED_BYTES <= shared_bytes)

@@ -1,4 +1,4 @@
-// Attention of BF16 tensors on the tensor cores. ../attention_tiles.py explains DEPTH, COLUMNS, KEYS and STAGES.
+// Attention of BF16 tensors on the tensor cores. ../attention_tiles.py explains most of its macros.
 // ROW_MASK says that the mask has a row for each query.
 
 #if __CUDA_ARCH__ >= 800
@@ -19,10 +19,10 @@ INLINE void wait_for_copies() {}
 #endif
 
 // KEYS rows that are `stride` apart, with zeros past `width`. Those past `rows` repeat the last.
-template <int WIDTH> INLINE void stage_tile(u16 (*tile)[WIDTH + 8], const u16 *from, int rows, int stride, int width) {
-    const int pieces = KEYS * WIDTH / 8;
+template <int PADDED> INLINE void stage_tile(u16 (*tile)[PADDED + 8], const u16 *from, int rows, int stride, int width) {
+    const int pieces = KEYS * PADDED / 8;
     EACH(pass, (pieces + 127) / 128) {
-        const int at = 128 * pass + threadIdx.x, row = at / (WIDTH / 8), column = at % (WIDTH / 8) * 8;
+        const int at = 128 * pass + threadIdx.x, row = at / (PADDED / 8), column = at % (PADDED / 8) * 8;
         if (pieces % 128 && at >= pieces) break;
         if (column < width) stage_factors(&tile[row][column], from + (i64)min(row, rows - 1) * stride + column);
         else *(uint4 *)&tile[row][column] = make_uint4(0, 0, 0, 0);
@@ -39,15 +39,16 @@ extern "C" __global__ void __launch_bounds__(128, DEPTH <= 64 && COLUMNS <= 64 ?
     __shared__ __align__(16) float offsets[STAGES][128], masks[STAGES][KEYS];
     const place p = own_place(job);
     const int thread = threadIdx.x, lane = thread % 32, row = thread / 32 * 16 + lane / 4, column = lane % 4 * 2;
-    const int heads = gridDim.y, key_heads = heads / job.group, key_count = p.t.keys, first_column = blockIdx.z * COLUMNS;
-    const u16 *query = (const u16 *)job.query + p.query * job.width;
+    const int heads = gridDim.y, key_heads = heads / job.group, key_count = p.t.keys;
+    const int first_column = VALUE_WIDTH > COLUMNS ? blockIdx.z * COLUMNS : 0;
+    const u16 *query = (const u16 *)job.query + p.query * WIDTH;
 
     auto fetch = [&](int first_key) {
         const int side = first_key / KEYS % STAGES, left = key_count - first_key;
         const i64 first = p.key + (i64)first_key * key_heads;
-        stage_tile<DEPTH>(keys[side], (const u16 *)job.key + first * job.width, left, key_heads * job.width, job.width);
-        stage_tile<COLUMNS>(values[side], (const u16 *)job.value + first * job.value_width + first_column, left,
-                            key_heads * job.value_width, job.value_width - first_column);
+        stage_tile<DEPTH>(keys[side], (const u16 *)job.key + first * WIDTH, left, key_heads * WIDTH, WIDTH);
+        stage_tile<COLUMNS>(values[side], (const u16 *)job.value + first * VALUE_WIDTH + first_column, left,
+                            key_heads * VALUE_WIDTH, VALUE_WIDTH - first_column);
         const int offset = first_key - p.t.position - 63 + thread;
         if (job.relative_bias && !is_hidden(job, offset)) stage_float(&offsets[side][thread], bias_at(job, offset));
         else offsets[side][thread] = is_hidden(job, offset) ? NEGATIVE_INFINITY : 0;
@@ -58,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(128, DEPTH <= 64 && COLUMNS <= 64 ?
 
     u32 q[DEPTH / 16][4];
     EACH(i, DEPTH / 4) {
-        const u16 *pair = query + min(row + i % 2 * 8, p.t.queries - 1) * heads * job.width + i / 2 * 8 + column;
-        q[i / 4][i % 4] = i / 2 * 8 < job.width ? as_factors(*(const u32 *)pair) : 0;
+        const u16 *pair = query + min(row + i % 2 * 8, p.t.queries - 1) * heads * WIDTH + i / 2 * 8 + column;
+        q[i / 4][i % 4] = i / 2 * 8 < WIDTH ? as_factors(*(const u32 *)pair) : 0;
     }
 
     float sums[COLUMNS / 8][4] = {}, top[2] = {LEAST_FLOAT, LEAST_FLOAT}, total[2] = {};
@@ -114,8 +115,8 @@ extern "C" __global__ void __launch_bounds__(128, DEPTH <= 64 && COLUMNS <= 64 ?
         total[r] += __shfl_xor_sync(~0u, total[r], 1);
         total[r] += __shfl_xor_sync(~0u, total[r], 2);
         const float inverse = total[r] == 0 ? job.blind : 1 / total[r];
-        u16 *out = (u16 *)job.out + (p.query + (row + 8 * r) * heads) * job.value_width + first_column + column;
-        EACH(n, COLUMNS / 8) if (row + 8 * r < p.t.queries && first_column + 8 * n < job.value_width)
+        u16 *out = (u16 *)job.out + (p.query + (row + 8 * r) * heads) * VALUE_WIDTH + first_column + column;
+        EACH(n, COLUMNS / 8) if (row + 8 * r < p.t.queries && first_column + 8 * n < VALUE_WIDTH)
             *(u32 *)(out + 8 * n) = bf16_pair(sums[n][2 * r] * inverse, sums[n][2 * r + 1] * inverse);
     }
 }
