@@ -132,7 +132,7 @@ def test_another_length_of_input_needs_no_other_kernel():
         (75, "Q4_K", "ggml f32 f16 int8"),
         (75, "BF16", "f32 f16 int8"),
         (86, "F16", "f32 tf32 f16 int8"),
-        (89, "IQ2_XS", "ggml f32 tf32 bf16 fp8"),
+        (89, "IQ2_XS", "ggml on-cpu f32 tf32 bf16 fp8"),
         (90, "Q8_0", "ggml f32 tf32 bf16 fp8 wgmma-bf16"),
         (120, "F32", "f32 fp8"),
     ],

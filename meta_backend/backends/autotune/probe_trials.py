@@ -21,7 +21,7 @@ from meta_backend.backends.autotune.workloads import (
 )
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
-from meta_backend.backends.matmul_kernels import KERNELS, Kernel
+from meta_backend.backends.matmul_kernels import KERNELS, ON_CPU, Kernel
 from meta_backend.backends.open_backend import open_backend
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import F32, WEIGHT_TYPES, DType
@@ -62,9 +62,10 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
     expected = (x.astype(np.float64) @ gguf.dequantize(distinct, dtype.ggml_type).T)[:, order]
 
     outcomes: dict[str, object] = dict.fromkeys(crashed, "crashed")
-    runs, best = {}, {}
-    is_gpu = backend.host is not backend
-    down = random_weight(dtype, (depth, rows)) if is_gpu else None
+    runs, best, tokens = {}, {}, dict.fromkeys(KERNELS, TOKENS)
+    # Where there is cuBLAS, a kernel decides the types of its operands, and so it is timed with the ops around it.
+    has_cublas = backend.can_multiply(KERNELS["cublas-f32"], weight.type)
+    down = random_weight(dtype, (depth, rows)) if has_cublas else None
     for kernel in KERNELS.values():
         if kernel.name in crashed:
             continue
@@ -74,7 +75,8 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
             result = run().results[0]
             errors = np.linalg.norm(result - expected, axis=1) / np.linalg.norm(expected, axis=1)
             if np.all(errors <= tolerance(kernel, dtype)):
-                if down:
+                if down and kernel.name != ON_CPU:
+                    tokens[kernel.name] = _BLOCK_TOKENS * BLOCK_MATMULS
                     run = mlp_blocks(backend, kernel, weight, down)(_BLOCK_TOKENS)
                     run()  # the next one is recorded, and those after it are replayed
                     run()
@@ -86,11 +88,10 @@ def _try_case(backend: Backend, dtype: DType, rows: int, depth: int, crashed: li
     for turn in range(_TIMING_ROUNDS):
         for name, run in runs.items():
             rivals = [other for other in runs if KERNELS[other].is_exact(dtype) or not KERNELS[name].is_exact(dtype)]
-            if turn == 0 or is_gpu or best[name] < _CONTENDER_RATIO * min(map(best.__getitem__, rivals)):
+            if turn == 0 or best[name] < _CONTENDER_RATIO * min(map(best.__getitem__, rivals)):
                 _say(trying=name)
                 best[name] = min(best[name], run().compute_seconds)
-    tokens = _BLOCK_TOKENS * BLOCK_MATMULS if is_gpu else TOKENS
-    return outcomes | {name: round(2e-9 * math.prod((tokens, rows, depth)) / best[name], 2) for name in best}
+    return outcomes | {name: round(2e-9 * math.prod((tokens[name], rows, depth)) / best[name], 2) for name in best}
 
 
 def main() -> None:

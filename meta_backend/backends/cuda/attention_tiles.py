@@ -32,5 +32,7 @@ class Tiles(NamedTuple):
 def choose_tiles(width: int, value_width: int, shared_bytes: int) -> Tiles:
     blocks = -(-value_width // _MOST_COLUMNS)
     depth, columns = -(-width // 32) * 32, -(-value_width // (16 * blocks)) * 16
-    candidates = (Tiles(width, value_width, depth, columns, keys, stages) for keys, stages in ((64, 2), (32, 2), (32, 1)))
+    candidates = (
+        Tiles(width, value_width, depth, columns, keys, stages) for keys, stages in ((64, 2), (32, 2), (32, 1))
+    )
     return next(tiles for tiles in candidates if tiles.shared_bytes + _STATIC_SHARED_BYTES <= shared_bytes)

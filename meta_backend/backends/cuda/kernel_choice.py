@@ -2,8 +2,8 @@
 
 from meta_backend.backends.cuda.architecture import Architecture
 from meta_backend.backends.cuda.precision import can_quantize_rows
-from meta_backend.backends.matmul_kernels import KERNELS, Kernel
-from meta_backend.ir.dtypes import F16, F32, QUANT_TYPES, DType, TensorType
+from meta_backend.backends.matmul_kernels import KERNELS, ON_CPU, Kernel
+from meta_backend.ir.dtypes import F16, F32, QUANT_TYPES, DType, TensorType, has_decoder
 
 _8_BIT_ALIGNMENT = 16
 # A thinner matrix, such as a denoiser's first or last, would lose accuracy in 8 bits and gain no time.
@@ -14,7 +14,7 @@ def can_multiply(card: Architecture, kernel: Kernel, weight: TensorType) -> bool
     dtype, depth = weight.dtype, weight.shape[1]
     if not kernel.cublas:
         # On floats, ggml would only call cuBLAS with less care.
-        return kernel.name == "ggml" and dtype.block > 1
+        return (kernel.name == "ggml" and dtype.block > 1) or (kernel.name == ON_CPU and not has_decoder(dtype))
     if kernel.fused:
         return card.has_wgmma and dtype.name in QUANT_TYPES
     if kernel.is_8_bit:
