@@ -65,7 +65,8 @@ class Windowed:
         first = max(start - self._before, 0)
         inputs = {**read(first * self._rows_in, min((stop + self._after) * self._rows_in, length)), **fixed}
         kept = (start - first) * self._rows_out, (stop - first) * self._rows_out
-        return self._model.run(self._compiled(inputs, kept), inputs)
+        # Callers collect many windows, each of which would otherwise keep one of the mesh's result buffers.
+        return [result.copy() for result in self._model.run(self._compiled(inputs, kept), inputs)]
 
     def reader(self, read: Read, steps: int, size: int, fixed: Arrays, names: Sequence[str]) -> Read:
         """The results, under `names`, as the input of another graph. They are computed `size` steps at a time."""

@@ -79,7 +79,7 @@ class ServerOfThree(Server):
             lines = Path(f"/proc/{device.pid}/maps").read_text().splitlines()
             for inode in {line.split()[4] for line in lines if "meta-backend" in line and " rw-s " in line}:
                 shared.setdefault(inode, []).append(device)
-        (pair,) = [devices for devices in shared.values() if len(devices) == 2]
+        (pair,) = {tuple(devices) for devices in shared.values() if len(devices) == 2}
         return [self.replica_of("t5"), *pair]
 
 
