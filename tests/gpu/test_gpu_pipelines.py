@@ -26,6 +26,14 @@ def test_every_family_equals_diffusers(card, family):
     assert relative_error(picture(pipe, family, num_inference_steps=3), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "DDPM"])  # its own code fails in BF16
+def test_every_family_in_bf16_is_as_near_to_diffusers_as_rounding_allows(card, family):
+    pipe = pipeline(family).to(torch.bfloat16)
+    wanted = picture(pipe, family, num_inference_steps=3)
+    mb.shard_pipeline(pipe, card, (), denoiser=True, vae=True)
+    assert relative_error(picture(pipe, family, num_inference_steps=3), wanted) < 3e-2
+
+
 @pytest.mark.parametrize("devices", ["cuda:0,cuda:0", "cuda:0,cpu"])
 def test_loras_and_other_prompts_on_two_actors(devices):
     ours, theirs = pipeline("FLUX.1"), pipeline("FLUX.1")
