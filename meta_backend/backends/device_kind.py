@@ -10,6 +10,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
 from meta_backend.sharding.hardware import Speed
+from meta_backend.sharding.program import CommGroup, Program
 
 if TYPE_CHECKING:
     from meta_backend.backends.backend import Backend
@@ -59,6 +60,8 @@ class DeviceKind(abc.ABC):
     window_factor: int = 1
     """How many times longer than a CPU's an audio window must be to keep a device busy."""
     group_transport: GroupTransport | None = None
+    packing_bytes: int = 0
+    """The buffer that a device needs once it uses the `group_transport`."""
     can_stream: bool = False
     """Whether matrices that do not fit can stay in host memory, and be copied in while earlier ones are in use."""
 
@@ -77,6 +80,13 @@ class DeviceKind(abc.ABC):
     def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
         """The buffers that a device needs to multiply by its `matrices`, of which some may be `streamed`."""
         return 0
+
+    def activation_bytes(self, program: Program, own_groups: Collection[CommGroup] = ()) -> int | None:
+        """The memory that a call of `program` needs beside the weights and buffers, or None if that is the plan's peak.
+
+        `own_groups` are the program's groups that have only devices of this kind.
+        """
+        return None
 
     def device_name(self, ordinal: int) -> str:
         return f"{self.name}:{ordinal}" if self.is_accelerator else self.name

@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from meta_backend.ir.graph import Value
-from meta_backend.sharding.program import Collective, Compute, Program
+from meta_backend.sharding.program import Access, Collective, Compute, Program, accesses_of
 
 MOST_IN_FLIGHT = 2
-"""Each keeps its source and its result in memory for longer than the plan counts them."""
+"""Each keeps its source and its result in memory until it is awaited, which `overlapped_peak_bytes` counts."""
 
 
 class Start(NamedTuple):
@@ -77,3 +77,14 @@ def overlapped(program: Program, can_overlap: Callable[[Collective], bool]) -> l
                 wait_for([step.result])
     wait_for([each.result for each in in_flight])
     return steps
+
+
+def overlapped_peak_bytes(program: Program, can_overlap: Callable[[Collective], bool]) -> int:
+    """The program's peak of activations when its steps run as `overlapped` orders them."""
+    accesses = []
+    for step in overlapped(program, can_overlap):
+        if isinstance(step, Wait):
+            accesses.append(Access((step.collective.source, step.collective.result), ()))
+        else:
+            accesses += accesses_of(step.collective if isinstance(step, Start) else step)
+    return program.peak_bytes(accesses)

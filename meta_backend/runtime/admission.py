@@ -4,12 +4,15 @@ A host hands out memory that it does not have, and kills the process that then u
 plan needs with what is free. The budgets of `memory=` play no part here: they are for the weights and a typical call.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from meta_backend.backends.device_kind import DeviceKind
 from meta_backend.errors import DeviceError
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.host_memory import available_bytes
 from meta_backend.runtime.weight_store import SLOTS
+from meta_backend.sharding.footprint import with_allowances
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.steady import SteadyPlans
 
@@ -20,7 +23,9 @@ _SMALL_BYTES = 64 << 20
 class CallMemory(NamedTuple):
     """The bytes that one call needs on each device, beside the weights."""
 
+    plan: Plan
     activations: list[int]
+    """As the plan counts them. Some kinds of device need more, which `on` adds."""
     results: list[int]
 
     @classmethod
@@ -28,7 +33,10 @@ class CallMemory(NamedTuple):
         activations = list(plan.activation_bytes)
         for rank, prelude in enumerate(steady.prelude.programs if steady else ()):
             activations[rank] += (SLOTS + 1) * prelude.output_bytes  # a call copies one slot into its arena
-        return cls(activations, [program.output_bytes for program in plan.programs])
+        return cls(plan, activations, [program.output_bytes for program in plan.programs])
+
+    def on(self, kinds: Sequence[DeviceKind]) -> "CallMemory":
+        return self._replace(activations=with_allowances(self.activations, self.plan, kinds))
 
 
 class _Pool(NamedTuple):
@@ -44,6 +52,7 @@ def admit(executor: Executor, call: CallMemory) -> None:
 
     The devices are asked only about a large call that needs more than any which they have been given before.
     """
+    call = call.on(executor.kinds)
     needs = [activations + results for activations, results in zip(call.activations, call.results, strict=True)]
     admitted = executor.admitted or [0] * len(needs)
     if sum(needs) < _SMALL_BYTES or all(need <= most for need, most in zip(needs, admitted, strict=True)):

@@ -14,9 +14,10 @@ from meta_backend.runtime.delivery import Delivery
 from meta_backend.runtime.device_runtime import Borrowed
 from meta_backend.runtime.executor import Executor
 from meta_backend.runtime.mesh_config import MeshConfig
-from meta_backend.runtime.residency import Room, at_most, is_streaming, require_host_memory, with_room_for_call
+from meta_backend.runtime.pinning import require_pinnable
+from meta_backend.runtime.residency import Room, at_most, is_streaming, with_room_for_call
 from meta_backend.sharding.explain.plan_summary import streaming_summary
-from meta_backend.sharding.footprint import Footprint, footprints_of
+from meta_backend.sharding.footprint import Footprint, activation_bytes_on, footprints_of, with_allowances
 from meta_backend.sharding.program import Plan, WeightKey
 from meta_backend.sharding.search.capacity import Limit, fits, fitted
 
@@ -138,7 +139,7 @@ class WeightStore:
         has_its_turn = not self.takes_turns or next(reversed(executor.turn_takers), None) == self.number
         if plan is self._last_plan and has_its_turn:
             return
-        self._make_room(executor, plan, activations or plan.activation_bytes)
+        self._make_room(executor, plan, with_allowances(activations or plan.activation_bytes, plan, executor.kinds))
         if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
             try:
                 borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
@@ -168,7 +169,7 @@ class WeightStore:
         wanted = self._footprints if is_covered else self._footprints_with(executor, plan, activations)
         if not self._loaded and plan.programs[0].weights:  # memory may have been taken while this model slept
             # This raises before any other model is put to sleep in vain.
-            typical = self._first_peaks.setdefault(executor.members, plan.activation_bytes)
+            typical = self._first_peaks.setdefault(executor.members, activation_bytes_on(plan, executor.kinds))
             fitted(at_most(wanted, typical), self.limits(executor))
         if self.takes_turns:
             self._take_turn(executor, at_most(wanted, activations))
@@ -220,7 +221,7 @@ class WeightStore:
         if chosen is None:  # it is for `admit` to refuse the call
             self._too_large.add(tuple(activations))
             chosen = fitted(at_most(wanted, typical), room.limits)
-        require_host_memory(executor, self._footprints, chosen)
+        require_pinnable(executor, self._footprints, chosen)
         moved = {key for old, new in zip(wanted, chosen, strict=True) for key in new.streamed - old.streamed}
         self._drop(moved & self._loaded.keys())
         return chosen

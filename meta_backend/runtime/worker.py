@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from meta_backend.backends.autotune import timing
 from meta_backend.backends.autotune.probe import Case, Probe
@@ -20,7 +21,7 @@ from meta_backend.collectives.segment import Segment, new_segment
 from meta_backend.compat.ggml import gg
 from meta_backend.io.tensors.file_copies import Copy, Original, find_copy
 from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.runtime import cores
+from meta_backend.runtime import cgroups, cores
 from meta_backend.runtime.device_runtime import Borrowed, Request, Runtime
 from meta_backend.runtime.host_memory import available_bytes
 from meta_backend.runtime.messages import Control
@@ -155,6 +156,10 @@ class Worker:
 
     def free_bytes(self) -> int:
         return self._backend.free_bytes()
+
+    def pinnable_bytes(self) -> int:
+        """What this device's host can still pin. Swap space is of no use for that."""
+        return int(min(psutil.virtual_memory().available, cgroups.memory_left()))
 
     def memory_for_calls(self) -> DeviceMemory:
         free = self.free_bytes() if kind_of(self._config.name).is_accelerator else available_bytes()

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role, Value
-from meta_backend.sharding.program import Plan, Program, WeightKey
+from meta_backend.sharding.program import CommGroup, Plan, Program, WeightKey
 
 
 class MemoryKind(Protocol):
@@ -17,7 +17,12 @@ class MemoryKind(Protocol):
     @property
     def can_stream(self) -> bool: ...
 
+    @property
+    def packing_bytes(self) -> int: ...
+
     def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int: ...
+
+    def activation_bytes(self, program: Program, own_groups: Collection[CommGroup] = ()) -> int | None: ...
 
 
 class Use(NamedTuple):
@@ -30,7 +35,7 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """One device's weights, its peak of activations, and the scratch buffers of its matmuls.
+    """One device's weights, its peak of activations, and the scratch buffers of its matmuls and collectives.
 
     A streamed weight stays in pinned host memory, and passes through the scratch buffers each time that it is used.
     """
@@ -42,6 +47,8 @@ class Footprint:
     streamable: Mapping[WeightKey, Use]
     """The weights that could be streamed, in the order of their first use."""
     streamed: frozenset[WeightKey] = frozenset()
+    packing_bytes: int = 0
+    """The buffer through which its collectives pass. It is a part of `scratch_bytes`."""
 
     def bytes_of(self, keys: Collection[WeightKey]) -> int:
         return sum(self.weights[key].nbytes for key in keys)
@@ -64,7 +71,8 @@ class Footprint:
             for key, value in self.weights.items()
             if key[1] is Role.MATMUL and value.nbytes
         }
-        return self.kind.scratch_bytes(list(matrices.values()), [matrices[key] for key in self.streamed])
+        streamed = [matrices[key] for key in self.streamed]
+        return self.kind.scratch_bytes(list(matrices.values()), streamed) + self.packing_bytes
 
     @property
     def total_bytes(self) -> int:
@@ -95,15 +103,47 @@ class Footprint:
             max(self.activation_bytes, other.activation_bytes),
             {**self.streamable, **other.streamable},
             self.streamed | other.streamed,
+            max(self.packing_bytes, other.packing_bytes),
         )
 
 
 def footprints_of(plan: Plan, kinds: Sequence[MemoryKind | None]) -> list[Footprint]:
     """The footprint of each device, with no weight streamed."""
+    peaks = activation_bytes_on(plan, kinds)
     return [
-        Footprint(kind, program.weights, peak, _streamable(program) if kind and kind.can_stream else {})
-        for kind, program, peak in zip(kinds, plan.programs, plan.activation_bytes, strict=True)
+        Footprint(
+            kind,
+            program.weights,
+            peaks[rank],
+            streamable=_streamable(program) if kind and kind.can_stream else {},
+            packing_bytes=kind.packing_bytes if kind and _own_groups(plan, rank, kinds) else 0,
+        )
+        for rank, (kind, program) in enumerate(zip(kinds, plan.programs, strict=True))
     ]
+
+
+def activation_bytes_on(plan: Plan, kinds: Sequence[MemoryKind | None]) -> list[int]:
+    """The peak of each device, with what its kind needs beyond the plan's own tensors."""
+    key = tuple(kinds)
+    if key not in plan.peaks_by_kinds:
+        peaks = []
+        for rank, (kind, program) in enumerate(zip(kinds, plan.programs, strict=True)):
+            own = kind.activation_bytes(program, _own_groups(plan, rank, kinds)) if kind else None
+            peaks.append(plan.activation_bytes[rank] if own is None else own)
+        plan.peaks_by_kinds[key] = peaks
+    return plan.peaks_by_kinds[key]
+
+
+def with_allowances(activations: Sequence[int], plan: Plan, kinds: Sequence[MemoryKind | None]) -> list[int]:
+    """`activations` has each device's bytes as the plan counts them. This adds what its kind needs beyond those."""
+    peaks = zip(activations, plan.activation_bytes, activation_bytes_on(plan, kinds), strict=True)
+    return [nbytes + on_kind - planned for nbytes, planned, on_kind in peaks]
+
+
+def _own_groups(plan: Plan, rank: int, kinds: Sequence[MemoryKind | None]) -> set[CommGroup]:
+    """The groups in which a device meets only its own kind. A device of no known kind might be of that one."""
+    alike = (kinds[rank], None)
+    return {group for group in plan.comm_groups[rank] if all(kinds[member] in alike for member in group[0])}
 
 
 def _streamable(program: Program) -> dict[WeightKey, Use]:

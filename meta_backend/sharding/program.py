@@ -5,7 +5,7 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -89,6 +89,21 @@ class Collective:
 Step = Compute | Collective
 
 
+class Access(NamedTuple):
+    """The memory that one node or collective touches."""
+
+    reads: Sequence[Value]
+    writes: Sequence[Value]
+    temporary_bytes: int = 0
+    """What it needs beside those, only while it runs."""
+
+
+def accesses_of(step: Step) -> list[Access]:
+    if isinstance(step, Compute):
+        return [Access(node.inputs, node.outputs) for node in step.nodes]
+    return [Access((step.source,), (step.result,))]
+
+
 @dataclass
 class Program:
     """All that one device does in a call. Its values are that device's parts, and none that a node reads is empty."""
@@ -142,23 +157,18 @@ class Program:
 
     def peak_activation_bytes(self) -> int:
         """The most that inputs and intermediate tensors need at once, if none is computed in place."""
-        uses = [
-            use
-            for step in self.steps
-            for use in (
-                [(node.inputs, node.outputs) for node in step.nodes]
-                if isinstance(step, Compute)
-                else [((step.source,), (step.result,))]
-            )
-        ]
+        return self.peak_bytes([access for step in self.steps for access in accesses_of(step)])
+
+    def peak_bytes(self, accesses: Sequence[Access]) -> int:
+        """As `peak_activation_bytes`, for a device that runs the program as these accesses, in order."""
         weights, live = set(self.weights.values()), {value: value.nbytes for value in self.outputs.values()}
         total, peak = sum(live.values()), 0
-        for operands, results in reversed(uses):
+        for operands, results, temporary_bytes in reversed(accesses):
             for value in operands:
                 if value not in live and value not in weights:
                     live[value] = value.nbytes
                     total += live[value]
-            peak = max(peak, total)
+            peak = max(peak, total + temporary_bytes)
             for value in results:
                 total -= live.pop(value, 0)
         return peak
@@ -202,6 +212,11 @@ class Plan:
     def activation_bytes(self) -> list[int]:
         """The peak on each device."""
         return [program.peak_activation_bytes() for program in self.programs]
+
+    @functools.cached_property
+    def peaks_by_kinds(self) -> dict[tuple[object, ...], list[int]]:
+        """What `footprint.activation_bytes_on` has found for this plan. Every call asks for it."""
+        return {}
 
     def weight_bytes(self) -> list[int]:
         return [sum(value.nbytes for value in program.weights.values()) for program in self.programs]

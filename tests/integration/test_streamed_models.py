@@ -14,7 +14,6 @@ from meta_backend.backends.cpu.kind import CPU, CpuKind
 from meta_backend.backends.cuda import workspace
 from meta_backend.backends.kinds import KINDS
 from meta_backend.cli.main import main
-from meta_backend.runtime import residency
 from meta_backend.runtime.device_runtime import Runtime
 from meta_backend.runtime.worker import Worker
 
@@ -125,7 +124,7 @@ def test_the_host_must_have_the_memory_to_pin(card, monkeypatch):
     with mb.Mesh("cpu", executor="inline", memory=12 * MATRIX_BYTES) as mesh:
         run = mesh.compile(chain, WEIGHTS)
         with monkeypatch.context() as patch, pytest.raises(mb.DeviceError, match="from host memory, of which"):
-            patch.setattr(residency, "pinnable_bytes", lambda: 1000)
+            patch.setattr(Worker, "pinnable_bytes", lambda worker: 1000)
             check(run, 4)
         assert not card.weights
         with pytest.warns(UserWarning, match=STREAMS):

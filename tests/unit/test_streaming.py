@@ -57,6 +57,11 @@ def chosen(devices, memory, policy="auto", ratios=None):
     return fitted(footprints_under(partition(graph, layout), limits), limits)
 
 
+def with_packing(*budgets):
+    """Two cards each need NCCL's packing buffer too."""
+    return [int(budget) + CUDA.packing_bytes for budget in budgets]
+
+
 def test_the_buffers_count_to_the_byte():
     whole = on_one_card(LAYERS)
     assert whole.scratch_bytes == CUDA.scratch_bytes(list(LAYERS.values())) > 0
@@ -109,16 +114,19 @@ def test_a_kind_that_cannot_stream_is_refused():
 
 
 @pytest.mark.parametrize("policy", ["auto", "tensor", "layers"])
-@pytest.mark.parametrize(("devices", "memory"), [("cuda:0,cpu", ["40MB", None]), ("cuda:0,cuda:1", ["40MB", "90MB"])])
+@pytest.mark.parametrize(
+    ("devices", "memory"), [("cuda:0,cpu", ["40MB", None]), ("cuda:0,cuda:1", with_packing(40e6, 90e6))]
+)
 def test_nothing_is_streamed_if_other_shares_fit(devices, memory, policy):
     assert not any(each.streamed for each in chosen(devices, memory, policy))
 
 
 @pytest.mark.parametrize("policy", ["auto", "tensor"])
 def test_cards_that_are_too_small_together_are_both_filled(policy):
-    found = chosen("cuda:0,cuda:1", ["25MB", "45MB"], policy)
+    budgets = with_packing(25e6, 45e6)
+    found = chosen("cuda:0,cuda:1", budgets, policy)
     assert any(each.streamed for each in found)
-    for each, budget in zip(found, (25e6, 45e6), strict=True):
+    for each, budget in zip(found, budgets, strict=True):
         assert budget - MATRIX_BYTES < each.total_bytes <= budget
 
 

@@ -6,12 +6,15 @@ from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 from meta_backend.backends.cuda import architecture, cuda, versions, workspace
+from meta_backend.backends.cuda.collective_stream import CollectiveStream
 from meta_backend.backends.device_kind import GroupTransport, ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
+from meta_backend.backends.overlap import overlapped_peak_bytes
 from meta_backend.compat import ggml
 from meta_backend.errors import DeviceError
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
+from meta_backend.sharding.program import CommGroup, Program
 
 if TYPE_CHECKING:
     from meta_backend.backends.backend import Backend
@@ -38,6 +41,12 @@ class CudaKind(GgmlGpuKind):
 
     def scratch_bytes(self, matrices: Collection[TensorType], streamed: Collection[TensorType] = ()) -> int:
         return workspace.scratch_bytes(matrices, streamed)
+
+    def activation_bytes(self, program: Program, own_groups: Collection[CommGroup] = ()) -> int | None:
+        """Under NCCL, every collective but a send overlaps with compute."""
+        if not own_groups:
+            return None
+        return overlapped_peak_bytes(program, lambda step: step.comm_group in own_groups and step.kind != "send")
 
     def has_hardware(self) -> bool:
         return bool(cuda.card_names())
@@ -76,6 +85,7 @@ CUDA = CudaKind(
     visibility_variable="CUDA_VISIBLE_DEVICES",
     window_factor=4,
     can_stream=True,
+    packing_bytes=CollectiveStream.scratch_bytes,
     group_transport=GroupTransport(
         "NCCL", "META_BACKEND_NCCL", "try NCCL_P2P_DISABLE=1, a larger /dev/shm, or turning off the IOMMU and PCIe ACS"
     ),

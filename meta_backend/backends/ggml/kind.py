@@ -1,6 +1,7 @@
 """Describes the kinds of GPU that ggml's registry offers."""
 
 import os
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from meta_backend.compat.ggml import gg
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
 from meta_backend.sharding.hardware import Speed
+from meta_backend.sharding.program import CommGroup, Program
 
 if TYPE_CHECKING:
     from meta_backend.backends.backend import Backend
@@ -43,6 +45,11 @@ class GgmlGpuKind(DeviceKind):
 
     def probe_key(self, device: str) -> dict[str, str]:
         return {"gpu": f"{self.name} {self.require_gpu(device).description}"}
+
+    def activation_bytes(self, program: Program, own_groups: Collection[CommGroup] = ()) -> int | None:
+        from meta_backend.backends.ggml.arena import arena_bytes
+
+        return arena_bytes(program)
 
     def usable_gpus(self) -> list[Gpu]:
         """Loads ggml only if it was built for this kind."""

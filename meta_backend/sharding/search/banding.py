@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
-from meta_backend.sharding.footprint import Footprint
+from meta_backend.sharding.footprint import Footprint, activation_bytes_on
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.program import Plan
@@ -25,9 +25,12 @@ def plan_bands(graph: Graph, types: Mapping[str, TensorType], limits: Sequence[L
     left = [each._replace(nbytes=each.nbytes - _fixed_bytes(graph, each) * len(each.ranks)) for each in limits]
     room = capacity(left, devices) / devices
 
+    kinds = {limit.kind for limit in limits} or {None}
+
     def planned(count: int) -> tuple[Plan, int]:
         plan = planner.partition(Layout.of("rows", types, graph.inputs, count))
-        return plan, max(plan.activation_bytes)
+        # A band may run on a device of any of the kinds.
+        return plan, max(max(activation_bytes_on(plan, [kind] * count)) for kind in kinds)
 
     count = devices
     _, peak = planned(count)
