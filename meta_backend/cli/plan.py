@@ -17,7 +17,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.sharding.explain.explanation import Explanation
-from meta_backend.sharding.explain.names import folded, pattern
+from meta_backend.sharding.explain.names import devices_called, folded, pattern
 
 _SOURCES = {
     "measured": "from the devices and links as measured just now",
@@ -100,6 +100,8 @@ def _print_prediction(prediction: dict[str, Any]) -> None:
             print(
                 f"hosts {a} and {b}: {size(link['bytes_per_second'])}/s, {milliseconds:.2f} ms for a small all-reduce"
             )
+    for pool in prediction["pools"]:
+        _print_pool(pool)
     rows = []
     for each in prediction["candidates"]:
         times = [
@@ -108,6 +110,16 @@ def _print_prediction(prediction: dict[str, Any]) -> None:
         rows.append((each["name"], *times, each.get("problem", "chosen" * each["chosen"]).partition(". Free")[0]))
     print()
     print_table(("candidate", ">one call", ">call after call", ">compute", ">transfers", ""), rows)
+
+
+def _print_pool(pool: dict[str, Any]) -> None:
+    devices, cores = devices_called(pool["devices"]), pool["cores"]
+    rates = f"{pool['gflops']:,.0f} GFLOPS and {size(pool['bytes_per_second'])}/s of memory bandwidth"
+    where = f", on {cores} core{'s' * (cores > 1)}" if cores else ""
+    if len(pool["devices"]) > 1:
+        print(f"{devices} share {rates}{where}")
+    elif cores:
+        print(f"{devices} has {rates}{where}")
 
 
 def _runs(sizes: Sequence[int]) -> str:

@@ -11,7 +11,8 @@ from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.ir.dtypes import Shape, TensorType
 from meta_backend.ir.graph import Graph, Role
-from meta_backend.runtime.devices import is_auto, parse_device_specs, parse_devices
+from meta_backend.runtime.cores import allowed_cores, usable_cores
+from meta_backend.runtime.devices import check_threads, is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.explain.plan_summary import disagreements
@@ -25,6 +26,7 @@ from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.search.auto import Candidate
 from meta_backend.sharding.search.capacity import Limit, can_stream, fitted
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
+from meta_backend.sharding.speeds import Pool
 from meta_backend.tasks.model_spec import SpecOptions, Workload
 from meta_backend.tasks.registry import open_model
 
@@ -67,7 +69,9 @@ def devices_for(arguments: argparse.Namespace) -> Iterator[Devices]:
         hosts = [spec.host for spec in parse_device_specs(arguments.devices)]
         host_numbers = [list(dict.fromkeys(hosts)).index(host) for host in hosts]
         names = parse_devices(arguments.devices)
-        hardware = assumed(names, [kind_of(name) for name in names], host_numbers)
+        check_threads(arguments.threads)
+        kinds, cores = [kind_of(name) for name in names], usable_cores(allowed_cores())
+        hardware = assumed(names, kinds, host_numbers, cores, arguments.threads)
         memory = None
     config = MeshConfig.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
     yield Devices(config, lambda graph, types: (hardware, config.limits([0] * len(hardware.names))))
@@ -92,7 +96,7 @@ def model_report(
     model: Plannable, work: Workload, policy: Any, config: MeshConfig, hardware: Hardware, limits: Sequence[Limit]
 ) -> tuple[dict[str, Any], Plan]:
     """Raises DeviceError if the model does not fit."""
-    resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.speeds)
+    resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
     layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
@@ -131,12 +135,29 @@ def model_report(
         ],
         "prediction": {
             "hardware": hardware.source,
-            "gflops": [speed.flops / 1e9 for speed in hardware.speeds],
+            "gflops": _stated_gflops(hardware),
+            "pools": list(map(_pool, hardware.pools)),
             "links": [{"hosts": pair, **link._asdict()} for pair, link in hardware.links.items() if len(set(pair)) > 1],
             "candidates": [{"name": each.name, "chosen": each is winner} | _times(each) for each in candidates],
         },
     }
     return report, plan
+
+
+def _stated_gflops(hardware: Hardware) -> list[float]:
+    """Each device's own figure, whatever it shares. What is assumed of a CPU is the speed of one core."""
+    if hardware.source == "assumed":
+        return [kind_of(name).assumed_speed.flops / 1e9 for name in hardware.names]
+    return [speed.flops / 1e9 for speed in hardware.speeds]
+
+
+def _pool(pool: Pool) -> dict[str, Any]:
+    return {
+        "devices": list(pool.ranks),
+        "cores": pool.cores,
+        "gflops": pool.speed.flops / 1e9,
+        "bytes_per_second": pool.speed.weight_bytes_per_second,
+    }
 
 
 def _memory(footprint: Footprint) -> dict[str, Any]:

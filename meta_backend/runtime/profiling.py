@@ -6,12 +6,20 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from meta_backend.backends.autotune.probe import Case
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.runtime.executor import Executor
-from meta_backend.sharding.hardware import Hardware, Link, Speed
+from meta_backend.sharding.hardware import Hardware, Link
+from meta_backend.sharding.speeds import (
+    Pool,
+    Speed,
+    concurrent_speeds,
+    ranks_by_place,
+    total_speed,
+    usual_host_bandwidth,
+)
 
 T = TypeVar("T")
 _FRESH_SECONDS = 30.0
@@ -41,18 +49,60 @@ def _evened(found: Sequence[Speed], builds: Sequence[object], noise: float = _NO
     return [usual if noise**-0.5 < own.flops / usual.flops < noise**0.5 else own for own, usual in pairs]
 
 
-def speeds(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
-    """All at once, as they will run."""
+class _Sharers(NamedTuple):
+    """The CPU devices of one host, or the actors on one card."""
 
-    def measure() -> list[Speed]:
+    ranks: list[int]
+    cores: int | None
+    """Those that the CPU devices have between them."""
+    at_once: float
+    """How many of the devices can work at full speed at the same time."""
+
+
+def _sharers(executor: Executor) -> list[_Sharers]:
+    allowed, found = executor.collective_rpc("allowed_cores"), []
+    for ranks in ranks_by_place(executor.representatives):
+        first = ranks[0]
+        if executor.kinds[first].is_accelerator:
+            found.append(_Sharers(ranks, None, 1))
+            continue
+        is_pinned = any(allowed[rank].cores != allowed[first].cores for rank in ranks)
+        cores = sum(len(allowed[rank].cores) for rank in ranks) if is_pinned else allowed[first].usable
+        found.append(_Sharers(ranks, cores, min(max(cores / executor.threads[first], 1), len(ranks))))
+    return found
+
+
+def _pool(sharers: _Sharers, speeds: Sequence[Speed]) -> Pool:
+    own = [speeds[rank] for rank in sharers.ranks]
+    together = total_speed(own).times(sharers.at_once / len(own))
+    if sharers.cores:
+        # A CPU's bandwidth is timed within its cache, but weights come from the memory that all the cores share.
+        bandwidth = max(usual_host_bandwidth(sharers.cores), *(speed.weight_bytes_per_second for speed in own))
+        together = together._replace(weight_bytes_per_second=min(together.weight_bytes_per_second, bandwidth))
+    return Pool(sharers.ranks, together, sharers.cores)
+
+
+def _speeds_and_pools(
+    executor: Executor, work: Mapping[Case, float], options: KernelOptions
+) -> tuple[list[Speed], list[Pool]]:
+    """Devices are timed all at once, as they will run, unless they would have to take turns.
+
+    A short timing of those would show only the scheduler's luck, so as many as fit are timed and stand for the rest.
+    """
+
+    def measure() -> tuple[list[Speed], list[Pool]]:
         for rank in set(executor.representatives):  # the probe first, so that it disturbs nothing
             executor.rpc(rank, "rank_kernels", set(work) or {Case("F32", "medium")}, options)
         builds = list(zip(executor.hardware, executor.threads, strict=True))
+        sharers = _sharers(executor)
+        timed_ranks = [rank for each in sharers for rank in each.ranks[: int(each.at_once)]]
 
         def timed() -> list[Speed]:
             """Like devices on one host differ only by the scheduler's luck."""
-            places = list(zip(builds, executor.hosts, strict=True))
-            return _evened(executor.collective_rpc("time_work", dict(work), options), places, math.inf)
+            calls = {rank: executor.submit(rank, "time_work", dict(work), options) for rank in sorted(timed_ranks)}
+            places = [(builds[rank], executor.hosts[rank]) for rank in calls]
+            by_rank = dict(zip(calls, _evened(executor.wait(calls), places, math.inf), strict=True))
+            return [by_rank[first] for first in executor.representatives]
 
         found = timed()
         for _ in range(_SECOND_LOOKS):
@@ -60,7 +110,8 @@ def speeds(executor: Executor, work: Mapping[Case, float], options: KernelOption
                 break
             time.sleep(_PAUSE_SECONDS)
             found = list(map(max, found, timed()))
-        return _evened(found, builds)
+        speeds = _evened(found, builds)
+        return speeds, [_pool(each, speeds) for each in sharers]
 
     return _remembered(executor, (frozenset(work), options), measure)
 
@@ -68,7 +119,7 @@ def speeds(executor: Executor, work: Mapping[Case, float], options: KernelOption
 def speeds_if_unequal(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> list[Speed]:
     """Like devices on one host are taken as equal without being timed, and then the list is empty."""
     may_differ = len(set(executor.hardware)) > 1 or executor.spans_hosts
-    return speeds(executor, work, options) if work and may_differ else []
+    return concurrent_speeds(*_speeds_and_pools(executor, work, options)) if work and may_differ else []
 
 
 def _link(seconds_for: Callable[[int], float], largest: int) -> Link:
@@ -122,4 +173,5 @@ def _links(executor: Executor) -> tuple[dict[tuple[int, int], Link], dict[int, L
 def profile_hardware(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> Hardware:
     links = _remembered(executor, "links", functools.partial(_links, executor))
     is_accelerator = [kind.is_accelerator for kind in executor.kinds]
-    return Hardware("measured", executor.names, is_accelerator, executor.hosts, speeds(executor, work, options), *links)
+    speeds, pools = _speeds_and_pools(executor, work, options)
+    return Hardware("measured", executor.names, is_accelerator, executor.hosts, speeds, pools, *links)

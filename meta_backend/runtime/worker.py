@@ -63,6 +63,14 @@ class DeviceMemory(NamedTuple):
     """What it holds already, from earlier calls."""
 
 
+class AllowedCores(NamedTuple):
+    """Where a worker's threads may run."""
+
+    cores: list[int]
+    usable: int
+    """How many threads are worth running there."""
+
+
 class HostShares:
     """Shares out a host's cores among the devices there, and makes their shared memory.
 
@@ -164,6 +172,9 @@ class Worker:
     def memory_for_calls(self) -> DeviceMemory:
         free = self.free_bytes() if kind_of(self._config.name).is_accelerator else available_bytes()
         return DeviceMemory(free, self._backend.arena_bytes())
+
+    def allowed_cores(self) -> AllowedCores:
+        return AllowedCores(self._config.cores, cores.usable_cores(self._config.cores))
 
     def time_work(self, work: Mapping[Case, float], options: KernelOptions) -> Speed:
         return timing.time_work(self._backend, self._probe, work, options)

@@ -1,14 +1,16 @@
 """Predicts a plan's time by walking every device's program with a clock."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Generator, Hashable, Sequence
 from typing import NamedTuple
 
 from meta_backend.ir.graph import Node
-from meta_backend.sharding.hardware import Hardware, Speed
+from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.placement import Group
-from meta_backend.sharding.program import Collective, Plan, Program, in_lockstep
+from meta_backend.sharding.program import Collective, Compute, Plan, Program, in_lockstep
+from meta_backend.sharding.speeds import Pool, Speed, total_speed
 
 # Fused kernels and 16-bit activations spare a GPU half of the element-wise traffic, but no kernel is shorter than this.
 _GPU_TRAFFIC, _GPU_KERNEL_SECONDS = 0.5, 3e-6
@@ -69,11 +71,46 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
     return seconds
 
 
-def _stall(program: Program, speed: Speed, is_gpu: bool, streamed_bytes: int) -> float:
+def _step_seconds(program: Program, speed: Speed, is_gpu: bool) -> list[float]:
+    """The time of each compute step."""
+    steps = (step for step in program.steps if isinstance(step, Compute))
+    return [sum(_node_seconds(node, speed, is_gpu) for node in step.nodes) for step in steps]
+
+
+def _holds_back(pool: Pool, hardware: Hardware) -> bool:
+    wanted = total_speed(hardware.speeds[rank] for rank in pool.ranks)
+    return any(rate < total and not math.isclose(rate, total) for rate, total in zip(pool.speed, wanted, strict=True))
+
+
+def _contention(plan: Plan, hardware: Hardware, alone: Sequence[float]) -> tuple[list[float], float]:
+    """How many times longer each device computes than `alone`, and for how long a call keeps the busiest pool busy.
+
+    The devices of a pool that work at the same time cannot finish before the whole pool could have done all their work.
+    """
+    slowdowns, busiest = [1.0] * len(alone), 0.0
+    # In one call, the stages of a pipeline take turns.
+    at_once = len(plan.programs) // len(plan.group) if plan.is_pipeline else len(plan.programs)
+    for pool in hardware.pools:
+        if not _holds_back(pool, hardware):
+            continue
+        on_pool = {
+            rank: sum(_step_seconds(plan.programs[rank], pool.speed, hardware.is_accelerator[rank]))
+            for rank in pool.ranks
+            if alone[rank]
+        }
+        busiest = max(busiest, sum(on_pool.values()))
+        for _, stage in itertools.groupby(on_pool, lambda rank: rank // at_once):
+            ranks = list(stage)
+            slowdown = max(sum(on_pool[rank] for rank in ranks) / max(alone[rank] for rank in ranks), 1)
+            for rank in ranks:
+                slowdowns[rank] = slowdown
+    return slowdowns, busiest
+
+
+def _stall(working: float, streamed_bytes: int) -> float:
     """How long a device waits for streamed weights in each second of work. Copies that its work hides are free."""
     if not streamed_bytes:
         return 0
-    working = sum(_node_seconds(node, speed, is_gpu) for node in program.nodes)
     return max(streamed_bytes / _STREAMED_BYTES_PER_SECOND / working - 1, 0)
 
 
@@ -81,6 +118,8 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
     """`streamed_bytes` has the size of the weights that each device copies in from host memory, if any does."""
     ranks, on_host = range(len(plan.programs)), Counter(hardware.hosts)
     clocks, compute, moving = ([0.0 for _ in ranks] for _ in range(3))
+    alone = list(map(_step_seconds, plan.programs, hardware.speeds, hardware.is_accelerator))
+    slowdowns, pool_seconds = _contention(plan, hardware, [sum(steps) for steps in alone])
 
     known: dict[Hashable, float] = {}
 
@@ -93,11 +132,11 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
 
     def walk(rank: int) -> Generator[tuple[Group, float], float, None]:
         program, host = plan.programs[rank], hardware.hosts[rank]
-        speed, is_gpu = hardware.speeds[rank], hardware.is_accelerator[rank]
+        step_seconds = iter(alone[rank])
         clocks[rank] = (
             sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
         )
-        stall = _stall(program, speed, is_gpu, streamed_bytes[rank] if streamed_bytes else 0)
+        stall = _stall(sum(alone[rank]) * slowdowns[rank], streamed_bytes[rank] if streamed_bytes else 0)
         for step in program.steps:
             if isinstance(step, Collective):
                 seconds = collective_seconds(step)
@@ -107,7 +146,7 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
                 clocks[rank] = (yield step.group, clocks[rank]) + seconds
                 moving[rank] += seconds
             else:
-                seconds = sum(_node_seconds(node, speed, is_gpu) for node in step.nodes)
+                seconds = next(step_seconds) * slowdowns[rank]
                 clocks[rank] += seconds * (1 + stall)
                 compute[rank] += seconds
                 moving[rank] += seconds * stall
@@ -126,5 +165,6 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
     call = max(hardware.to_driver[hardware.hosts[r]].seconds for r in ranks if plan.programs[r].steps or not r)
     back = max(returning)
     busiest = max(map(sum, zip(compute, moving, strict=True))) if plan.is_pipeline else max(clocks)
-    period = max(busiest, back) + call if plan.is_pipeline or len(on_host) > 1 else max(finishes) + call
-    return Prediction(max(finishes) + call, period, max(compute), max(moving) + back, finishes)
+    calls_overlap = plan.is_pipeline or len(on_host) > 1
+    period = max(busiest, back, pool_seconds) if calls_overlap else max(finishes)
+    return Prediction(max(finishes) + call, period + call, max(compute), max(moving) + back, finishes)

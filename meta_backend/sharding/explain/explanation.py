@@ -11,6 +11,7 @@ from rich import box, filesize
 from rich.console import Console
 from rich.table import Table
 
+from meta_backend.sharding.explain.names import rank_runs
 from meta_backend.sharding.explain.plan_summary import Blocks, blocks_of, disagreements, moves_of, unruled_ops
 from meta_backend.sharding.program import Plan
 
@@ -18,11 +19,6 @@ _MOST_CELLS = 8
 _TEXT_WIDTH = 120
 _PAGE, _MARGIN, _LINE, _LETTER = 960, 16, 17, 7.3
 _COLUMNS, _TILE_WIDTH, _TILE_HEIGHT, _STRIPE = 3, 256, 120, 5
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    runs = [[rank for _, rank in run] for _, run in itertools.groupby(enumerate(ranks), lambda each: each[1] - each[0])]
-    return ",".join(f"{run[0]}-{run[-1]}" if run[2:] else ",".join(map(str, run)) for run in runs)
 
 
 def _caption(blocks: Blocks) -> str:
@@ -89,7 +85,7 @@ class Explanation:
         rows, columns = map(shown, blocks.edges)
         table = Table("", *(label for _, label in columns), box=box.SQUARE, show_lines=True)
         for row, label in rows:
-            cells = ["..." if row is None or at is None else _ranks(blocks.holders[row][at]) for at, _ in columns]
+            cells = ["..." if row is None or at is None else rank_runs(blocks.holders[row][at]) for at, _ in columns]
             table.add_row("" if blocks.dims[0] is None else label, *(f"on {c}" if c.strip(".") else c for c in cells))
         return table
 
@@ -133,7 +129,7 @@ def _tile(blocks: Blocks, left: float, top: float) -> Iterator[str]:
         for (x0, x1), holders in zip(itertools.pairwise(xs), row, strict=True):
             # A block that several devices hold is striped in their colours.
             striped = holders * max(round((x1 - x0) / _STRIPE / len(holders)), 1) if holders[1:] else holders
-            stripe, label = (x1 - x0) / max(len(striped), 1), _ranks(holders)
+            stripe, label = (x1 - x0) / max(len(striped), 1), rank_runs(holders)
             yield from (_box(x0 + at * stripe, y0, stripe, y1 - y0, _colour(rank)) for at, rank in enumerate(striped))
             yield _box(x0, y0, x1 - x0, y1 - y0, "", tip=f"on {label or 'no device'}")
             if y1 - y0 > 11 and x1 - x0 > len(label) * _LETTER:

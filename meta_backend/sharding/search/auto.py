@@ -145,7 +145,7 @@ def fastest_layout(
                 predictions[key] = predict(plan_for(ratios), hardware)
             return predictions[key]
 
-        ratios = list(given_ratios or (speed.flops for speed in hardware.speeds))
+        ratios = list(given_ratios or (speed.flops for speed in hardware.concurrent_speeds))
         try:
             if option.only is not None:
                 ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
