@@ -18,6 +18,7 @@ from meta_backend.io.outputs.output_file import check_writable, write_atomically
 from meta_backend.runtime.devices import parse_device_specs
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.explain.names import devices_called, folded, pattern
+from meta_backend.sharding.search.laggards import Laggards
 
 _SOURCES = {
     "measured": "from the devices and links as measured just now",
@@ -70,6 +71,9 @@ def _print_pipeline(report: dict[str, Any]) -> None:
             (name, size(part["weight_bytes"]), part["policy"], needs, duration(part["seconds"]), part["calls"], fits)
         )
     print_table(("part", ">weights", "policy", "memory by device", ">one call", ">calls", "fits"), rows)
+    for name, part in report["parts"].items():
+        for each in part.get("laggards", ()):
+            print(f"For the {name}, {Laggards(each['devices'], each['hold_weights'], each['why'])}.")
     if report["fits"] is False:
         return
 

@@ -98,7 +98,7 @@ def model_report(
     """Raises DeviceError if the model does not fit."""
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
-    layout, candidates, winner = choose_layout(layout, work.typical, resources, work.plan)
+    layout, candidates, winner, laggards = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
     footprints = footprints_of(plan, [kind_of(name) for name in hardware.names])
     if can_stream(limits):
@@ -119,6 +119,7 @@ def model_report(
         "grid": plan.grid,
         "warnings": [] if layout.preset else disagreements(plan),
         "reason": layout.reason or None,
+        "laggards": [{"devices": each.ranks, "hold_weights": each.hold_weights, "why": each.why} for each in laggards],
         "tokens": work.tokens,
         "batch": work.batch,
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),

@@ -9,7 +9,7 @@ from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction
-from meta_backend.sharding.placement import Placement
+from meta_backend.sharding.placement import Group, Placement
 from meta_backend.sharding.policy.policy_forms import Answer, Answers, Choices
 from meta_backend.sharding.policy.policy_forms import Policy as Policy
 from meta_backend.sharding.policy.presets import GOALS, choose_preset
@@ -40,6 +40,8 @@ class Layout:
     """The devices' shares of each split that gives neither sizes nor ratios."""
     hosts: tuple[int, ...]
     """The number of each rank's host."""
+    members: Group | None = None
+    """The only ranks that take part, in a row, if the others are left out. `axes`, `fixed` and `stages` count those."""
     reason: str = ""
     """Why `auto` chose the presets."""
     predicted: Prediction | None = None
@@ -98,6 +100,13 @@ class Layout:
 
     def with_ratios(self, ratios: Sequence[float]) -> "Layout":
         return dataclasses.replace(self, ratios=tuple(ratios))
+
+    def among_members(self) -> "Layout":
+        """The layout for a mesh of only the `members`."""
+        members = self.members or range(len(self.ratios))
+        ratios = tuple(self.ratios[rank] for rank in members)
+        hosts = tuple(self.hosts[rank] for rank in members)
+        return dataclasses.replace(self, members=None, grid=(len(members),), ratios=ratios, hosts=hosts)
 
     def with_usual_presets(self, graph: Graph) -> "Layout":
         """Replace each `auto` by the usual preset for such a graph."""

@@ -14,6 +14,7 @@ from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit, split_time
+from meta_backend.sharding.partition.idle_devices import with_idle_devices
 from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.partitioner import add_axis, make_plan
 from meta_backend.sharding.partition.stages import assign_stages, stages_of_weights
@@ -67,6 +68,12 @@ class Planner:
         return self.partition_and_fix(layout)[0]
 
     def partition_and_fix(self, layout: Layout, repeatable: bool = False) -> tuple[Plan, Layout]:
+        if layout.members:
+            plan, among = self.partition_and_fix(layout.among_members(), repeatable)
+            return with_idle_devices(plan, self.graph, layout.members, len(layout.ratios)), dataclasses.replace(
+                among, members=layout.members, grid=layout.grid, ratios=layout.ratios, hosts=layout.hosts
+            )
+
         graph, families, layout = self.graph, self._families, layout.with_usual_presets(self.graph)
         axes, alignments = _axes(graph, layout, repeatable), dict(layout.alignments)
         types = {**layout.weights, **_input_types(graph)}

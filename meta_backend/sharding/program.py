@@ -197,7 +197,8 @@ class Plan:
             leaders = self.programs[:: len(self.programs) // len(self.group)]
             steps = (step for program in leaders for step in program.steps if isinstance(step, Collective))
             return [step for step in steps if step.kind != "send" or step.source.nbytes]
-        programs = self.programs if self.inner else self.programs[:1]
+        first_working = next((program for program in self.programs if program.steps), self.programs[0])
+        programs = self.programs if self.inner else [first_working]
         return max(([step for step in program.steps if isinstance(step, Collective)] for program in programs), key=len)
 
     @functools.cached_property

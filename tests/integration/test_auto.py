@@ -59,6 +59,27 @@ def test_a_slower_device_gets_less(plan):
     assert fast["weight_bytes"] / slow["weight_bytes"] == pytest.approx(2, rel=0.02)
 
 
+def test_a_slow_device_is_left_out_while_the_others_work_together(plan):
+    report = plan(f"{CORE.replace('100', '1')}, {CORE}, {CORE}")
+    assert report["winner"] == "tensor on devices 1,2"
+    assert {tuple(step["group"]) for step in report["collectives"]} == {(1, 2)}
+    assert [device["weight_bytes"] > 0 for device in report["devices"]] == [False, True, True]
+    assert report["laggards"] == [{"devices": [0], "hold_weights": False, "why": "device 1 is 100 times as fast"}]
+    assert report["reason"].endswith("; device 0 is left out: device 1 is 100 times as fast")
+
+
+def test_a_device_behind_a_slow_link_is_left_out(plan):
+    report = plan(f"{CORE}, {CORE}", CORE, gigabits=0.1)
+    assert report["winner"] == "tensor on devices 0,1"
+    assert report["reason"].endswith("device 2 is left out: exchanges at 11.8 MB/s would take longer than they save")
+
+
+def test_a_slow_device_holds_what_a_fast_one_has_no_room_for(plan):
+    report = plan(f"{CORE.replace(' }', ', memory = 100000000 }')}, {CORE.replace('100', '5')}")
+    assert report["reason"].endswith("device 1 holds weights: the faster devices lack the memory")
+    assert report["devices"][0]["weight_bytes"] > report["devices"][1]["weight_bytes"] > 0
+
+
 def test_a_prediction_follows_from_the_description(plan):
     (only,) = plan(CORE, CORE, options=("--policy", "tensor"))["prediction"]["candidates"]
     assert only["transfer"] == pytest.approx(17 * (256 * 512 * 4 / 118e6 + 0.0005), rel=0.01)

@@ -113,12 +113,18 @@ def test_a_kind_that_cannot_stream_is_refused():
         chosen("vulkan:0", "60MB")
 
 
-@pytest.mark.parametrize("policy", ["auto", "tensor", "layers"])
+@pytest.mark.parametrize("policy", ["tensor", "layers"])
 @pytest.mark.parametrize(
     ("devices", "memory"), [("cuda:0,cpu", ["40MB", None]), ("cuda:0,cuda:1", with_packing(40e6, 90e6))]
 )
 def test_nothing_is_streamed_if_other_shares_fit(devices, memory, policy):
     assert not any(each.streamed for each in chosen(devices, memory, policy))
+
+
+def test_auto_streams_to_do_without_a_slow_device_but_not_without_a_second_card():
+    card, cpu = chosen("cuda:0,cpu", ["40MB", None])
+    assert card.streamed and not cpu.total_bytes
+    assert not any(each.streamed for each in chosen("cuda:0,cuda:1", with_packing(40e6, 90e6)))
 
 
 @pytest.mark.parametrize("policy", ["auto", "tensor"])

@@ -2,9 +2,8 @@
 
 import dataclasses
 import functools
-import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from meta_backend.errors import DeviceError, PolicyError
@@ -16,6 +15,8 @@ from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.capacity import Limit, can_stream, fit, fitted, footprints_under
+from meta_backend.sharding.search.laggards import Laggards, is_slow, laggards_of
+from meta_backend.sharding.search.options import Option, options_for
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
 _MARGIN = 1.05
@@ -37,59 +38,24 @@ class LayoutChoice(NamedTuple):
     candidates: Sequence[Candidate] = ()
     """What `auto` compared, if it chose by cost."""
     winner: Candidate | None = None
+    laggards: Sequence[Laggards] = ()
+    """The devices that the winner leaves out, or uses only for their memory."""
 
 
-class _Option(NamedTuple):
-    name: str
-    presets: tuple[str, ...]
-    grid: tuple[int, ...]
-    only: Sequence[int] | None = None
-    """The devices that get any work."""
+class _Trial(NamedTuple):
+    """What came of planning one option."""
+
+    option: Option
+    candidate: Candidate
+    layout: Layout
+    working: Sequence[int] = ()
+    """The devices that compute or exchange anything."""
+    for_memory: Sequence[int] = ()
+    """The devices whose shares were raised because others overflowed."""
 
 
 def is_worth_choosing(graph: Graph, hosts: Sequence[int]) -> bool:
     return any(hosts) or (len(hosts) > 1 and sum(node.flops for node in graph.nodes) >= _LEAST_FLOPS)
-
-
-def _two_axes(hardware: Hardware, grid: tuple[int, ...]) -> list[tuple[int, ...]]:
-    """Hosts by devices if the hosts are alike; otherwise the mesh's grid; otherwise the flattest and the squarest."""
-    devices, runs = len(hardware.hosts), [len(list(run)) for _, run in itertools.groupby(hardware.hosts)]
-    if 1 < len(runs) < devices and len(set(runs)) == 1:
-        return [(len(runs), runs[0])]
-    firsts = [first for first in range(2, devices) if devices % first == 0 and first**2 <= devices]
-    return [grid] if len(grid) == 2 else [(first, devices // first) for first in sorted({*firsts[:1], *firsts[-1:]})]
-
-
-def _options(usual: str, has_attention: bool, hardware: Hardware, grid: tuple[int, ...]) -> Iterator[_Option]:
-    ranks = range(len(hardware.hosts))
-    row, alone = (len(ranks),), "time" if usual == "time" else "layers"
-    yield _Option(usual, (usual,), row)
-    # Ties go to the first rank, which is on the driver's host if any is.
-    nearest = min(ranks, key=lambda rank: -hardware.to_driver[hardware.hosts[rank]].bytes_per_second // 1e8)
-    for rank in dict.fromkeys((nearest, max(ranks, key=lambda rank: hardware.speeds[rank].flops))):
-        yield _Option(f"device {rank} alone", (alone,), row, [rank])
-    within = (
-        ("tensor", "batch") if usual in ("tensor", "batch") else () if usual == "time" else (usual, "batch", "tensor")
-    )
-    for preset in (*within, *["layers"] * bool(within)):
-        if preset != usual:
-            yield _Option(preset, (preset,), row)
-    # Within a host, halving the exchanges is not worth every device reading most of the weights.
-    if within and has_attention and len(set(hardware.hosts)) > 1:
-        yield _Option("heads", ("heads",), row)
-    if within and has_attention:
-        yield _Option("sequence", ("sequence",), row)
-    for axes in _two_axes(hardware, grid):
-        size = f"{axes[0]} x {axes[1]}"
-        if len(set(hardware.hosts)) == axes[0]:
-            on_one_host: list[tuple[str, ...]] = [("layers", inner) for inner in within]
-            for presets in on_one_host or [("time",)]:
-                yield _Option(
-                    f"{presets[-1]} on the first host alone", presets, axes if within else row, range(axes[1])
-                )
-        for outer, inner in itertools.product(("batch", "layers"), within):
-            if outer != inner:
-                yield _Option(f"{outer} by {inner}, {size}", (outer, inner), axes)
 
 
 def _normalised(ratios: Sequence[float]) -> tuple[float, ...]:
@@ -105,12 +71,12 @@ def _balanced(
     for _ in range(_BALANCING_ROUNDS):
         plan, prediction = plan_for(ratios), predicted(ratios)
         tried.append((prediction.seconds, ratios))
-        finishes = prediction.finishes
-        if any(map(len, plan.comm_groups)) or min(finishes) * _MARGIN >= max(finishes):
+        finishes = {rank: finish for rank, finish in enumerate(prediction.finishes) if ratios[rank]}
+        if any(map(len, plan.comm_groups)) or min(finishes.values()) * _MARGIN >= max(finishes.values()):
             break
-        if not all(any(node.flops for node in program.nodes) for program in plan.programs):
+        if not all(any(node.flops for node in plan.programs[rank].nodes) for rank in finishes):
             break  # the work does not divide, as a batch of one does not
-        ratios = [ratio / finish for ratio, finish in zip(ratios, finishes, strict=True)]
+        ratios = [ratio and ratio / finishes[rank] for rank, ratio in enumerate(ratios)]
     return min(tried)[1]
 
 
@@ -119,15 +85,16 @@ def fastest_layout(
 ) -> LayoutChoice:
     """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share.
 
-    Layouts that stream weights are considered only if no other fits.
+    Layouts that stream weights are considered only if no other fits, or if they can then do without a slow device.
     """
     goal, planner = base.goal, Planner(graph)
     usual = choose_preset(graph, len(hardware.hosts))[0]
-    tried: list[tuple[Candidate, Layout]] = []
+    tried: list[_Trial] = []
 
-    def attempt(option: _Option, may_stream: bool) -> None:
+    def attempt(option: Option, may_stream: bool) -> None:
         policy = option.presets if option.presets[1:] else option.presets[0]
-        layout = dataclasses.replace(Layout.of(policy, base.weights, base.input_names, option.grid), hosts=base.hosts)
+        layout = Layout.of(policy, base.weights, base.input_names, option.grid)
+        layout = dataclasses.replace(layout, hosts=base.hosts, members=option.members)
 
         # The last plan that `fit` tries is the one to predict.
         @functools.lru_cache(1)
@@ -149,9 +116,9 @@ def fastest_layout(
         try:
             if option.only is not None:
                 ratios = [ratio * (rank in option.only) for rank, ratio in enumerate(ratios)]
-            elif not given_ratios and goal == "latency":
+            adjustable = not given_ratios and (option.only is None or len(option.only) > 1)
+            if adjustable and goal == "latency":
                 ratios = _balanced(plan_for, predicted, ratios)
-            adjustable = not given_ratios and option.only is None
             shares = fit(plan_for, ratios, limits, adjustable, may_stream)
             plan = plan_for(shares)
             if given_ratios and option.name not in (usual, "tensor") and not all(p.steps for p in plan.programs):
@@ -161,51 +128,87 @@ def fastest_layout(
                 prediction = predict(plan, hardware, streamed)
             else:
                 prediction = predicted(shares)
-            tried.append((Candidate(option.name, prediction), layout.with_ratios(shares)))
+            working = _working(plan)
+            raised = [rank for rank, share in enumerate(_normalised(ratios)) if shares[rank] > _MARGIN * share]
+            candidate = Candidate(option.name, prediction)
+            tried.append(_Trial(option, candidate, layout.with_ratios(shares), working, raised))
         except (DeviceError, PolicyError) as error:
-            tried.append((Candidate(option.name, None, str(error)), layout))
+            tried.append(_Trial(option, Candidate(option.name, None, str(error)), layout))
 
     def any_fits() -> bool:
-        return any(candidate.prediction for candidate, _ in tried)
+        return any(each.candidate.prediction for each in tried)
 
     def attempt_all(may_stream: bool) -> None:
         tried.clear()
-        for option in _options(usual, bool(head_dimensions(graph)), hardware, base.grid):
+        for option in options_for(usual, bool(head_dimensions(graph)), hardware, base.grid):
             if not (given_ratios and option.only):
                 attempt(option, may_stream)
         if usual == "time" and not any_fits():
-            attempt(_Option("tensor", ("tensor",), (len(hardware.hosts),)), may_stream)
+            attempt(Option("tensor", ("tensor",), (len(hardware.hosts),)), may_stream)
 
     attempt_all(may_stream=False)
-    if not any_fits() and can_stream(limits):
+    if can_stream(limits) and not any_fits():
         attempt_all(may_stream=True)
+    elif can_stream(limits):
+        for option in [each.option for each in tried if not each.candidate.prediction]:
+            if _could_stream_instead(option, hardware, limits):
+                attempt(option._replace(name=f"{option.name} with streamed weights"), may_stream=True)
+    return _choice(tried, goal, hardware)
 
-    def seconds(candidate: Candidate) -> float:
-        assert candidate.prediction
-        return candidate.prediction.period if goal == "throughput" else candidate.prediction.seconds
 
-    fitting = sorted((each for each in tried if each[0].prediction), key=lambda each: seconds(each[0]))
+def _working(plan: Plan) -> list[int]:
+    programs = enumerate(plan.programs)
+    return [rank for rank, each in programs if plan.comm_groups[rank] or any(node.flops for node in each.nodes)]
+
+
+def _could_stream_instead(option: Option, hardware: Hardware, limits: Sequence[Limit]) -> bool:
+    """Whether its devices can stream what they have no room for, and those that it leaves out are all slow."""
+    if option.only is None or not can_stream([limit for limit in limits if set(limit.ranks) & set(option.only)]):
+        return False
+    return all(is_slow(rank, hardware) for rank in range(len(hardware.hosts)) if rank not in option.only)
+
+
+def _choice(tried: Sequence[_Trial], goal: str | None, hardware: Hardware) -> LayoutChoice:
+    """The first of those `tried` is the usual choice."""
+
+    def seconds(trial: _Trial) -> float:
+        if not (prediction := trial.candidate.prediction):
+            return math.inf
+        return prediction.period if goal == "throughput" else prediction.seconds
+
+    def times(trial: _Trial) -> str:
+        assert trial.candidate.prediction
+        return f"{seconds(trial) * 1e3:,.1f} ms, and {trial.candidate.prediction.transfer * 1e3:,.1f} ms of transfers"
+
+    fitting = sorted((each for each in tried if each.candidate.prediction), key=seconds)
     if not fitting:
-        raise DeviceError(next(candidate.problem for candidate, _ in tried if candidate.name == "tensor"))
-    passed_over = ""
-    times = {candidate.name: seconds(candidate) for candidate, _ in fitting}
-    if fitting[0][0].name == "sequence" and times.get("tensor", math.inf) <= _SEQUENCE_MARGIN * times["sequence"]:
-        passed_over = f"; sequence takes {times['sequence'] * 1e3:,.1f} ms, but every device would hold all the weights"
-        del fitting[0]
-    is_usual_close = tried[0][0].prediction and seconds(tried[0][0]) <= _MARGIN * seconds(fitting[0][0])
-    winner, layout = tried[0] if is_usual_close else fitting[0]
-    rival = next((candidate for candidate, _ in fitting if candidate is not winner), None)
-    reason = f"{winner.name} is the only one that fits"
-    if rival:
-        standing = "the fastest" if winner is fitting[0][0] else "the usual choice, and within 5% of the fastest"
+        raise DeviceError(next(each.candidate.problem for each in tried if each.option.name == "tensor"))
+    notes, first = [], fitting[0]
+    as_tensor = min((seconds(each) for each in fitting if each.option.presets == ("tensor",)), default=math.inf)
+    if first.option.presets == ("sequence",) and as_tensor <= _SEQUENCE_MARGIN * seconds(first):
+        milliseconds = f"{seconds(first) * 1e3:,.1f} ms"
+        notes.append(f"{first.option.name} takes {milliseconds}, but every device would hold all the weights")
+        fitting = [each for each in fitting if each.option.presets != ("sequence",)]
+
+    def preference(trial: _Trial) -> tuple[int, bool]:
+        """A slow device that gains less than the margin is not worth its memory, nor the risk of waiting for it."""
+        return sum(is_slow(rank, hardware) for rank in trial.working), trial is not tried[0]
+
+    winner = min((each for each in fitting if seconds(each) <= _MARGIN * seconds(fitting[0])), key=preference)
+
+    reason = f"{winner.option.name} is the only one that fits"
+    if rival := next((each for each in fitting if each is not winner), None):
+        if winner is fitting[0]:
+            standing = "the fastest"
+        elif winner is tried[0]:
+            standing = "the usual choice, and within 5% of the fastest"
+        else:
+            standing = "within 5% of the fastest, and needs fewer slow devices"
         reason = (
-            f"for {goal}, {winner.name} is {standing}, with {_milliseconds(winner, seconds(winner))}; "
-            f"{rival.name} takes {_milliseconds(rival, seconds(rival))}"
+            f"for {goal}, {winner.option.name} is {standing}, with {times(winner)}; "
+            f"{rival.option.name} takes {times(rival)}"
         )
-    layout = dataclasses.replace(layout, reason=reason + passed_over, predicted=winner.prediction)
-    return LayoutChoice(layout, [candidate for candidate, _ in tried], winner)
-
-
-def _milliseconds(candidate: Candidate, seconds: float) -> str:
-    assert candidate.prediction
-    return f"{seconds * 1e3:,.1f} ms, and {candidate.prediction.transfer * 1e3:,.1f} ms of transfers"
+    laggards = laggards_of(winner.working, winner.for_memory, hardware) if winner.working else []
+    reason = "; ".join([reason, *notes, *map(str, laggards)])
+    layout = dataclasses.replace(winner.layout, reason=reason, predicted=winner.candidate.prediction)
+    return LayoutChoice(layout, [each.candidate for each in tried], winner.candidate, laggards)
