@@ -164,7 +164,8 @@ def test_plan_says_what_fits_and_downloads_no_weights(run, on_hub):
     latents = next(each for each in parts["transformer"]["tensors"] if each["name"] == "hidden_states")
     assert latents["shape"] == [1, 64, 16]
 
-    needs = [each["weight_bytes"] + each["activation_bytes"] for part in parts.values() for each in part["devices"]]
+    devices = [each for part in parts.values() for each in part["devices"]]
+    needs = [each["weight_bytes"] + each["activation_bytes"] + each["scratch_bytes"] for each in devices]
     code, report, _ = plan(f"--memory {max(needs)}")
     assert (code, report["fits"], report["take_turns"]) == (0, True, True)
     code, report, errors = plan("--memory 100KB")
