@@ -94,6 +94,7 @@ def test_each_help_has_an_example_that_its_command_accepts(capsys):
 def test_plan_loads_neither_ray_nor_ggml_and_downloads_no_weights(tmp_path):
     script = (
         "import sys; from meta_backend.cli.main import main;"
+        "from meta_backend.cli import plan_report; plan_report.usable_cores = lambda allowed: 8;"
         "assert main(['plan', 'google/flan-t5-base', '--devices', '8xcpu']) == 0;"
         "assert not {'ray', 'ggml', 'torch'} & set(sys.modules)"
     )
