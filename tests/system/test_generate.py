@@ -185,6 +185,13 @@ def test_a_pipeline_with_one_encoder_still_stands_for_it(run):
     assert "does not go with --component" in run("plan SD --size 32 --component text_encoder")[2]
 
 
+def test_plan_prints_the_devices_that_a_part_leaves_out(run):
+    code, output, _ = run("plan FLUX.1 --size 32 --devices cuda:0,cpu@far --threads 1")
+    assert code == 0
+    for part in ("transformer", "vae"):
+        assert f"For the {part}, device 1 is left out: device 0 is 500 times as fast." in output
+
+
 def test_plan_prints_that_a_vae_runs_in_bands(run):
     code, output, _ = run("plan FLUX.1 --size 128 --devices cpu --memory 6MB")
     assert code == 0
