@@ -4,11 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import psutil
-
 from meta_backend.errors import DeviceError
-from meta_backend.runtime import cgroups
-from meta_backend.runtime.executor import Executor
 from meta_backend.sharding.footprint import Footprint
 from meta_backend.sharding.search.capacity import Limit, fitted
 
@@ -51,26 +47,3 @@ def with_room_for_call(footprints: Sequence[Footprint], typical: Sequence[int], 
         pairs = zip(footprints, for_typical, strict=True)
         return fitted([each.streaming(least.streamed) for each, least in pairs], room.free)
     return None
-
-
-def pinnable_bytes() -> int:
-    """What this host can still pin. Swap space is of no use for that."""
-    return int(min(psutil.virtual_memory().available, cgroups.memory_left()))
-
-
-def require_host_memory(executor: Executor, before: Sequence[Footprint], after: Sequence[Footprint]) -> None:
-    """Raise DeviceError if this host cannot pin the weights that its devices are about to stream.
-
-    `before` is what the devices hold already, and is empty if they hold nothing.
-    """
-    pinned = on_cpus = 0
-    for rank in filter(executor.is_local, range(len(after))):
-        pinned += after[rank].streamed_bytes - (before[rank].streamed_bytes if before else 0)
-        if not executor.kinds[rank].is_accelerator:
-            on_cpus += after[rank].total_bytes - (before[rank].total_bytes if before else 0)
-    if pinned and pinned > (available := pinnable_bytes() - on_cpus):
-        raise DeviceError(
-            f"the model does not fit: {pinned / 1e6:,.1f} MB of its weights would have to be streamed from host "
-            f"memory, of which {max(available, 0) / 1e6:,.1f} MB is free. Free some memory, add a device, or use a "
-            "quantized file"
-        )

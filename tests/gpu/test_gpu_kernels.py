@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from packed_weights import quantized
+from random_loops import RandomLoops
 from support import relative_error
 from test_gpu import needing
 
 import meta_backend as mb
 from meta_backend.backends.autotune.workloads import weight_rows
-from meta_backend.backends.cuda import architecture, cudnn, workspace
+from meta_backend.backends.cuda import architecture, cudnn, loop_body, workspace
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import WEIGHT_TYPES
 
@@ -186,3 +187,13 @@ def test_norms_and_reductions_of_every_width(card, width):
 def test_long_sums_are_taken_in_pieces(card, shape):
     x = noise(*shape) + 1
     assert relative_error(card.compile(lambda w, x: ops.sum(x * x, 1), {})(x), (np.float64(x) ** 2).sum(1)) < 1e-6
+
+
+@pytest.mark.parametrize(("first_seed", "index_bits"), [(0, 32), (10, 32), (20, 64)])
+def test_random_loops(card, monkeypatch, first_seed, index_bits):
+    if index_bits == 64:
+        monkeypatch.setattr(loop_body, "_MOST_SHORT_INDEX", 0)
+    for seed in range(first_seed, first_seed + 10):
+        model = RandomLoops(seed)
+        for found, expected in zip(card.compile(model, {})(model.x), model.expected, strict=True):
+            np.testing.assert_allclose(found, expected, 1e-4, 1e-4, err_msg=f"seed {seed}")

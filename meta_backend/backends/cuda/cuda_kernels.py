@@ -54,6 +54,11 @@ def source(*files: str) -> bytes:
     return b"\n".join((FOLDER / f"{file}.cu").read_bytes() for file in files)
 
 
+def text_of(module: Module) -> str:
+    macros = "".join(f"#define {define.replace('=', ' ')}\n" for define in module.defines)
+    return macros + source(*module.files).decode() + module.generated
+
+
 def compile_image(target: Architecture, module: Module) -> ctypes.Array[ctypes.c_char]:
     """Machine code, or for a forced architecture PTX, which the driver translates for the card that there is."""
     kind, form = ("compute", "PTX") if target.is_forced else ("sm", "CUBIN")
@@ -62,9 +67,7 @@ def compile_image(target: Architecture, module: Module) -> ctypes.Array[ctypes.c
         f"--gpu-architecture={name}",
         "--std=c++17",
     ]
-    macros = "".join(f"#define {define.replace('=', ' ')}\n" for define in module.defines)
-    text = macros.encode() + source(*module.files) + module.generated.encode()
-    program, size = make(nvrtc.CreateProgram, text, b"kernels.cu", 0, None, None), c_size_t()
+    program, size = make(nvrtc.CreateProgram, text_of(module).encode(), b"kernels.cu", 0, None, None), c_size_t()
     try:
         nvrtc.CompileProgram(program, len(options), (c_char_p * len(options))(*map(str.encode, options)))
     except DeviceError as error:
