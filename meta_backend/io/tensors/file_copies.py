@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import importlib.metadata
+import io
 import os
+import pickle
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -75,6 +78,28 @@ def files_of(weight: Any) -> set[Original]:
         return {Original(weight.path, weight.stamp)}
     inside = weight if isinstance(weight, tuple) else [part for _, part in _parts(weight)]
     return set().union(*map(files_of, inside))
+
+
+def fingerprint(weight: Any) -> str | None:
+    """The same for two weights only if they read the same bytes of the same files, and convert them alike.
+
+    A weight that is derived by a function without a name has none.
+    """
+    files = sorted(digest(*original) for original in files_of(weight))
+    pickler = pickle.Pickler(description := io.BytesIO(), protocol=5)
+    pickler.fast = True  # otherwise the bytes would depend on which equal objects are also identical
+    try:
+        pickler.dump((_converters(), files, weight))
+    except (pickle.PicklingError, AttributeError):
+        return None
+    return hashlib.sha256(description.getbuffer()).hexdigest()
+
+
+@functools.cache
+def _converters() -> tuple[str, ...]:
+    """Stands for the code that turns a file's bytes into a weight's, some of which is in the models."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[2].rglob("*.py")))
+    return hashlib.sha256(sources).hexdigest(), *map(importlib.metadata.version, ("ggml-python", "gguf"))
 
 
 def reading(weight: Any, copies: Mapping[Original, Copy]) -> Any:

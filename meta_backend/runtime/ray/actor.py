@@ -12,12 +12,16 @@ from meta_backend.backends.kinds import RAY_GPU_KIND, kind_of
 from meta_backend.collectives.across_hosts import AcrossHosts
 from meta_backend.collectives.gloo import GlooGroup
 from meta_backend.collectives.interface import HostCommunicator
-from meta_backend.runtime import cores
+from meta_backend.io.tensors.lazy_tensor import FileTensor
+from meta_backend.ir.dtypes import TensorType
+from meta_backend.runtime import cores, slice_cache
 from meta_backend.runtime.host_memory import map_large_blocks
 from meta_backend.runtime.ray.node_agent import Process
 from meta_backend.runtime.ray.rendezvous import RayStore
+from meta_backend.runtime.slice_cache import SentSlice
 from meta_backend.runtime.worker import CommSetup, HostShares, Opened, Worker, WorkerConfig
 from meta_backend.sharding.placement import Group
+from meta_backend.sharding.program import WeightKey
 
 HEALTH = "health"
 """A thread of its own, which answers while the device is busy."""
@@ -80,6 +84,17 @@ class DeviceActor(Worker):
         with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
             result = getattr(self, method)(*arguments)
         return result, [str(each.message) for each in caught if each.category is UserWarning]
+
+    def caches_slices(self) -> bool:
+        return slice_cache.limit_bytes() > 0
+
+    def find_slice(self, key: str, type: TensorType) -> FileTensor | None:
+        return slice_cache.find(key, type)
+
+    def load(self, model: int, parts: Mapping[WeightKey, Any], *arguments: Any, **options: Any) -> None:
+        if sent := [part for part in parts.values() if isinstance(part, SentSlice)]:
+            slice_cache.keep(sent)
+        super().load(model, parts, *arguments, **options)
 
     def finish_host(self) -> None:
         self._shares.close_segment_path()
