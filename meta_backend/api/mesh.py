@@ -50,9 +50,11 @@ class Mesh:
 
     Args:
         devices: Such as "2xcpu", "cuda:0,cuda:1" or "cuda:0,cpu". "auto" is every GPU, or else one CPU device.
-            On a cluster, "cpu@each" and "2xcuda@HOST" also say on which hosts.
+            "all" is every host of a cluster, with its CUDA GPUs or else its CPU. "cpu@each" and "2xcuda@HOST" also
+            say on which hosts.
         address: The HOST:PORT of a Ray cluster to join. By default the mesh uses the Ray that is running in this
-            process, or else starts a private one.
+            process. Failing that, devices that speak of hosts use the cluster of `meta-backend cluster`, and any
+            others a private Ray.
         grid: Arranges the devices row by row, such as (2, 6), for policies that place a tensor along each axis.
         threads: For each CPU device. By default they share out their host's cores.
         ratios: The devices' shares of a model. By default they follow speed and memory.

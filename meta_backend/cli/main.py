@@ -76,9 +76,14 @@ _EXAMPLES = {
     "fetch": "google/flan-t5-small en_US-john-medium",
     "plan": "google/flan-t5-small --devices 4xcpu --policy tensor",
     "devices": "--check",
+    "cluster": "start --interface eth0",
 }
 _OPTIONS: dict[str, dict] = {
-    "--devices": {"default": "auto", "metavar": "D", "help": "such as 2xcpu or cuda:0,cpu (default: auto)"},
+    "--devices": {
+        "default": "auto",
+        "metavar": "D",
+        "help": "such as 2xcpu or cuda:0,cpu, or all for a whole cluster (default: auto)",
+    },
     "--address": {"metavar": "HOST:PORT", "help": "join this Ray cluster, where devices may be cpu@each or cuda@HOST"},
     "--wait": {"type": float, "default": 60.0, "metavar": "S", "help": "for room on the cluster (default: 60)"},
     "--grid": {"type": _grid, "metavar": "AxB", "help": "arrange the devices in a grid, such as 2x3"},
@@ -236,8 +241,45 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
     serve.add_argument("--port", type=int, default=8000, metavar="P", help="0 for any free one (default: 8000)")
     serve.add_argument("--allow-no-key", action="store_true", help="answer anyone who can reach the port")
     serve.add_argument("--address", metavar="HOST:PORT", help="join this Ray cluster (default: start one on loopback)")
-    parsers = (generate, encode, speak, to_codes, to_audio, serve, fetch, plan, devices)
+
+    cluster = command("cluster", "Put several hosts together, for --devices all.")
+    _add_cluster_actions(cluster)
+    parsers = (generate, encode, speak, to_codes, to_audio, serve, fetch, plan, devices, cluster)
     return {parser.prog.split()[1]: parser for parser in parsers}
+
+
+def _add_cluster_actions(cluster: argparse.ArgumentParser) -> None:
+    actions = cluster.add_subparsers(dest="action", required=True)
+
+    def action(name: str, description: str) -> argparse.ArgumentParser:
+        return actions.add_parser(name, help=description, description=description, allow_abbrev=False)
+
+    start = action("start", "Make this host the head, and print the command that adds another.")
+    start.add_argument("--interface", metavar="NAME", help="the one to listen on, such as eth0, or its address")
+    start.add_argument("--port", type=int, metavar="P", help="the first of 100 ports on every host (default: 7400)")
+    join = action("join", "Add this host to a cluster.")
+    join.add_argument("head", metavar="HOST:PORT", help="as `cluster start` printed it")
+    join.add_argument("--interface", metavar="NAME", help="the one to listen on (default: the one towards the head)")
+    for parser in (start, join):
+        parser.add_argument("--token-file", metavar="FILE", help="in place of META_BACKEND_TOKEN; - for stdin")
+        parser.add_argument(
+            "--cache-size",
+            default="20GB",
+            metavar="SIZE",
+            help="of disk, for weights that are sent here (default: 20GB)",
+        )
+    action("status", "Show the hosts, their devices and versions, and time the links.").add_argument(
+        "--json", **_OPTIONS["--json"]
+    )
+    action("stop", "Take this host out of its cluster. On the head, stop every host.")
+
+
+def _run(command: str, arguments: argparse.Namespace) -> None:
+    if hasattr(arguments, "devices"):
+        from meta_backend.cli.address import address_for  # only now, so that --help stays quick
+
+        arguments.address = address_for(arguments.devices, arguments.address)
+    importlib.import_module(f"meta_backend.cli.{command.replace('-', '_')}").run(arguments)
 
 
 def _with_layers_attached(argv: Sequence[str]) -> list[str]:
@@ -249,6 +291,12 @@ def _with_layers_attached(argv: Sequence[str]) -> list[str]:
         else:
             words.append(word)
     return words
+
+
+def _parse(command: str, parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    if command == "cluster":  # its actions are subparsers, which cannot be intermixed
+        return parser.parse_args(words)
+    return parser.parse_intermixed_args(_with_layers_attached(words))
 
 
 def _with_notes(message: str, error: BaseException) -> str:
@@ -275,12 +323,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     if chosen.command is None:
         parser.print_help(sys.stderr)
         return 2
-    arguments = commands[chosen.command].parse_intermixed_args(_with_layers_attached(argv[1:]))
+    arguments = _parse(chosen.command, commands[chosen.command], argv[1:])
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
-            importlib.import_module(f"meta_backend.cli.{chosen.command.replace('-', '_')}").run(arguments)
+            _run(chosen.command, arguments)
     except MetaBackendError as error:
         print(f"error: {_with_notes(str(error), error)}", file=sys.stderr)
         return 1 if isinstance(error, DeviceError) else 2

@@ -7,9 +7,11 @@ import socket
 import sys
 from typing import NoReturn
 
+from meta_backend.cli.address import address_for, names_a_cluster
 from meta_backend.cli.service_config import service_config
 from meta_backend.compat.patching import variables
 from meta_backend.errors import InputError, MetaBackendError
+from meta_backend.runtime.cluster.membership import membership_at
 from meta_backend.service.files import pin_model
 
 
@@ -17,6 +19,8 @@ def run(arguments: argparse.Namespace) -> None:
     # Everything that can be refused is refused before Ray starts.
     config = service_config(arguments)
     config.allow_no_key |= arguments.allow_no_key
+    for model in config.models:
+        arguments.address = address_for(model.devices, arguments.address)
     try:
         from meta_backend.service.guard import KEY_VARIABLE, api_key, is_loopback
 
@@ -24,8 +28,8 @@ def run(arguments: argparse.Namespace) -> None:
         if not (api_key() or config.allow_no_key or is_loopback(address[0])):
             raise InputError(f"others can reach --host {arguments.host}; set {KEY_VARIABLE}, or give --allow-no-key")
         listener = _listen(family, address)
-        # A cluster's nodes have files of their own.
-        if not arguments.address and os.environ.get("RAY_ADDRESS", "local") in ("", "local"):
+        # The nodes of the user's own Ray have files of their own.
+        if membership_at(arguments.address) or not names_a_cluster(arguments.address):
             for model in config.models:
                 pin_model(model)
         # Serve's threads outlive our Ray, and a late call of theirs would start another, on every interface.

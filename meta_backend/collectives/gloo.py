@@ -15,6 +15,8 @@ from typing import Any, Protocol
 import numpy as np
 import psutil
 
+from meta_backend.compat.gloo import MovedPort, listening_ports, move_new_listener
+from meta_backend.compat.listeners import assigned_ports
 from meta_backend.errors import DeviceError
 
 CONNECT_SECONDS = 30.0
@@ -40,7 +42,16 @@ def _binding() -> Any:
 
 
 @functools.cache
-def _device(address: str) -> Any:
+def _device(address: str) -> tuple[Any, MovedPort | None]:
+    """One for all of this process's groups. On a cluster that we started, it listens on one of the cluster's ports."""
+    if not (ports := assigned_ports()):
+        return _new_device(address), None
+    before = listening_ports(address)
+    device = _new_device(address)
+    return device, move_new_listener(address, before, ports)
+
+
+def _new_device(address: str) -> Any:
     """Its thread spins while ours holds a lock. On one core it must not preempt ours, so it inherits SCHED_BATCH."""
     with contextlib.ExitStack() as restore:
         with contextlib.suppress(AttributeError, OSError):
@@ -68,8 +79,12 @@ def _bytes_of(source: np.ndarray, result: np.ndarray) -> tuple[int, int, int]:
 
 
 class _StoreAdapter:
-    def __init__(self, store: Store) -> None:
-        self.set_tcp, self.get_tcp = store.put, store.wait_for
+    def __init__(self, store: Store, moved: MovedPort | None) -> None:
+        self._store, self._moved = store, moved
+        self.get_tcp = store.wait_for
+
+    def set_tcp(self, key: str, value: bytes) -> None:
+        self._store.put(key, self._moved.corrected(value) if self._moved else value)
 
     def wait(self, keys: list[str]) -> None:
         for key in keys:
@@ -96,9 +111,10 @@ class GlooGroup:
         self._member = member
         self._context = gloo.rendezvous.Context(member, members)
         self._context.setTimeout(timedelta(seconds=CONNECT_SECONDS))
+        device, moved = _device(address)
         before = _connections()
         with _reaching_peers():
-            self._context.connectFullMesh(gloo.rendezvous.CustomStore(_StoreAdapter(store)), _device(address))
+            self._context.connectFullMesh(gloo.rendezvous.CustomStore(_StoreAdapter(store, moved)), device)
         for connection in _connections() - before:  # the binding does not reveal its sockets
             _fail_after_silence(connection.fd, silence)
         self._context.setTimeout(timedelta(seconds=min(timeout, 1e6)))

@@ -54,7 +54,7 @@ def quiet_local_node(loopback: bool) -> Iterator[None]:
     with (
         # Ray read these two when it was imported.
         patched(ray_constants, "ENABLE_RAY_CLUSTER", not loopback),
-        patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        without_uv_packaging(),
         # Even with the dashboard off, its process would start and look for cloud metadata addresses.
         patched(node.Node, "start_api_server", _skip),
         # Nothing uses these three, which would take half of the CPU time of a start.
@@ -67,16 +67,16 @@ def quiet_local_node(loopback: bool) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def idle_agents() -> Iterator[None]:
+def idle_agents(runtime_env: bool = True) -> Iterator[None]:
     """A node that starts meanwhile has no metrics, as when Ray is installed without its `default` extra.
 
-    Its agent for runtime environments starts only when a task or an actor asks for one.
+    With `runtime_env`, its agent for runtime environments starts only when a task or an actor asks for one.
     """
     start_process = services.start_ray_process
 
     def start(command: list[str], process_type: str, *arguments: Any, **options: Any) -> Any:
         if process_type == ray_constants.PROCESS_TYPE_RAYLET:
-            command = _with_idle_agents(command)
+            command = _with_idle_agents(command, runtime_env)
         return start_process(command, process_type, *arguments, **options)
 
     with (
@@ -87,7 +87,7 @@ def idle_agents() -> Iterator[None]:
         yield
 
 
-def _with_idle_agents(raylet_command: list[str]) -> list[str]:
+def _with_idle_agents(raylet_command: list[str], runtime_env: bool) -> list[str]:
     flags = dict(argument.split("=", 1) for argument in raylet_command if "=" in argument)
     folder, node_id = flags["--session_dir"], flags["--node_id"]
     # The raylet waits for its agents to write their ports in files. -1 means that the port is not in use.
@@ -96,14 +96,18 @@ def _with_idle_agents(raylet_command: list[str]) -> list[str]:
     port_file = os.path.join(folder, get_port_filename(node_id, RUNTIME_ENV_AGENT_PORT_NAME))
     idle = [sys.executable, "-I", "-S", idle_agent.__file__]
     on_demand = subprocess.list2cmdline([*idle, flags["--node_ip_address"], port_file])
-    replacements = {
-        _DASHBOARD_AGENT_FLAG: subprocess.list2cmdline(idle),
-        _RUNTIME_ENV_AGENT_FLAG: f"{on_demand} {flags[_RUNTIME_ENV_AGENT_FLAG]}",
-    }
+    replacements = {_DASHBOARD_AGENT_FLAG: subprocess.list2cmdline(idle)}
+    if runtime_env:
+        replacements[_RUNTIME_ENV_AGENT_FLAG] = f"{on_demand} {flags[_RUNTIME_ENV_AGENT_FLAG]}"
     command = list(raylet_command)
     for flag, replacement in replacements.items():
         command[command.index(f"{flag}={flags[flag]}")] = f"{flag}={replacement}"
     return command
+
+
+def without_uv_packaging() -> contextlib.AbstractContextManager[None]:
+    """For `ray.init`. Under `uv run`, Ray would send the whole project to every host, and install it there."""
+    return patched(ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False)
 
 
 def without_crash_handler() -> contextlib.AbstractContextManager[None]:

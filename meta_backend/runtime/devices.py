@@ -24,7 +24,7 @@ class DeviceSpec(NamedTuple):
 
 
 def parse_device_specs(devices: str) -> list[DeviceSpec]:
-    advice = 'write "auto", or a list such as "2xcpu", "cuda:0,cpu", "cpu@each" or "2xcuda@10.0.0.7"'
+    advice = 'write "auto", "all", or a list such as "2xcpu", "cuda:0,cpu", "cpu@each" or "2xcuda@10.0.0.7"'
     if not isinstance(devices, str):
         raise InputError(f"devices is {devices!r}; {advice}")
     if is_auto(devices):
@@ -33,6 +33,8 @@ def parse_device_specs(devices: str) -> list[DeviceSpec]:
             if gpus := each.usable_gpus():
                 return [DeviceSpec(gpu.name) for gpu in gpus]
         return [DeviceSpec(HOST_KIND.name)]
+    if is_all(devices):
+        return [DeviceSpec(HOST_KIND.name, EACH)]  # until a cluster says which of its hosts have GPUs
     specs: list[DeviceSpec] = []
     for item in map(str.strip, devices.lower().split(",")):
         match = _ITEM.fullmatch(item)
@@ -47,6 +49,11 @@ def parse_device_specs(devices: str) -> list[DeviceSpec]:
 
 def is_auto(devices: str) -> bool:
     return devices.strip().lower() == "auto"
+
+
+def is_all(devices: str) -> bool:
+    """Whether it means every host of a cluster, each with its GPUs or else its CPU."""
+    return devices.strip().lower() == "all"
 
 
 def parse_devices(devices: str) -> list[str]:

@@ -12,7 +12,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from meta_backend.errors import InputError
 from meta_backend.integrations import image_request
 from meta_backend.io.checkpoints.model_source import split_revision
-from meta_backend.runtime.devices import is_auto, parse_devices
+from meta_backend.runtime.devices import is_all, is_auto, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.service.image_size import check_size, parse_size
 
@@ -101,7 +101,7 @@ class ModelConfig(_Section):
     def _readable(cls, devices: str) -> str:
         if "@" in devices:
             raise ValueError("Serve chooses a replica's hosts; leave the @ out, and set `spread` for one on each")
-        if not is_auto(devices):
+        if not (is_auto(devices) or is_all(devices)):
             parse_devices(devices)
         return devices
 
@@ -109,7 +109,7 @@ class ModelConfig(_Section):
     def _complete(self) -> Self:
         if self.max_replicas < self.min_replicas:
             raise ValueError(f"max_replicas is {self.max_replicas}, less than min_replicas")
-        if not is_auto(self.devices):
+        if not (is_auto(self.devices) or is_all(self.devices)):
             MeshConfig.of(parse_devices(self.devices), self.ratios, self.memory, self.grid)
         self.name = self.name or _default_name(self.source)
         return self

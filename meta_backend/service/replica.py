@@ -15,14 +15,14 @@ from meta_backend.api.mesh import Mesh
 from meta_backend.compat.ray_serve import bind_grpc_like_ray
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.io import audio_file
-from meta_backend.runtime.devices import parse_devices
-from meta_backend.runtime.ray.reservation import CPU_SHARE, bundles_for, on_cards
-from meta_backend.runtime.ray.session import uses_users_ray
+from meta_backend.runtime.devices import is_all
+from meta_backend.runtime.ray.reservation import on_cards
 from meta_backend.service.config import Limits, ModelConfig
 from meta_backend.service.files import open_pipeline
 from meta_backend.service.image_job import ImageJob, Pictures
 from meta_backend.service.introduction import Introduction, introduce
 from meta_backend.service.lanes import LANES
+from meta_backend.service.placement import Placement, anywhere
 from meta_backend.service.refusal import UnknownSpeaker
 from meta_backend.tasks.batching import Arrays, Order
 from meta_backend.tasks.loading import load
@@ -181,12 +181,18 @@ class Replica:
 
 
 def model_application(
-    config: ModelConfig, limits: Limits, name: str, cards: Sequence[Sequence[str]] = ()
+    config: ModelConfig,
+    limits: Limits,
+    name: str,
+    cards: Sequence[Sequence[str]] = (),
+    placement: Placement | None = None,
 ) -> serve.Application:
     """`cards` has those of each replica, if they are not left to Ray."""
-    # So that "auto" means to the replica what it meant to its bundles.
-    config = config.model_copy(update={"devices": ",".join(parse_devices(config.devices))})
-    cpus = config.threads if config.threads and uses_users_ray() else CPU_SHARE
+    if placement is None and is_all(config.devices):
+        raise InputError(f'devices = "all" is for `meta-backend serve`; in a Serve config, list those of {config.name}')
+    is_spread = config.spread and not is_all(config.devices)  # whose bundles name their hosts
+    placement = placement or anywhere(config)
+    config = config.model_copy(update={"devices": placement.devices})
     scaling: dict[str, Any] = {"num_replicas": config.min_replicas}
     if config.max_replicas > config.min_replicas:
         # The gateway gives each replica a second batch only while requests wait, so more than one means a backlog.
@@ -197,8 +203,8 @@ def model_application(
         Replica,
         name=name,
         ray_actor_options={"num_cpus": 0},  # it shares the first device's bundle
-        placement_group_bundles=bundles_for(config.devices, config.gpu_share, cpus),
-        placement_group_strategy="STRICT_SPREAD" if config.spread else "PACK",
+        placement_group_bundles=placement.bundles,
+        placement_group_strategy="STRICT_SPREAD" if is_spread else "PACK",
         max_ongoing_requests=1000,  # the gateway is what holds work back
         max_constructor_retry_count=2,
         health_check_period_s=2,

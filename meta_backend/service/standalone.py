@@ -31,6 +31,7 @@ from meta_backend.service.config import ServiceConfig
 from meta_backend.service.connections import BoundedConnection
 from meta_backend.service.gateway import Gateway
 from meta_backend.service.ingress import deployment_name
+from meta_backend.service.placement import for_command
 from meta_backend.service.replica import model_application
 from meta_backend.service.served import ServedModel
 
@@ -100,7 +101,9 @@ def _deployed(config: ServiceConfig, names: list[str]) -> Iterator[list[Deployme
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
     serve.start(proxy_location="Disabled", **({} if is_shared else _OWN_SERVE))
     targets = [
-        serve.RunTarget(model_application(model, config.limits, "model", by_replica), name, route_prefix=None)
+        serve.RunTarget(
+            model_application(model, config.limits, "model", by_replica, for_command(model)), name, route_prefix=None
+        )
         for model, name, by_replica in zip(config.models, names, cards, strict=True)
     ]
     try:

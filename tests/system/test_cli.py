@@ -88,7 +88,7 @@ def test_each_help_has_an_example_that_its_command_accepts(capsys):
             main([name, "--help"])
         program, command, *arguments = shlex.split(capsys.readouterr().out.partition("example:")[2])
         assert (program, command) == ("meta-backend", name)
-        parser.parse_intermixed_args(arguments)
+        cli._parse(name, parser, arguments)
 
 
 def test_plan_loads_neither_ray_nor_ggml_and_downloads_no_weights(tmp_path):

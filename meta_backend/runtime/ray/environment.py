@@ -18,6 +18,11 @@ _STORE_BYTES = 1 << 30
 _LEAST_STORE_BYTES = 80 << 20
 
 
+def cluster_variables(token: str) -> dict[str, str]:
+    """For the nodes and the drivers of a cluster that we started."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token, "RAY_USAGE_STATS_ENABLED": "0"}
+
+
 def proxy_exemption() -> dict[str, str]:
     """The variable that keeps Ray's metrics, which go to loopback over gRPC, away from a proxy. Only gRPC reads it."""
     if not any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import warnings
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
@@ -102,6 +103,16 @@ class NodeAgents:
                     f"{_ours()[name]}; install the same on every host"
                 )
         return answered
+
+    def answering(self, hosts: dict[str, Host], abandoned: Callable[[], bool]) -> dict[str, Host]:
+        """Ray lists a lost host for up to a minute. Those that do not answer are left out, with a warning."""
+        if self.all_answer(hosts.values(), abandoned) or abandoned():
+            return hosts
+        kept = {id: host for id, host in hosts.items() if id == drivers_host() or id in self._started}
+        # A host that has joined again is listed twice.
+        for address in {host.address for host in hosts.values()} - {host.address for host in kept.values()}:
+            warnings.warn(f"host {address} does not answer, so it is left out", stacklevel=1)
+        return kept
 
     def _answer(self, host: str, call: Any) -> dict[str, str] | None:
         try:

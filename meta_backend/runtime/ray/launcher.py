@@ -8,7 +8,8 @@ import ray
 
 from meta_backend.backends.gpus import require_devices
 from meta_backend.errors import DeviceError
-from meta_backend.runtime.devices import DeviceSpec, parse_device_specs
+from meta_backend.runtime.cluster.membership import read_membership, running_membership
+from meta_backend.runtime.devices import DeviceSpec, is_all, parse_device_specs
 from meta_backend.runtime.executor import Executor, MeshOptions
 from meta_backend.runtime.ray.history import History
 from meta_backend.runtime.ray.ray_executor import RayExecutor, TransportFailed
@@ -17,6 +18,13 @@ from meta_backend.runtime.ray.scheduler import Scheduler
 from meta_backend.runtime.ray.session import ray_session, refuse_forked_child, uses_users_ray
 
 REGROW_SECONDS = 10.0
+
+
+def _own_cluster_for(devices: str, specs: list[DeviceSpec]) -> str | None:
+    """The address of the cluster that this host is in, if the devices speak of hosts."""
+    if is_all(devices) or (any(spec.host for spec in specs) and read_membership()):
+        return running_membership().address
+    return None
 
 
 class RayLauncher:
@@ -59,9 +67,10 @@ class RayLauncher:
         if self._scheduler is None:
             options = self._options
             specs = parse_device_specs(options.devices)
-            if not (options.address or uses_users_ray()):  # whose GPUs may be on other hosts
+            address = options.address or (None if uses_users_ray() else _own_cluster_for(options.devices, specs))
+            if not (address or uses_users_ray()):  # whose GPUs may be on other hosts
                 require_devices(spec.name for spec in specs)
-            self._resources.enter_context(ray_session(len(specs), options.address))
+            self._resources.enter_context(ray_session(len(specs), address))
             self._scheduler = Scheduler(
                 options.devices, options.threads, options.wait, self._borrowed, self._cards, self._is_abandoned
             )

@@ -11,7 +11,7 @@ from ray.exceptions import RayError
 
 from meta_backend.backends.kinds import HOST_KIND, RAY_GPU_KIND
 from meta_backend.errors import DeviceError
-from meta_backend.runtime.devices import EACH, DeviceSpec, is_auto, on_each, parse_device_specs
+from meta_backend.runtime.devices import EACH, DeviceSpec, is_all, is_auto, on_each, parse_device_specs
 from meta_backend.runtime.ray.hosts import Host, NodeAgents, free_resources, live_hosts
 from meta_backend.runtime.ray.reservation import Bundle, Claim, Reservation, claims_in, pack, reserve
 from meta_backend.runtime.ray.session import is_a_cluster, uses_users_ray
@@ -41,6 +41,20 @@ def _remove(placement: Any) -> None:
             ray.util.remove_placement_group(placement)
 
 
+def hosts_with_devices() -> dict[str, Host]:
+    return {id: host for id, host in live_hosts().items() if all_devices({id: host})}
+
+
+def all_devices(hosts: dict[str, Host]) -> list[DeviceSpec]:
+    """Every GPU that Ray knows, and a CPU device on each host that has none, host by host."""
+    specs = []
+    for id, host in hosts.items():
+        gpus = [RAY_GPU_KIND.device_name(ordinal) for ordinal in range(int(host.resources.get("GPU", 0)))]
+        if gpus or "CPU" in host.resources:
+            specs += [DeviceSpec(name, id) for name in gpus or [HOST_KIND.name]]
+    return specs
+
+
 class Scheduler:
     """`wait` is the seconds that room may take to appear.
 
@@ -63,12 +77,10 @@ class Scheduler:
         self.is_shared = not borrowed and (is_a_cluster() or len(hosts) > 1)
         """Others use these hosts too, so the devices reserve real CPUs."""
         if self.is_shared and is_auto(devices):
-            gpus = [
-                DeviceSpec(RAY_GPU_KIND.device_name(ordinal), id)
-                for id, host in hosts.items()
-                for ordinal in range(int(host.resources.get("GPU", 0)))
-            ]
+            gpus = [spec for spec in all_devices(hosts) if spec.kind.is_accelerator]
             self.specs = gpus or [DeviceSpec(HOST_KIND.name, EACH)]
+        elif is_all(devices):
+            self.specs = all_devices(self.agents.answering(hosts_with_devices(), abandoned)) or self.specs
         needed = {spec.kind.ray_resource for spec in self.specs if spec.host == EACH}
         self.specs = on_each(self.specs, [id for id, host in hosts.items() if needed <= host.resources.keys()])
         if not self.specs:

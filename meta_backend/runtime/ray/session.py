@@ -16,10 +16,14 @@ from concurrent.futures import Future
 import psutil
 import ray
 
+from meta_backend.compat import listeners
 from meta_backend.compat import ray as ray_compat
 from meta_backend.compat.patching import variables
 from meta_backend.errors import DeviceError, InputError, MetaBackendError
 from meta_backend.runtime import forks
+from meta_backend.runtime.cluster.control_client import ControlClient
+from meta_backend.runtime.cluster.membership import Membership, membership_at
+from meta_backend.runtime.cluster.versions import engine_versions, mismatches
 from meta_backend.runtime.ray import environment
 
 _START_SECONDS = 120
@@ -90,6 +94,11 @@ def is_a_cluster() -> bool:
     return _user_named_a_cluster() or bool(_owner and _owner.address)
 
 
+def is_our_cluster() -> bool:
+    """Whether this process has joined the cluster that `meta-backend cluster` started."""
+    return bool(_owner and _owner.membership)
+
+
 def _endpoint(address: str) -> tuple[str, int] | None:
     """Its IP address and port, unless it is left to Ray to find."""
     if address == "auto":
@@ -111,15 +120,14 @@ def _check_same_cluster(address: str) -> None:
         raise DeviceError(f"this process already uses the Ray at {current}; close its meshes before joining {address}")
 
 
-def _join(address: str) -> None:
-    own_address = None
+def _join(address: str, own_address: str | None = None) -> None:
     if endpoint := _endpoint(address):
         try:  # Ray would keep trying for minutes
             with socket.create_connection(endpoint, _CONNECT_SECONDS) as connection:
                 ours = connection.getsockname()[0]
         except OSError as error:
             raise DeviceError(f"nothing answers at {address} ({error}); start the head, or check its port") from None
-        if not ipaddress.ip_address(ours).is_loopback:
+        if not (own_address or ipaddress.ip_address(ours).is_loopback):
             own_address = ours
     try:
         with ray_compat.quiet_driver(own_address):
@@ -128,6 +136,23 @@ def _join(address: str) -> None:
         first_line = str(error).strip().partition("\n")[0]
         advice = "if it has token auth, set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN as on its nodes"
         raise DeviceError(f"cannot join the Ray cluster at {address} ({first_line}); {advice}") from None
+
+
+@contextlib.contextmanager
+def _joined_as_member(membership: Membership) -> Iterator[None]:
+    """The token is the stored one, and the driver's own port is kept to the cluster's interface."""
+    theirs = ControlClient.of(membership, membership.interface.address).call("versions")
+    if different := mismatches(engine_versions(), theirs, "this program", "the cluster"):
+        raise DeviceError(". And ".join(different))
+    try:
+        with variables(environment.cluster_variables(membership.token)):
+            ray_compat.reread_auth_settings()
+            with ray_compat.without_uv_packaging():
+                _join(membership.address, membership.interface.address)
+            listeners.confine(os.getpid(), membership.interface.name, membership.ports.workers)
+            yield
+    finally:
+        ray_compat.reread_auth_settings()
 
 
 def _user_named_a_cluster() -> bool:
@@ -139,6 +164,7 @@ class _Owner:
 
     def __init__(self, devices: int, address: str | None) -> None:
         self._devices, self.address = devices, address
+        self.membership = membership_at(address)
         self._started: Future[None] = Future()
         self._stopping = threading.Event()
         self._shut_down = True
@@ -168,7 +194,9 @@ class _Owner:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(variables(environment.proxy_exemption()))
-                if self.address:
+                if self.membership:
+                    stack.enter_context(_joined_as_member(self.membership))
+                elif self.address:
                     _join(self.address)
                 elif not _user_named_a_cluster():
                     stack.enter_context(_quiet_environment())

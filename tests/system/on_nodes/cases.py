@@ -194,7 +194,7 @@ def test_three_nodes_equal_one_device_and_go_on_when_one_is_lost(network, one_de
     from value_checks import check_exchanges
 
     third = network.nodes[2]
-    with mesh_of("cpu@each", wait=0) as mesh:
+    with mesh_of("all", wait=0) as mesh:
         assert hosts_of(mesh) == [0, 1, 2]
         check_exchanges(mesh)
         before, encoder = sent_to(third), mb.load(SMALL, mesh, {"*.wo.weight": mb.split(1, [24, 500, 500])})

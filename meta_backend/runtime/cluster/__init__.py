@@ -1,0 +1,1 @@
+"""The cluster that `meta-backend cluster` starts. Nothing here imports Ray: `runtime/ray/node.py` runs that."""
