@@ -20,9 +20,9 @@ os.environ.setdefault("RAY_worker_niceness", "0")
 ggml.quieten()
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # ONNX Runtime is the reference for voices
 LONGEST = """
-    cluster image_service service t5 deployment generation pipelines generate torch_models piper codec config_fields
-    docs service_limits http part_files pipeline_loras kernels lifecycle install own_models diffusers mesh
-    torch_processes memory file_forms aten_table torch_modules
+    cluster image_service service t5 deployment cluster_commands generation pipelines generate torch_models piper codec
+    config_fields docs service_limits http part_files pipeline_loras kernels lifecycle install own_models
+    diffusers mesh torch_processes two_cards cuda_sources cuda_on_cpu memory file_forms aten_table torch_modules
 """.split()  # noqa: SIM905
 # With torch and transformers imported, a full collection takes half a second, and by default there are hundreds.
 gc.set_threshold(20_000, 10, 10)

@@ -48,7 +48,7 @@ class _Pool(NamedTuple):
 
 
 def admit(executor: Executor, call: CallMemory) -> None:
-    """Raise DeviceError if the call cannot fit. Only the dispatcher's thread may call this.
+    """Raise DeviceError if the call cannot fit. Call this only in the dispatcher's turn.
 
     The devices are asked only about a large call that needs more than any which they have been given before.
     """

@@ -196,7 +196,7 @@ class Executor(abc.ABC):
 
 
 class Launcher(Protocol):
-    """Starts a mesh's executors, and holds what outlives each of them. Only the dispatcher's thread calls it."""
+    """Starts a mesh's executors, and holds what outlives each of them. It is called in the dispatcher's turn."""
 
     def specs(self) -> list[DeviceSpec]:
         """The mesh's devices, with "auto" and "@each" resolved."""

@@ -1,4 +1,4 @@
-"""What a mesh's current workers hold of one model. Only the dispatcher's thread touches it."""
+"""What a mesh's current workers hold of one model. It is touched only in the dispatcher's turn."""
 
 import warnings
 from collections import OrderedDict
