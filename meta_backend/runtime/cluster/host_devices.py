@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from meta_backend.backends.kinds import HOST_KIND
 from meta_backend.compat.child_process import run_child
 from meta_backend.errors import DeviceError
 from meta_backend.runtime import cgroups
@@ -18,7 +19,7 @@ def cpu_device() -> dict[str, Any]:
     memory, cores = psutil.virtual_memory(), usable_cores(allowed_cores())
     free = int(min(memory.available, cgroups.memory_left()))
     description = f"{cores} cores" if cores > 1 else "1 core"
-    return {"name": "cpu", "description": description, "free_bytes": free, "memory_bytes": memory.total}
+    return {"name": HOST_KIND.name, "description": description, "free_bytes": free, "memory_bytes": memory.total}
 
 
 def gpu_devices() -> list[dict[str, Any]]:
