@@ -19,7 +19,6 @@ from meta_backend.backends.ggml.common import tensors_needed
 from meta_backend.backends.host_fallback import on_host
 from meta_backend.backends.lifetimes import shared_homes
 from meta_backend.backends.lowering import Kernels, Lowering
-from meta_backend.backends.overlap import Scheduled, Start, Wait, overlapped
 from meta_backend.backends.transfers import Destinations
 from meta_backend.backends.weights import Stored
 from meta_backend.collectives.interface import AsyncCollective
@@ -30,6 +29,7 @@ from meta_backend.ir.blocks import Block, Substitution, as_blocks
 from meta_backend.ir.device_array import DeviceArray
 from meta_backend.ir.graph import Graph, Node, Role, Value
 from meta_backend.ir.primitives.fused import MixedPrecision
+from meta_backend.sharding.overlap import Scheduled, Start, Wait, overlapped
 from meta_backend.sharding.program import Collective, Compute, Program, WeightKey
 
 # Each call of ggml's releases the GIL, so devices that are threads of one process lower faster in turn than together.

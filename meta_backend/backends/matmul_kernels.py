@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from meta_backend.errors import InputError
-from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, DType
+from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, QUANT_TYPES, WEIGHT_TYPES, DType
 
 PRECISIONS = ("default", "exact", "fast")
 CUBLAS_OPERANDS = {"f32": F32, "tf32": F32, "bf16": BF16, "f16": F16, "fp8": F8, "int8": I8}
 """The type in which each of cuBLAS's kinds of arithmetic takes both factors."""
 ON_CPU = "on-cpu"
 """The last resort of a GPU that cannot do a matmul right: BLAS on the host."""
+USUALLY_ROUNDED = frozenset(WEIGHT_TYPES[name] for name in QUANT_TYPES if name != "Q8_0")
+"""The types whose fastest kernel is `is_coarse` on nearly every device. It stands in where nothing has been probed."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,12 @@ class Kernel:
     def is_8_bit(self) -> bool:
         """Whether it rounds whole rows of both factors to 8 bits, each with one scale."""
         return self.cublas in ("fp8", "int8")
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether it keeps no more bits of the activations than BF16 does."""
+        is_coarse_engine = self.engine in ("int8", "int8-halves", "bf16", "amx")
+        return is_coarse_engine or self.cublas == "bf16" or self.is_8_bit or self.buffer_type == "CPU_REPACK"
 
     def suits(self, precision: str, dtype: DType) -> bool:
         """Whether that precision allows it for weights of that type."""

@@ -2,12 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.kinds import KINDS, kind_of
-from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.backends.matmul_kernels import USUALLY_ROUNDED, KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.ir.dtypes import Shape, TensorType
 from meta_backend.ir.graph import Graph, Role
@@ -98,6 +99,7 @@ def model_report(
     """Raises DeviceError if the model does not fit."""
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
+    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED)
     layout, candidates, winner, laggards = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
     footprints = footprints_of(plan, [kind_of(name) for name in hardware.names])

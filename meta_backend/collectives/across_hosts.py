@@ -2,102 +2,137 @@
 
 import ctypes
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from meta_backend.collectives.gloo import GlooGroup
-from meta_backend.collectives.interface import HostCommunicator
+from meta_backend.collectives.host_exchange import HostExchange
+from meta_backend.collectives.interface import AsyncCollective, AsyncCommunicator, HostCommunicator
+from meta_backend.collectives.tcp import TcpGroup
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.ir.dtypes import Shape, resized
 from meta_backend.ir.graph import Value
-from meta_backend.ir.ranges import Ranges, length_of, take_ranges
+from meta_backend.ir.ranges import Ranges, length_of, located, take_ranges
 from meta_backend.sharding.placement import Group, Split
-from meta_backend.sharding.program import Block, Collective, put_block, take_block
-
-_STEPS_PER_REQUEST, _TAGS = 1 << 12, 1 << 32
+from meta_backend.sharding.program import Collective, put_block
 
 
 def _array_at(address: int, value: Value) -> np.ndarray:
-    """Only float32 is ever summed, so for the other types any of the same size will do."""
+    """Only float32 is ever summed or rounded, so for the other types any of the same size will do."""
     element = ctypes.c_float if value.dtype.block_bytes == 4 else ctypes.c_uint16
+    if not value.nbytes:
+        return np.empty(value.shape, element)
     return np.ctypeslib.as_array((element * math.prod(value.shape)).from_address(address)).reshape(value.shape)
 
 
-class _Part(NamedTuple):
-    block: Block
-    shape: Shape
-
-    def within(self, piece: np.ndarray) -> np.ndarray:
-        return piece[: math.prod(self.shape)].reshape(self.shape)
+def _routed(step: Collective, origins: Group, destinations: Group) -> Ranges:
+    """The rows of an all-to-all that go from some ranks to others, counted in all the sources laid end to end."""
+    return tuple(step.routed(step.group.index(a), step.group.index(b)) for a in origins for b in destinations)
 
 
-class AcrossHosts:
-    """`by_host` has the members on each host. `local` joins those on this one, and the first of them has `gloo`."""
+def _shapes(step: Collective, dim: int, parts: Sequence[Ranges]) -> list[Shape]:
+    return [resized(step.whole.shape, dim, length_of(ranges)) for ranges in parts]
 
-    def __init__(self, rank: int, by_host: Sequence[Group], local: HostCommunicator, gloo: GlooGroup | None) -> None:
-        self._rank, self._by_host, self._local, self._gloo = rank, by_host, local, gloo
+
+class AcrossHosts(AsyncCommunicator):
+    """`by_host` has the members on each host. `local` joins those on this one, and the first of them has `tcp`.
+
+    A member that is alone on its host can leave a collective to a thread, and compute meanwhile.
+    """
+
+    def __init__(self, rank: int, by_host: Sequence[Group], local: HostCommunicator, tcp: TcpGroup | None) -> None:
+        self._rank, self._by_host, self._local = rank, by_host, local
         self._here = next(members for members in by_host if rank in members)
-        self._host, self._tag = list(by_host).index(self._here), 0
-        self._scratch = np.empty(0, np.float32)
-        self._totals = weakref.WeakValueDictionary[Shape, np.ndarray]()
+        self._host = list(by_host).index(self._here)
+        self._exchange = HostExchange(self._host, len(by_host), tcp) if tcp else None
+        self._totals = weakref.WeakValueDictionary[int, np.ndarray]()
+        self._thread = ThreadPoolExecutor(1, "meta-backend-exchange")
+        self._last_started: Future[None] | None = None
 
     def begin(self, epoch: int) -> None:
         self._local.begin(epoch)
-        self._tag = epoch * _STEPS_PER_REQUEST
+        if self._exchange:
+            self._exchange.tcp.begin(epoch)
 
     def homes(self, step: Collective, index: int) -> tuple[None, None]:
         return None, None
 
     def meet(self, size: int = 0) -> None:
         self._local.meet(size)
-        if self._gloo:
-            token = np.zeros(1, np.float32)
-            self._gloo.all_reduce(token.ctypes.data, token.ctypes.data, 1, self._next_tag())
+        if self._exchange:
+            self._exchange.all_gather(np.zeros(1, np.uint8), [(1,)] * len(self._by_host), in_bf16=False)
+
+    def can_overlap(self, step: Collective) -> bool:
+        return step.may_overlap and len(self._here) == 1
+
+    def prepare_async(self, step: Collective, source: Pointer | None, result: Pointer) -> AsyncCollective:
+        run = self._alone(step, gg.get_data(source) if source else 0, gg.get_data(result))
+        started: list[Future[None]] = []
+
+        def start() -> None:
+            self._last_started = self._thread.submit(run)
+            started.append(self._last_started)
+
+        return AsyncCollective(start, wait=lambda: started.pop().result())
 
     def prepare(self, step: Collective, source: Pointer | None, result: Pointer) -> Callable[[], None]:
         return self.prepare_at(step, gg.get_data(source) if source else 0, gg.get_data(result))
 
     def prepare_at(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        gloo, nbytes = self._gloo, step.whole.nbytes
-        if step.kind == "send":
-            assert gloo
-            if step.source.nbytes:
-                return lambda: gloo.send(source, nbytes, 1, self._next_tag())
-            return lambda: gloo.receive(result, nbytes, 0, self._next_tag())
-        if step.counts:
-            return self._all_to_all(step, source, result)
-        if gloo and step.kind == "all_reduce" and len(self._here) == 1:
-            return lambda: gloo.all_reduce(source, result, nbytes // 4, self._next_tag())
-        if step.kind != "reduce_scatter":
-            return self._into_whole(step, source, result)
-        if gloo and len(self._here) == 1:
-            mine = _array_at(result, step.result) if step.result.nbytes else None
-            return lambda: self._sum_parts(gloo, step, _array_at(source, step.whole), mine)
-        return self._reduce_then_take(step, source, result)
-
-    def _into_whole(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        """After a reduce-scatter, only this host's rows of `result` are complete."""
-        gloo, whole = self._gloo, _array_at(result, step.whole)
-        local = dataclasses.replace(step, kind="all_reduce", split=None) if step.kind == "reduce_scatter" else step
-        within = self._local.prepare_at(local, source, result)
-        share = self._sharing(step.whole, result)
+        if len(self._here) > 1:
+            return self._with_neighbours(step, source, result)
+        exchange = self._alone(step, source, result)
 
         def run() -> None:
-            within()
-            if gloo and step.kind == "all_reduce":
-                gloo.all_reduce(result, result, whole.size, self._next_tag())
-            elif gloo and step.kind == "all_gather":
-                self._swap_parts(gloo, step, whole)
-            elif gloo:
-                self._sum_parts(gloo, step, whole, None)
-            if self._here[1:]:
-                share()
+            if self._last_started:  # the thread may still be using the connections
+                self._last_started.result()
+            exchange()
 
         return run
+
+    def _alone(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """For a member that has its host to itself. It calls no kernel, so any thread may run it."""
+        exchange, given, out = self._exchange, _array_at(source, step.source), _array_at(result, step.result)
+        assert exchange
+        if step.kind == "send":
+            return functools.partial(exchange.tcp.exchange, {1 - self._host: given}, {1 - self._host: out})
+        if step.counts:
+            held = _routed(step, self._here, step.group), _routed(step, step.group, self._here)
+            return functools.partial(self._route, step, given, out, *held)
+        if step.kind == "all_reduce":
+            return functools.partial(exchange.all_reduce, given, out, step.may_round)
+        return functools.partial(self._gather if step.kind == "all_gather" else self._scatter, step, given, out)
+
+    def _with_neighbours(self, step: Collective, source: int, result: int) -> Callable[[], None]:
+        """The host's members join their tensors, the first exchanges that with the other hosts, and all get a copy."""
+        is_whole = step.kind in ("all_reduce", "all_gather")
+        memory = None if is_whole else self._shared_total(step.whole)
+        address = result if memory is None else memory.ctypes.data
+        whole = _array_at(address, step.whole)
+        if step.counts:
+            local = step.as_gather()
+        else:
+            local = dataclasses.replace(step, kind="all_reduce", split=None) if step.kind == "reduce_scatter" else step
+        join, share = self._local.prepare_at(local, source, address), self._sharing(step.whole, address)
+
+        def run(_kept_alive: object = memory) -> None:
+            join()
+            if self._exchange:
+                self._complete(self._exchange, step, whole)
+            share()
+            if not is_whole and step.result.nbytes:
+                _array_at(result, step.result)[...] = self._own_part(step, whole)
+
+        return run
+
+    def _shared_total(self, value: Value) -> np.ndarray:
+        """Collectives of one size use the same memory in turn."""
+        words = -(-value.nbytes // 4)
+        return self._totals.setdefault(words, np.empty(words, np.float32))
 
     def _sharing(self, value: Value, address: int) -> Callable[[], None]:
         """Copies the first member's tensor to the others on its host."""
@@ -107,103 +142,54 @@ class AcrossHosts:
             Collective("all_gather", self._here, flat, flat, from_first, ""), address, address
         )
 
-    def _all_to_all(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        """The sources are laid end to end on each host, which then gets from the others just what its members need."""
-        gloo, whole, words = self._gloo, step.whole, -(-step.whole.nbytes // 4)
-        memory = self._totals.setdefault((words,), np.empty(words, np.float32))
-        offered = _array_at(memory.ctypes.data, whole)
-        within = self._local.prepare_at(step.as_gather(), source, memory.ctypes.data)
-        share = self._sharing(whole, memory.ctypes.data)
+    def _complete(self, exchange: HostExchange, step: Collective, whole: np.ndarray) -> None:
+        """`whole` has all that this host's members gave, and gets all that they need."""
+        if step.counts:
+            everything = ((0, len(whole)),)
+            self._route(step, whole, whole, everything, everything)
+        elif step.kind == "all_reduce":
+            exchange.all_reduce(whole, whole, step.may_round)
+        else:
+            dim, parts = self._parts(step)
+            part = take_ranges(whole, dim, parts[self._host])
+            if step.kind == "all_gather":
+                self._gather(step, part, whole)
+            else:
+                self._scatter(step, whole, part)
+                put_block(whole, {dim: parts[self._host]}, part)
 
-        def routed(origins: Group, destinations: Group) -> Ranges:
-            return tuple(step.routed(step.group.index(a), step.group.index(b)) for a in origins for b in destinations)
+    def _own_part(self, step: Collective, whole: np.ndarray) -> np.ndarray:
+        if step.split:
+            return take_ranges(whole, step.split.dim, step.split.ranges(step.group.index(self._rank)))
+        return take_ranges(whole, 0, _routed(step, step.group, (self._rank,)))
 
-        def part(origins: Group, destinations: Group) -> _Part:
-            rows = () if origins is destinations else routed(origins, destinations)
-            return _Part({0: rows}, resized(whole.shape, 0, length_of(rows)))
-
-        outgoing = [part(self._here, there) for there in self._by_host]
-        incoming = [part(there, self._here) for there in self._by_host]
-        largest = max(math.prod(part(a, b).shape) for a in self._by_host for b in self._by_host)
-        own_rows = routed(step.group, (self._rank,))
-
-        def run(_kept_alive: object = memory) -> None:
-            within()
-            if gloo and largest:
-                sent, arrived = np.split(self._room(2 * len(outgoing), largest, offered.dtype), 2)
-                for each, piece in zip(outgoing, sent, strict=True):
-                    each.within(piece)[...] = take_block(offered, each.block)
-                gloo.all_to_all(sent, arrived, self._next_tag())
-                for each, piece in zip(incoming, arrived, strict=True):
-                    put_block(offered, each.block, each.within(piece))
-            if self._here[1:]:
-                share()
-            if step.result.nbytes:
-                _array_at(result, step.result)[...] = take_ranges(offered, 0, own_rows)
-
-        return run
-
-    def _next_tag(self) -> int:
-        self._tag += 1
-        return self._tag % _TAGS
-
-    def _room(self, pieces: int, elements: int, dtype: np.dtype) -> np.ndarray:
-        """Each piece is a whole number of 32-bit words, which is how Gloo moves them."""
-        words = -(-elements * dtype.itemsize // 4)
-        if pieces * words > self._scratch.size:
-            self._scratch = np.zeros(pieces * words, np.float32)
-        return self._scratch[: pieces * words].reshape(pieces, words).view(dtype)
-
-    def _reduce_then_take(self, step: Collective, source: int, result: int) -> Callable[[], None]:
-        split, shape = step.split, step.whole.shape
-        assert split
-        total = self._totals.setdefault(shape, np.empty(shape, np.float32))
-        reduce = self._into_whole(step, source, total.ctypes.data)
-
-        def run() -> None:
-            reduce()
-            if step.result.nbytes:
-                mine = take_ranges(total, split.dim, split.ranges(step.group.index(self._rank)))
-                _array_at(result, step.result)[...] = mine
-
-        return run
-
-    def _parts(self, step: Collective) -> list[_Part]:
-        """What each host has of the step's tensor. Gloo moves equal pieces, so all are padded to the largest."""
+    def _parts(self, step: Collective) -> tuple[int, list[Ranges]]:
+        """The dimension along which the step's tensor is split, and what each host has of it."""
         split = step.split
         assert split
-        held = (sum((split.ranges(step.group.index(rank)) for rank in members), ()) for members in self._by_host)
-        return [
-            _Part({split.dim: ranges}, resized(step.whole.shape, split.dim, sum(b - a for a, b in ranges)))
-            for ranges in held
-        ]
+        held = [sum((split.ranges(step.group.index(rank)) for rank in members), ()) for members in self._by_host]
+        return split.dim, held
 
-    def _swap_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray) -> None:
-        parts = self._parts(step)
-        mine = parts[self._host]
-        (offered,), gathered = np.split(
-            self._room(1 + len(parts), max(math.prod(part.shape) for part in parts), whole.dtype), [1]
-        )
-        mine.within(offered)[...] = take_block(whole, mine.block)
-        gloo.all_gather(offered, gathered, self._next_tag())
-        for part, piece in zip(parts, gathered, strict=True):
-            if part is not mine:
-                put_block(whole, part.block, part.within(piece))
+    def _gather(self, step: Collective, part: np.ndarray, whole: np.ndarray) -> None:
+        assert self._exchange
+        dim, parts = self._parts(step)
+        shapes = _shapes(step, dim, parts)
+        gathered = self._exchange.all_gather(part.reshape(shapes[self._host]), shapes, step.may_round)
+        for ranges, arrived in zip(parts, gathered, strict=True):
+            put_block(whole, {dim: ranges}, arrived)
 
-    def _sum_parts(self, gloo: GlooGroup, step: Collective, whole: np.ndarray, out: np.ndarray | None) -> None:
-        """This host's part of all hosts' sum goes to `out`, or else back to its place in `whole`."""
-        parts = self._parts(step)
-        mine = parts[self._host]
-        offered, arrived = np.split(
-            self._room(2 * len(parts), max(math.prod(part.shape) for part in parts), whole.dtype), 2
-        )
-        for part, piece in zip(parts, offered, strict=True):
-            part.within(piece)[...] = take_block(whole, part.block)
-        gloo.all_to_all(offered, arrived, self._next_tag())
-        total, *others, last = map(mine.within, arrived)
-        with np.errstate(all="ignore"):
-            for other in others:
-                total += other
-            np.add(total, last, out=total if out is None else out)
-        if out is None:
-            put_block(whole, mine.block, total)
+    def _scatter(self, step: Collective, whole: np.ndarray, part: np.ndarray) -> None:
+        assert self._exchange
+        dim, parts = self._parts(step)
+        terms = [take_ranges(whole, dim, ranges) for ranges in parts]
+        self._exchange.reduce_scatter(terms, part.reshape(terms[self._host].shape), step.may_round)
+
+    def _route(self, step: Collective, source: np.ndarray, result: np.ndarray, held: Ranges, wanted: Ranges) -> None:
+        """An all-to-all. `held` and `wanted` are the rows that `source` and `result` stand for."""
+        assert self._exchange
+        outgoing = [located(held, _routed(step, self._here, there)) for there in self._by_host]
+        incoming = [located(wanted, _routed(step, there, self._here)) for there in self._by_host]
+        offered = [take_ranges(source, 0, rows) for rows in outgoing]
+        received = self._exchange.all_to_all(offered, _shapes(step, 0, incoming), step.may_round)
+        for rows, arrived in zip(incoming, received, strict=True):
+            put_block(result, {0: rows}, arrived)

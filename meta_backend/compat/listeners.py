@@ -1,4 +1,4 @@
-"""Keeps the listening sockets of Ray, Serve and Gloo to the interface and the ports of a cluster that we started.
+"""Keeps the listening sockets of Ray, Serve and collectives to the interface and the ports of our own cluster.
 
 Ray's servers listen on every interface unless the node is on loopback, and no setting changes that.
 So each of their sockets is tied to the interface as soon as it exists.

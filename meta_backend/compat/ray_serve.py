@@ -26,7 +26,7 @@ def bind_grpc_like_ray() -> None:
 def _bind_assigned_port(bind: Any, server: Any, address: str) -> int:
     """gRPC would let two replicas share a port, so each first claims its number in UDP, until it ends."""
     ports = assigned_ports()
-    for port in reversed(ports):  # Gloo starts from the other end
+    for port in reversed(ports):  # collectives start from the other end
         claim = socket.socket(type=socket.SOCK_DGRAM)
         try:
             claim.bind((address, port))

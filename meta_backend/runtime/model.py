@@ -1,6 +1,7 @@
 """One set of weights on a mesh, with a bounded cache of programs over them. It outlives the workers that hold it."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
 import threading
@@ -16,7 +17,7 @@ import numpy as np
 from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.cuda.interop import to_host
 from meta_backend.backends.cuda.kind import CUDA
-from meta_backend.backends.executable import Timing
+from meta_backend.backends.executable import Reply, Timing
 from meta_backend.backends.kinds import kind_of
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.errors import DeviceError, InputError, PolicyError
@@ -28,6 +29,7 @@ from meta_backend.ir.index_check import IndexCheck
 from meta_backend.runtime import profiling
 from meta_backend.runtime.adapter_weights import LowRank, joined_factors
 from meta_backend.runtime.admission import CallMemory, admit
+from meta_backend.runtime.balancing import Balancer, Proposal
 from meta_backend.runtime.calls import CACHED_PROGRAMS, Input, Outcome, PendingCall, Result, Work
 from meta_backend.runtime.dispatcher import Dispatcher, Meanwhile
 from meta_backend.runtime.executor import Executor, WorkersLost
@@ -39,9 +41,10 @@ from meta_backend.sharding.adapters import AdapterTypes, factor_names, with_adap
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.layout import Layout, Policy
-from meta_backend.sharding.planning import partition_and_fix
+from meta_backend.sharding.placement import Cut
+from meta_backend.sharding.planning import partition, partition_and_fix
 from meta_backend.sharding.program import Plan
-from meta_backend.sharding.search.capacity import Limit
+from meta_backend.sharding.search.capacity import Limit, fit
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 from meta_backend.sharding.steady import SteadyPlans, split_off_steady
 
@@ -68,8 +71,16 @@ class Compiled:
     """If there are steady inputs, `plan` runs in these two parts."""
 
 
+class _Replanned(NamedTuple):
+    """One graph under other shares."""
+
+    compiled: Compiled
+    layout: Layout
+    moves_weights: bool
+
+
 class _Call(NamedTuple):
-    index_check: IndexCheck
+    compiled: Compiled
     start: Callable[[], PendingCall | Outcome]
     deadline: float
     state: PendingCall | Outcome | WorkersLost
@@ -109,6 +120,9 @@ class ShardedModel:
         self._initial_layout = Layout.of(policy, self.types, input_names, config.grid, pinned)
         self.layout = self._initial_layout
         """It is replaced whenever it is chosen for new devices, and whenever a graph fixes more of it."""
+        self._chosen = self._initial_layout
+        """`layout` before any graph had fixed a part of it."""
+        self._balancer = Balancer[_Replanned]()
         self.weight_store = weight_store = WeightStore(next(_numbers), config, weights, options, loans)
         self.device_seconds = 0.0
         """Of the last call: from the inputs' arrival to the results being ready on the slowest device."""
@@ -161,30 +175,27 @@ class ShardedModel:
                     self._persist(
                         functools.partial(self._choose_layout, self.typical or graph, self._dispatcher.deadline())
                     )
-                index_check = IndexCheck(graph)
-                plan, layout = partition_and_fix(index_check.graph, self.layout, repeatable)
-                self._warn_of_disagreements(plan)
-                plan = with_adapters(plan, self._adapters)
-                steady = split_off_steady(plan, steady_inputs) if steady_inputs else None
-                self.layout = layout
+                options = repeatable, steady_inputs, self._generation
+                compiled, layout = self._planned(key, graph, returned, self.layout, *options)
+                self._warn_of_disagreements(compiled.plan)
+                self._compiled[key], self.layout = compiled, layout
                 self.typical = self.typical or graph
-                self._compiled[key] = Compiled(
-                    next(_numbers),
-                    key,
-                    graph,
-                    returned,
-                    repeatable,
-                    self._generation,
-                    plan,
-                    index_check,
-                    CallMemory.of(plan, steady),
-                    steady_inputs,
-                    steady,
-                )
                 if len(self._compiled) > CACHED_PROGRAMS:
                     self._compiled.popitem(last=False)
             self._compiled.move_to_end(key)
             return self._compiled[key]
+
+    def _planned(
+        self, key: Hashable, graph: Graph, returned: Any, layout: Layout, repeatable: bool,
+        steady_inputs: frozenset[str], generation: int,
+    ) -> tuple[Compiled, Layout]:  # fmt: skip
+        """With the layout under which later graphs must be planned."""
+        index_check = IndexCheck(graph)
+        plan, layout = partition_and_fix(index_check.graph, layout, repeatable)
+        plan = with_adapters(plan, self._adapters)
+        steady = split_off_steady(plan, steady_inputs) if steady_inputs else None
+        traced, memory = (next(_numbers), key, graph, returned), CallMemory.of(plan, steady)
+        return Compiled(*traced, repeatable, generation, plan, index_check, memory, steady_inputs, steady), layout
 
     def load(self, compiled: Compiled, progress: Progress | None = None) -> None:
         deadline = self._dispatcher.deadline()
@@ -246,7 +257,7 @@ class ShardedModel:
         self._dispatcher.refuse_forked_child()
         with self._planning:
             self._generation += 1  # first, so that the dispatcher accepts no plan for the old ones
-            self._adapters = types
+            self._adapters, self._balancer = types, Balancer()
             self._compiled.clear()
             with contextlib.suppress(WorkersLost):  # the next call loads everything onto new ones
                 self._dispatcher.call(lambda: self.weight_store.replace_adapters(factors), self._dispatcher.deadline())
@@ -301,9 +312,9 @@ class ShardedModel:
             repeated = self._dispatcher.repeat(
                 compiled.number, lambda it: send(it, compiled, None), deadline, meanwhile
             )
-            return _Call(compiled.index_check, start, deadline, repeated or start())
+            return _Call(compiled, start, deadline, repeated or start())
         except WorkersLost as lost:
-            return _Call(compiled.index_check, start, deadline, lost)
+            return _Call(compiled, start, deadline, lost)
 
     def _filled_slot(
         self, executor: Executor, compiled: Compiled, inputs: Mapping[str, Input], steady_key: Hashable,
@@ -336,7 +347,50 @@ class ShardedModel:
             collected += replies[rank].timings if rank in replies else ()
         self.device_seconds = max((reply.feed_seconds + reply.compute_seconds for reply in replies.values()), default=0)
         self._dispatcher.account(replies)
-        return call.index_check.after(results)
+        if timings is None and self._shares_may_change(call.compiled):
+            self._follow_speeds(call.compiled, replies)
+        return call.compiled.index_check.after(results)
+
+    def _shares_may_change(self, compiled: Compiled) -> bool:
+        """Like devices on one host stay alike. A GPU's time cannot be told from its waits in a collective."""
+        if not any(self.layout.hosts) or not self._initial_layout.goal or self._config.ratios:
+            return False
+        plan = compiled.plan
+        has_gpu = any(kind_of(name).is_accelerator for name in self._config.names)
+        if plan.is_pipeline or (has_gpu and any(plan.comm_groups)):
+            return False
+        return compiled.generation == self._generation and any(plan.flops)
+
+    def _follow_speeds(self, compiled: Compiled, replies: Mapping[int, Reply]) -> None:
+        flops = compiled.plan.flops
+        busy = {rank: reply.compute_seconds - reply.waiting_seconds for rank, reply in replies.items()}
+        seconds = [busy.get(rank, 0) if work else 0 for rank, work in enumerate(flops)]
+        if any(share and not each for share, each in zip(self.layout.ratios, seconds, strict=False)):
+            return  # the call was too small to give every device its share
+        if not (change := self._balancer.observe(flops, seconds, functools.partial(self._propose, compiled))):
+            return
+        with self._planning:
+            if change.compiled.generation != self._generation:
+                return
+            self._generation += 1  # first, so that no old plan loads the weights again
+            if change.moves_weights:
+                self._dispatcher.submit(self.weight_store.vacate)
+                self.layout = change.layout
+            else:
+                self.layout = self.layout.with_ratios(change.layout.ratios)
+            self._compiled.clear()
+            self._compiled[change.compiled.key] = dataclasses.replace(change.compiled, generation=self._generation)
+
+    def _propose(self, old: Compiled, shares: Sequence[float]) -> Proposal[_Replanned]:
+        """It runs beside the calls, and changes nothing."""
+        moves_weights = any(isinstance(placement, Cut) for placement in self.layout.fixed.values())
+        layout = self._chosen if moves_weights else self.layout
+        graph, limits = old.index_check.graph, self.limits()
+        ratios = fit(lambda each: partition(graph, layout.with_ratios(each), old.repeatable), shares, limits, True)
+        options = old.repeatable, old.steady_inputs, old.generation
+        compiled, layout = self._planned(old.key, old.graph, old.returned, layout.with_ratios(ratios), *options)
+        price = self.weight_store.load_seconds if moves_weights else 0
+        return Proposal(_Replanned(compiled, layout, moves_weights), compiled.plan.flops, price)
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         """Try again on new workers when a device is lost."""
@@ -380,6 +434,7 @@ class ShardedModel:
         self.layout, members = self._dispatcher.call(lambda: self._chosen_layout(graph), deadline)
         self._generation += 1  # before the members change, so that the dispatcher never accepts an old plan
         self._members = members
+        self._chosen, self._balancer = self.layout, Balancer()
         self._has_warned = False
         self._compiled.clear()
         if (have := len(self._members)) < wanted or (before and len(before) < wanted):
@@ -400,6 +455,7 @@ class ShardedModel:
         )
 
         def chosen(layout: Layout) -> tuple[Layout, tuple[int, ...]]:
+            layout = dataclasses.replace(layout, rounded_types=profiling.rounded_types(executor, work, options))
             return choose_layout(layout, graph, resources).layout, executor.members
 
         if config is self._config:

@@ -9,7 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from meta_backend.backends.autotune.probe import Case
-from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.backends.matmul_kernels import KERNELS, KernelOptions
+from meta_backend.ir.dtypes import WEIGHT_TYPES, DType
 from meta_backend.runtime.executor import Executor
 from meta_backend.sharding.hardware import Hardware, Link
 from meta_backend.sharding.speeds import (
@@ -120,6 +121,15 @@ def speeds_if_unequal(executor: Executor, work: Mapping[Case, float], options: K
     """Like devices on one host are taken as equal without being timed, and then the list is empty."""
     may_differ = len(set(executor.hardware)) > 1 or executor.spans_hosts
     return concurrent_speeds(*_speeds_and_pools(executor, work, options)) if work and may_differ else []
+
+
+def rounded_types(executor: Executor, work: Mapping[Case, float], options: KernelOptions) -> frozenset[DType]:
+    """The types of weight whose kernels are coarse on every device. On one host they do not matter, so it has none."""
+    if not executor.spans_hosts:
+        return frozenset()
+    rankings = [executor.rpc(rank, "rank_kernels", set(work), options) for rank in set(executor.representatives)]
+    finer = {case.type for each in rankings for case, order in each.items() if not KERNELS[order[0]].is_coarse}
+    return frozenset(WEIGHT_TYPES[case.type] for case in work if case.type not in finer)
 
 
 def _link(seconds_for: Callable[[int], float], largest: int) -> Link:

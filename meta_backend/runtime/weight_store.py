@@ -1,5 +1,6 @@
 """What a mesh's current workers hold of one model. It is touched only in the dispatcher's turn."""
 
+import time
 import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -52,6 +53,8 @@ class WeightStore:
         """The slot that has the results for each set of steady inputs. The last is the latest to be used."""
         self.takes_turns = False
         """Whether it sleeps when another model that takes turns needs its memory."""
+        self.load_seconds = 0.0
+        """How long it took to load the weights that the devices have."""
         self._config, self._loans = config, loans
         self._adapters: Mapping[str, Loadable] = {}
         self._weights: Mapping[str, Loadable] | None = weights
@@ -72,6 +75,7 @@ class WeightStore:
     def vacate(self, for_good: bool = False) -> None:
         executor, self._executor, self._loaded = self._executor, None, {}
         self._footprints, self._too_large = [], set()
+        self.load_seconds = 0.0
         self._forget_programs()
         if for_good:
             self._weights, self._loans, self._adapters = None, {}, {}
@@ -282,6 +286,8 @@ class WeightStore:
                 progress("loading", done, total)
                 kernels = [{key: rankings[first][cases[key]] for key in batch if key in cases} for first in kinds]
                 ranks = range(len(executor.names))
+                began = time.monotonic()
                 executor.wait({rank: start_loading(rank, batch, kernels[rank]) for rank in ranks})
+                self.load_seconds += time.monotonic() - began
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)

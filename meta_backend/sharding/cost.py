@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Generator, Hashable, Sequence
 from typing import NamedTuple
 
-from meta_backend.ir.graph import Node
+from meta_backend.ir.graph import Node, Value
 from meta_backend.sharding.hardware import Hardware
+from meta_backend.sharding.overlap import Scheduled, Wait, overlapped
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, in_lockstep
 from meta_backend.sharding.speeds import Pool, Speed, total_speed
@@ -26,7 +27,7 @@ class Prediction(NamedTuple):
     compute: float
     """On the busiest device."""
     transfer: float
-    """In collectives and waits for streamed weights, where they take longest, and bringing the results back."""
+    """Spent waiting for collectives and streamed weights, where that is longest, and bringing the results back."""
     finishes: list[float]
 
 
@@ -43,6 +44,26 @@ def _node_seconds(node: Node, speed: Speed, is_gpu: bool) -> float:
     return max(seconds, _GPU_KERNEL_SECONDS * is_gpu)
 
 
+def _busiest_link_bytes(step: Collective, hosts: Sequence[int]) -> float:
+    """The most that any host sends or receives."""
+    nbytes, places = step.whole.nbytes / (2 if step.may_round else 1), [hosts[rank] for rank in step.group]
+    others = len(set(places)) - 1
+    if step.counts:
+        sent, received = Counter[int](), Counter[int]()
+        for origin, row in zip(places, step.counts, strict=True):
+            for destination, count in zip(places, row, strict=True):
+                if origin != destination:
+                    sent[origin] += count
+                    received[destination] += count
+        return nbytes * max([*sent.values(), *received.values()]) / max(step.whole.shape[0], 1)
+    if step.split:
+        held = Counter[int]()
+        for host, size in zip(places, step.split.sizes(), strict=True):
+            held[host] += size
+        return nbytes * others * max(held.values()) / held.total()
+    return nbytes if step.kind == "send" else nbytes * 2 * others / (others + 1)
+
+
 def _collective_seconds(step: Collective, hardware: Hardware) -> float:
     members, nbytes = Counter(hardware.hosts[rank] for rank in step.group), step.whole.nbytes
     (fullest, most), hosts, seconds = members.most_common(1)[0], len(members), 0.0
@@ -52,29 +73,24 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
         seconds += link.seconds + nbytes * (copies + 0.6 * (hosts > 1)) / link.bytes_per_second
     if hosts > 1:
         links = [hardware.link(*pair) for pair in itertools.combinations(members, 2)]
-        crossing = 1 if step.kind == "send" else 2 * (hosts - 1) / hosts
-        if step.counts:  # the pieces between hosts are padded to the largest
-            between = Counter[tuple[int, int]]()
-            for (origin, row), (to, destination) in itertools.product(
-                zip(step.group, step.counts, strict=True), enumerate(step.group)
-            ):
-                if hardware.hosts[origin] != hardware.hosts[destination]:
-                    between[hardware.hosts[origin], hardware.hosts[destination]] += row[to]
-            crossing = (hosts - 1) * max(between.values()) / step.whole.shape[0]
-        elif step.split:  # every host's part is padded to the largest
-            held = Counter[int]()
-            for rank, size in zip(step.group, step.split.sizes(), strict=True):
-                held[hardware.hosts[rank]] += size
-            crossing = (hosts - 1) * max(held.values()) / held.total()
-        seconds += (hosts - 1) * max(link.seconds for link in links)
-        seconds += nbytes * crossing / min(link.bytes_per_second for link in links)
+        seconds += max(link.seconds for link in links) * (2 if step.kind == "all_reduce" and hosts > 2 else 1)
+        seconds += _busiest_link_bytes(step, hardware.hosts) / min(link.bytes_per_second for link in links)
     return seconds
 
 
-def _step_seconds(program: Program, speed: Speed, is_gpu: bool) -> list[float]:
+def _step_seconds(steps: Sequence[Scheduled], speed: Speed, is_gpu: bool) -> list[float]:
     """The time of each compute step."""
-    steps = (step for step in program.steps if isinstance(step, Compute))
-    return [sum(_node_seconds(node, speed, is_gpu) for node in step.nodes) for step in steps]
+    computes = (step for step in steps if isinstance(step, Compute))
+    return [sum(_node_seconds(node, speed, is_gpu) for node in step.nodes) for step in computes]
+
+
+def _schedule(program: Program, hardware: Hardware) -> list[Scheduled]:
+    """A GPU that meets CPUs goes through host memory, and waits for that."""
+
+    def can_overlap(step: Collective) -> bool:
+        return step.may_overlap and len({hardware.is_accelerator[rank] for rank in step.group}) == 1
+
+    return overlapped(program, can_overlap)
 
 
 def _holds_back(pool: Pool, hardware: Hardware) -> bool:
@@ -94,7 +110,7 @@ def _contention(plan: Plan, hardware: Hardware, alone: Sequence[float]) -> tuple
         if not _holds_back(pool, hardware):
             continue
         on_pool = {
-            rank: sum(_step_seconds(plan.programs[rank], pool.speed, hardware.is_accelerator[rank]))
+            rank: sum(_step_seconds(plan.programs[rank].steps, pool.speed, hardware.is_accelerator[rank]))
             for rank in pool.ranks
             if alone[rank]
         }
@@ -118,14 +134,15 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
     """`streamed_bytes` has the size of the weights that each device copies in from host memory, if any does."""
     ranks, on_host = range(len(plan.programs)), Counter(hardware.hosts)
     clocks, compute, moving = ([0.0 for _ in ranks] for _ in range(3))
-    alone = list(map(_step_seconds, plan.programs, hardware.speeds, hardware.is_accelerator))
+    schedules = [_schedule(program, hardware) for program in plan.programs]
+    alone = list(map(_step_seconds, schedules, hardware.speeds, hardware.is_accelerator))
     slowdowns, pool_seconds = _contention(plan, hardware, [sum(steps) for steps in alone])
 
     known: dict[Hashable, float] = {}
 
     def collective_seconds(step: Collective) -> float:
         """Every member asks, in every block."""
-        key = step.kind, step.group, step.split, step.counts, step.whole.nbytes
+        key = step.kind, step.group, step.split, step.counts, step.whole.nbytes, step.may_round
         if key not in known:
             known[key] = _collective_seconds(step, hardware)
         return known[key]
@@ -137,19 +154,28 @@ def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) 
             sum(value.nbytes for value in program.inputs.values()) / hardware.to_driver[host].bytes_per_second
         )
         stall = _stall(sum(alone[rank]) * slowdowns[rank], streamed_bytes[rank] if streamed_bytes else 0)
-        for step in program.steps:
-            if isinstance(step, Collective):
-                seconds = collective_seconds(step)
-                if plan.inner and (here := sum(hardware.hosts[r] == host for r in step.group)) < len(step.group):
-                    # The groups beside it use the same link.
-                    seconds *= on_host[host] / here
-                clocks[rank] = (yield step.group, clocks[rank]) + seconds
-                moving[rank] += seconds
-            else:
+        link_free_at = 0.0
+        under_way: dict[Value, tuple[float, float]] = {}
+        """By its result: when a collective ends, and how long it takes."""
+        for step in schedules[rank]:
+            if isinstance(step, Compute):
                 seconds = next(step_seconds) * slowdowns[rank]
                 clocks[rank] += seconds * (1 + stall)
                 compute[rank] += seconds
                 moving[rank] += seconds * stall
+                continue
+            collective = step if isinstance(step, Collective) else step.collective
+            if not isinstance(step, Wait):
+                group, seconds = collective.group, collective_seconds(collective)
+                if plan.inner and (here := sum(hardware.hosts[r] == host for r in group)) < len(group):
+                    # The groups beside it use the same link.
+                    seconds *= on_host[host] / here
+                link_free_at = (yield group, max(clocks[rank], link_free_at)) + seconds
+                under_way[collective.result] = link_free_at, seconds
+            if isinstance(step, Collective | Wait):
+                end, seconds = under_way.pop(collective.result)
+                moving[rank] += min(max(end - clocks[rank], 0), seconds)
+                clocks[rank] = max(clocks[rank], end)
 
     in_lockstep(list(map(walk, ranks)), lambda arrivals: [max(arrivals)] * len(arrivals))
 

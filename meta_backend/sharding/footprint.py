@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role, Value
-from meta_backend.sharding.program import CommGroup, Plan, Program, WeightKey
+from meta_backend.sharding.overlap import overlapped_peak_bytes
+from meta_backend.sharding.program import Collective, CommGroup, Plan, Program, WeightKey
 
 
 class MemoryKind(Protocol):
@@ -129,6 +130,8 @@ def activation_bytes_on(plan: Plan, kinds: Sequence[MemoryKind | None]) -> list[
         peaks = []
         for rank, (kind, program) in enumerate(zip(kinds, plan.programs, strict=True)):
             own = kind.activation_bytes(program, _own_groups(plan, rank, kinds)) if kind else None
+            if own is None and any(isinstance(step, Collective) and step.may_overlap for step in program.steps):
+                own = overlapped_peak_bytes(program, lambda step: step.may_overlap)
             peaks.append(plan.activation_bytes[rank] if own is None else own)
         plan.peaks_by_kinds[key] = peaks
     return plan.peaks_by_kinds[key]

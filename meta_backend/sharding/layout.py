@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from meta_backend.errors import PolicyError
-from meta_backend.ir.dtypes import TensorType
+from meta_backend.ir.dtypes import DType, TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction
 from meta_backend.sharding.placement import Group, Placement
@@ -40,6 +40,8 @@ class Layout:
     """The devices' shares of each split that gives neither sizes nor ratios."""
     hosts: tuple[int, ...]
     """The number of each rank's host."""
+    rounded_types: frozenset[DType] = frozenset()
+    """The types of weight whose matmuls keep only 8 bits of their activations, on every device."""
     members: Group | None = None
     """The only ranks that take part, in a row, if the others are left out. `axes`, `fixed` and `stages` count those."""
     reason: str = ""

@@ -12,6 +12,7 @@ from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
+from meta_backend.sharding.crossings import for_network
 from meta_backend.sharding.layout import Layout
 from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit, split_time
 from meta_backend.sharding.partition.idle_devices import with_idle_devices
@@ -85,6 +86,8 @@ class Planner:
 
         by_axis = enumerate([plan.placements, *(annotations.placements for annotations in others)])
         fixed = {(axis, name): placements[name] for axis, placements in by_axis for name, _ in graph.weights}
+        if len(set(layout.hosts)) > 1:
+            plan = for_network(plan, layout.hosts, layout.rounded_types)
         return plan, dataclasses.replace(
             layout,
             axes=plan.grid,

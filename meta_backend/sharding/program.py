@@ -63,6 +63,10 @@ class Collective:
 
     The source has its rows in the order of their destinations, and the result in the order of their origins.
     """
+    may_overlap: bool = False
+    """It joins one device of each of several hosts, which can compute while it runs."""
+    may_round: bool = False
+    """Between hosts its floats may travel as BF16, because a matmul before or after it rounds them as much."""
 
     @property
     def whole(self) -> Value:
@@ -213,6 +217,11 @@ class Plan:
     def activation_bytes(self) -> list[int]:
         """The peak on each device."""
         return [program.peak_activation_bytes() for program in self.programs]
+
+    @functools.cached_property
+    def flops(self) -> list[int]:
+        """The work of each device."""
+        return [sum(node.flops for node in program.nodes) for program in self.programs]
 
     @functools.cached_property
     def peaks_by_kinds(self) -> dict[tuple[object, ...], list[int]]:

@@ -230,7 +230,7 @@ def test_grids_and_layers_use_nccl(folders):
 
 
 @needing("cuda")
-def test_two_ray_nodes_use_nccl_or_gloo():
+def test_two_ray_nodes_use_nccl_or_tcp():
     script = """
 import os, numpy as np, ray, meta_backend as mb
 from unittest import mock
@@ -242,7 +242,7 @@ with session._quiet_environment(), mock.patch("ray._private.node.Node.start_api_
         os.environ["NCCL_HOSTID"] = node  # they share the card
         cluster.add_node(num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=1 << 28)
     w = dict(zip("ab", np.random.default_rng(0).standard_normal((2, 64, 64)) / 8))
-    for devices, transports in (("cuda:0@each", {"NCCL"}), ("cuda:0@each,cpu@each", {"Gloo"})):
+    for devices, transports in (("cuda:0@each", {"NCCL"}), ("cuda:0@each,cpu@each", {"TCP"})):
         with mb.Mesh(devices, address=cluster.address, ratios=[1] * 2 * devices.count("@")) as mesh:
             for policy in (mb.split(0), mb.split(1), "layers"):
                 found = mesh.compile(lambda w, x: x @ w["a"].T @ w["b"].T, w, policy)(np.eye(64))

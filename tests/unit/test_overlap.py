@@ -1,9 +1,9 @@
 """Where collectives start, and where they are awaited."""
 
-from meta_backend.backends.overlap import MOST_IN_FLIGHT, Start, Wait, overlapped
 from meta_backend.ir.dtypes import F32
 from meta_backend.ir.graph import Node, Value
 from meta_backend.ir.primitives import Elementwise
+from meta_backend.sharding.overlap import MOST_IN_FLIGHT, Start, Wait, overlapped
 from meta_backend.sharding.program import Collective, Compute, Program
 
 

@@ -9,11 +9,11 @@ from meta_backend.backends.cuda import architecture, cuda, versions, workspace
 from meta_backend.backends.cuda.collective_stream import CollectiveStream
 from meta_backend.backends.device_kind import GroupTransport, ordinal_of
 from meta_backend.backends.ggml.kind import GgmlGpuKind
-from meta_backend.backends.overlap import overlapped_peak_bytes
 from meta_backend.compat import ggml
 from meta_backend.errors import DeviceError
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Role
+from meta_backend.sharding.overlap import overlapped_peak_bytes
 from meta_backend.sharding.program import CommGroup, Program
 
 if TYPE_CHECKING:

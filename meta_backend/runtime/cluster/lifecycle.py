@@ -1,7 +1,6 @@
 """Starts this host's node, as a cluster's head or as a further host, and stops it."""
 
 import contextlib
-import importlib.util
 import os
 import secrets
 import subprocess
@@ -46,7 +45,6 @@ def start(interface: str | None, port: int | None, token: str | None, cache_byte
             return _unchanged(before, is_same)
         found = network.find_interface(interface)
         ports = network.checked_ports(network.DEFAULT_PORT if port is None else port)
-        _require_gloo()
         with network.holding(found, ports):
             pass
         token = token or (before.token if before and before.is_head else secrets.token_hex(32))
@@ -70,7 +68,6 @@ def join(address: str, interface: str | None, token: str | None, cache_bytes: in
                 f"which sets {TOKEN_VARIABLE}, or give --token-file"
             )
         named = network.find_interface(interface) if interface else None
-        _require_gloo()
         theirs = ControlClient(head, ports, token).call("versions")
         if different := mismatches(versions(), theirs, "this host", "the head"):
             raise DeviceError(". And ".join(different))
@@ -97,11 +94,6 @@ def _unchanged(running: Membership, is_same: bool) -> Membership:
         role = "the head of" if running.is_head else "in"
         raise InputError(f"this host is {role} the cluster at {running.address}; run `meta-backend cluster stop` first")
     return running
-
-
-def _require_gloo() -> None:
-    if importlib.util.find_spec("xoscar") is None:
-        raise DeviceError('a cluster needs Gloo; run `pip install "meta-backend[cluster]"`')
 
 
 def _other_hosts(membership: Membership) -> list[str]:

@@ -9,8 +9,8 @@ import psutil
 import ray
 
 from meta_backend.backends.kinds import RAY_GPU_KIND, kind_of
+from meta_backend.collectives import tcp
 from meta_backend.collectives.across_hosts import AcrossHosts
-from meta_backend.collectives.gloo import GlooGroup
 from meta_backend.collectives.interface import HostCommunicator
 from meta_backend.io.tensors.lazy_tensor import FileTensor
 from meta_backend.ir.dtypes import TensorType
@@ -28,7 +28,7 @@ HEALTH = "health"
 
 
 class Meeting(NamedTuple):
-    """How the hosts of one executor find each other for Gloo."""
+    """How the hosts of one executor find each other."""
 
     store: str
     """The prefix of their keys in Ray's store."""
@@ -100,7 +100,7 @@ class DeviceActor(Worker):
         self._shares.close_segment_path()
 
     def _host_communicator(self, setup: CommSetup) -> HostCommunicator:
-        """Shared memory within each host, and Gloo between the first members of the hosts."""
+        """Shared memory within each host, and TCP between the first members of the hosts."""
         rank = self._config.rank
         by_host: dict[int, Group] = {}
         for member in setup.comm_group[0]:
@@ -110,9 +110,10 @@ class DeviceActor(Worker):
         if len(by_host) == 1:
             return local
 
-        gloo = None
+        group = None
         if rank == here[0]:
             store = RayStore(f"{self._meeting.store}/{setup.number}")
             place = list(by_host).index(self._hosts[rank])
-            gloo = GlooGroup(place, len(by_host), self._address, store, self._timeout, self._meeting.silence)
-        return AcrossHosts(rank, list(by_host.values()), local, gloo)
+            connections = tcp.connect(place, len(by_host), self._address, store)
+            group = tcp.TcpGroup(connections, self._timeout, self._meeting.silence)
+        return AcrossHosts(rank, list(by_host.values()), local, group)

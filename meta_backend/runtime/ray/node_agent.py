@@ -1,4 +1,4 @@
-"""An actor that looks after another host's devices, which cannot answer for themselves while Gloo waits.
+"""An actor that looks after another host's devices, which cannot answer for themselves once they are stopped.
 
 It is sent by value and imports nothing of this package, so that it can report on a host where that is missing.
 """

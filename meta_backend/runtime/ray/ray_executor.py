@@ -16,8 +16,8 @@ from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from meta_backend.backends.device_kind import GroupTransport
-from meta_backend.collectives.gloo import PeerLost
 from meta_backend.collectives.segment import Segment
+from meta_backend.collectives.tcp import PeerLost
 from meta_backend.compat.ray import is_known_dead
 from meta_backend.errors import DeviceError, MetaBackendError
 from meta_backend.runtime.cores import allowed_cores
@@ -162,7 +162,7 @@ class RayExecutor(Executor):
         for comm_group in sorted(set(comm_groups) - self.transports.keys()):
             setups.append(CommSetup(comm_group, len(self.transports)))
             spans_hosts = len({self.nodes[rank] for rank in comm_group[0]}) > 1
-            self.transports[comm_group] = "Gloo" if spans_hosts else "shared memory"
+            self.transports[comm_group] = "TCP" if spans_hosts else "shared memory"
         if setups:
             self.wait(self._submit_to_all("connect", setups), collective=True, starting=True)
             if self.spans_hosts and self.here:

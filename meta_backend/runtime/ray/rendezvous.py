@@ -1,8 +1,8 @@
-"""Where Gloo's members swap addresses: Ray's own key-value store, so that no further port opens for it."""
+"""Where the hosts of a group swap addresses: Ray's own key-value store, so that no further port opens for it."""
 
 import time
 
-from meta_backend.collectives.gloo import CONNECT_SECONDS, PeerLost
+from meta_backend.collectives.tcp import CONNECT_SECONDS, PeerLost
 from meta_backend.compat.ray import store_clear, store_get, store_put
 
 

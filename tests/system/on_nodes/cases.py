@@ -5,20 +5,26 @@ import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import ray
 from huggingface_hub.constants import HF_HUB_CACHE
+from packed_weights import quantized
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import ROOT, eventually, relative_error, run_python, worst_window_db
 
 import meta_backend as mb
 from meta_backend.cli.main import main
+from meta_backend.runtime.balancing import Balancer
 from meta_backend.runtime.ray import health_monitor, launcher
 from meta_backend.runtime.ray.reservation import bundles_for
 from meta_backend.runtime.ray.session import ray_session
+from meta_backend.runtime.weight_store import WeightStore
+from meta_backend.sharding.search import auto
+from meta_backend.sharding.search.options import Option
 from testbed import faults, nodes
 
 SMALL, VOICE = os.environ["SMALL"], "en_US-john-medium"
@@ -35,6 +41,14 @@ def hosts_of(mesh):
 
 def sent_to(node):
     return psutil.net_io_counters(pernic=True)[f"to{node.number}"].bytes_sent
+
+
+def received_from(node):
+    return psutil.net_io_counters(pernic=True)[f"to{node.number}"].bytes_recv
+
+
+def last_plan(run):
+    return next(reversed(run._model._compiled.values())).plan
 
 
 def answers(mesh, policy):
@@ -92,15 +106,59 @@ def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, 
             mb.load(private / "model", mesh, "tensor")
 
         worker.shape(100)
-        before = psutil.net_io_counters(pernic=True)["to1"].bytes_recv
+        before = received_from(worker)
         wide = mesh.compile(lambda w, x: mb.ops.broadcast_to(x, (2, 2 << 20)), {}, "batch")(np.ones((2, 1)))
-        assert psutil.net_io_counters(pernic=True)["to1"].bytes_recv - before < 0.6 * wide.nbytes, "it is sent once"
+        assert received_from(worker) - before < 0.6 * wide.nbytes, "it is sent once"
 
     assert main(["plan", SMALL, "--devices", "cpu@each", "--address", nodes.ADDRESS, "--json"]) == 0
     worker.shape()
     report = json.loads(capsys.readouterr().out)
     assert 4e6 < report["prediction"]["links"][0]["bytes_per_second"] < 16e6
     assert not report["collectives"], "the link is too slow for `tensor`"
+
+
+def test_quantized_activations_cross_in_16_bits_and_exact_ones_in_32(network):
+    rng = np.random.default_rng(0)
+    (weight, values), x = quantized(rng.normal(size=(512, 512)), "Q4_0"), np.float32(rng.normal(size=(1024, 512)))
+    with mesh_of("cpu@each", ratios=[1, 1]) as mesh:
+        for options, bits, bound in (({"kernel": "tile-int8"}, 16, 1e-2), ({"precision": "exact"}, 32, 1e-5)):
+            run = mesh.compile(
+                lambda w, x: mb.ops.relu(mb.ops.linear(x, w["w"])), {"w": weight}, mb.split(1), **options
+            )
+            run(x)
+            before = received_from(network.nodes[1])
+            assert relative_error(run(x), np.maximum(x @ values.T, 0)) < bound
+            assert bits <= 8 * (received_from(network.nodes[1]) - before) / x.size < bits + 2
+            assert len(last_plan(run).collectives) == 4, "the sum travels in pieces"
+
+
+def test_new_shares_give_the_same_answer(network, monkeypatch):
+    """The devices' times are made up, so that a busy machine cannot change what the balancer sees."""
+    observe = Balancer.observe
+    monkeypatch.setattr(
+        Balancer, "observe", lambda self, flops, _, propose: observe(self, flops, np.multiply(flops, [1, 3]), propose)
+    )
+    rng = np.random.default_rng(0)
+    weights = {name: np.float32(rng.normal(size=(256, 256)) / 16) for name in ("up", "down")}
+    x = np.float32(rng.normal(size=(64, 256)))
+
+    def mlp(w, x):
+        return mb.ops.linear(mb.ops.relu(mb.ops.linear(x, w["up"])), w["down"])
+
+    def is_dealt_again():
+        assert relative_error(run(x), np.maximum(x @ weights["up"].T, 0) @ weights["down"].T) < 1e-5
+        first, second = last_plan(run).flops
+        return first == 3 * second
+
+    with mesh_of("cpu@each") as mesh:
+        for preset, loads in (("batch", 1), ("tensor", 2)):
+            only = [Option(preset, (preset,), (2,))]
+            monkeypatch.setattr(auto, "options_for", lambda *_, only=only: only)
+            run = mesh.compile(mlp, weights, "auto")
+            with mock.patch.object(WeightStore, "_send", autospec=True, side_effect=WeightStore._send) as send:
+                assert eventually(is_dealt_again)
+                assert is_dealt_again()
+            assert send.call_count == loads, "only split weights are loaded again"
 
 
 def test_devices_on_a_host_reduce_among_themselves_first(network, one_device):

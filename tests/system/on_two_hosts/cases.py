@@ -126,7 +126,8 @@ def test_serve_needs_the_files_only_on_its_host_and_every_listener_is_confined(h
     assert float(head.check(f"python - <<'END'{ASK_THE_SERVER}END")) < 1e-5
     for host in (head, other):
         assert_confined(host)
-        assert any(port >= 7465 for _, port in host.listeners()), "Gloo's is among them"
+    assert any(port >= 7465 for _, port in head.listeners()), "the replica's is among them"
+    assert all(port < 7465 for _, port in other.listeners()), "a collective listens only while it connects"
     head.check(f"kill {pid}")
     server.communicate(timeout=60)
     assert server.returncode == 0

@@ -1,0 +1,100 @@
+"""Moves and sums arrays between hosts. Hosts are numbered by their place in the group."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from meta_backend.collectives.tcp import TcpGroup
+from meta_backend.compat.ggml import gg
+from meta_backend.ir.dtypes import BF16, Shape
+
+_ALIGNMENT = 64
+# A smaller sum is bound by latency, so it goes to every host whole, in one exchange instead of two.
+_LEAST_SCATTERED_BYTES = 1 << 15
+
+
+class _Scratch:
+    """Memory for one exchange at a time. New memory would cost a page fault for each 4 KB, every time."""
+
+    def __init__(self) -> None:
+        self._memory, self._used = np.empty(0, np.uint8), 0
+
+    def clear(self) -> None:
+        self._used = 0
+
+    def take(self, shape: Shape, dtype: np.dtype | type) -> np.ndarray:
+        start, nbytes = self._used, math.prod(shape) * np.dtype(dtype).itemsize
+        self._used += nbytes + -nbytes % _ALIGNMENT
+        if self._used > self._memory.size:
+            self._memory = np.empty(2 * self._used, np.uint8)
+        return self._memory[start : start + nbytes].view(dtype).reshape(shape)
+
+
+class HostExchange:
+    """With `in_bf16`, floats travel as BF16. A host's own are rounded too, so that all hosts get the same bits.
+
+    The arrays that it returns last until its next call.
+    """
+
+    def __init__(self, host: int, hosts: int, tcp: TcpGroup) -> None:
+        self.tcp, self._host, self._hosts = tcp, host, hosts
+        self._others = [each for each in range(hosts) if each != host]
+        self._scratch = _Scratch()
+
+    def all_to_all(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+        """Each host gets its one of `offered`. Returns what each has offered to this one, which has those `shapes`."""
+        self._scratch.clear()
+        return self._swap([self._packed(each, in_bf16) for each in offered], shapes, in_bf16)
+
+    def all_gather(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+        """Every host's part."""
+        self._scratch.clear()
+        return self._swap([self._packed(part, in_bf16)] * self._hosts, shapes, in_bf16)
+
+    def reduce_scatter(self, terms: Sequence[np.ndarray], out: np.ndarray, in_bf16: bool) -> None:
+        """`terms` has this host's term of each host's part."""
+        _add(self.all_to_all(terms, [out.shape] * self._hosts, in_bf16), out)
+
+    def all_reduce(self, term: np.ndarray, out: np.ndarray, in_bf16: bool) -> None:
+        """Both are contiguous, and may be the same."""
+        if self._hosts == 2 or term.nbytes < _LEAST_SCATTERED_BYTES:
+            _add(self.all_gather(term, [term.shape] * self._hosts, in_bf16), out)
+            return
+        terms, sums = (np.array_split(each.reshape(-1), self._hosts) for each in (term, out))
+        self.reduce_scatter(terms, sums[self._host], in_bf16)
+        gathered = self.all_gather(sums[self._host], [each.shape for each in sums], in_bf16)
+        for place, arrived in zip(sums, gathered, strict=True):
+            place[...] = arrived
+
+    def _swap(self, packed: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+        own = packed[self._host]
+        incoming = {host: self._scratch.take(shapes[host], own.dtype) for host in self._others}
+        self.tcp.exchange({host: packed[host] for host in self._others}, incoming)
+        arrived = [incoming.get(host, own) for host in range(self._hosts)]
+        return list(map(self._widened, arrived)) if in_bf16 else arrived
+
+    def _packed(self, array: np.ndarray, in_bf16: bool) -> np.ndarray:
+        """A contiguous copy, since the result may be written where the source lies."""
+        if not (in_bf16 and array.flags.c_contiguous):
+            source, array = array, self._scratch.take(array.shape, array.dtype)
+            array[...] = source
+        if not in_bf16:
+            return array
+        rounded = self._scratch.take(array.shape, np.uint16)
+        if array.size:
+            gg.quantize_chunk(BF16.ggml_type, array.ctypes.data, rounded.ctypes.data, 0, 1, array.size, None)
+        return rounded
+
+    def _widened(self, rounded: np.ndarray) -> np.ndarray:
+        words = self._scratch.take(rounded.shape, np.uint32)
+        return np.left_shift(rounded, 16, out=words, dtype=np.uint32).view(np.float32)
+
+
+def _add(terms: Sequence[np.ndarray], out: np.ndarray) -> None:
+    """In F32 and in the hosts' order. It overwrites the first term."""
+    total, *others, last = terms
+    with np.errstate(all="ignore"):
+        for other in others:
+            total += other
+        np.add(total, last, out=out)
