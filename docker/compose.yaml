@@ -12,7 +12,7 @@ x-node: &node
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   volumes: ["models:/models", "./service.toml:/etc/meta-backend/service.toml:ro"]
-  # Ray's and Gloo's ports are open to this network, which has no route out.
+  # The ports of Ray and of the collectives are open to this network, which has no route out.
   networks: [cluster]
   environment: &environment
     HF_HUB_OFFLINE: "1"

@@ -101,7 +101,7 @@ spec:
               - *shm-volume
               - {name: models, emptyDir: {}}
 ---
-# Gloo checks no token, so only these pods may reach each other's ports. The operator needs the dashboard's.
+# NCCL checks no token, so only these pods may reach each other's ports. The operator needs the dashboard's.
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:

@@ -19,6 +19,8 @@ from meta_backend.ir.rule import Dims, Factor, Rule, Window, free_but
 from meta_backend.ir.runs import FILL, Runs, bounds, runs_of
 from meta_backend.ir.tensor import Tensor, apply, value_of
 
+# With fewer, transforming the patches costs what the products save.
+_FEWEST_WINOGRAD_CHANNELS = 32
 Padding = tuple[int, int]
 
 
@@ -142,9 +144,16 @@ class Conv(Op):
 
     def cost(self, node: Node) -> Cost:
         filters = node.inputs[1]
-        # Toom-Cook spares the kernel for stored filters nearly half of its products.
-        efficiency = 1.25 if filters.role is Role.FILTER else 0.8
-        return Cost(2 * math.prod(node.output.shape) * math.prod(filters.shape[1:]), efficiency)
+        return Cost(2 * math.prod(node.output.shape) * math.prod(filters.shape[1:]), self._efficiency(filters))
+
+    def _efficiency(self, filters: Value) -> float:
+        """Toom-Cook spares nearly half of a signal's products, and up to three quarters of an image's."""
+        if filters.role is Role.FILTER:
+            return 1.25
+        taps = filters.shape[1:-1] if self.channels_last else filters.shape[2:]
+        channels = filters.shape[-1 if self.channels_last else 1]
+        is_plain_3x3 = taps[-2:] == (3, 3) and self.stride[-2:] == self.dilation[-2:] == (1, 1)
+        return 2.4 if is_plain_3x3 and min(filters.shape[0], channels) >= _FEWEST_WINOGRAD_CHANNELS else 0.8
 
     def weight_role(self, node: Node) -> Role:
         is_plain_signal = self.channels_last and self.stride == (1,) and self.groups(node) == 1

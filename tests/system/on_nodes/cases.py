@@ -132,6 +132,17 @@ def test_quantized_activations_cross_in_16_bits_and_exact_ones_in_32(network):
             assert len(last_plan(run).collectives) == 4, "the sum travels in pieces"
 
 
+def test_16_bits_between_hosts_add_nothing_to_a_real_models_error():
+    with mesh_of("cpu@each", ratios=[1, 1]) as mesh:
+
+        def states(policy, **options):
+            return mb.load(SMALL, mesh, policy, quantize="q4_0", **options).encode(input_ids=IDS).last_hidden_state
+
+        exact = states("batch", precision="exact")
+        errors = [relative_error(states(each, kernel="tile-int8"), exact) for each in ("batch", "tensor", "sequence")]
+    assert max(errors) < 1.15 * errors[0], "`batch` exchanges nothing"
+
+
 def test_new_shares_give_the_same_answer(network, monkeypatch):
     """The devices' times are made up, so that a busy machine cannot change what the balancer sees."""
     observe = Balancer.observe
