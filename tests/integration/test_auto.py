@@ -37,7 +37,9 @@ def plan(small, tmp_path, capsys):
 def test_the_link_and_the_goal_decide(plan):
     throughput = ("--policy", "auto:throughput")
     assert plan(CORE, CORE, gigabits=100)["winner"] == "tensor"
-    assert plan(CORE, CORE, gigabits=2.5)["winner"] == "heads"
+    assert plan(CORE, CORE, gigabits=1)["winner"] == "sequence", "it hides most of its exchanges"
+    too_small_for_all = CORE.replace(" }", ", memory = '140MB' }")
+    assert plan(too_small_for_all, too_small_for_all, gigabits=2.5)["winner"] == "heads"
     assert plan(CORE, CORE, gigabits=0.1)["winner"] == "device 0 alone"
     assert plan(CORE, CORE, options=throughput)["winner"] == "batch"
     assert plan(CORE, CORE.replace("100", "900"))["winner"] == "device 1 alone"
