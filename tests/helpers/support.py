@@ -1,5 +1,6 @@
 """References and model files for the tests. Nothing here uses the package."""
 
+import ctypes
 import functools
 import json
 import pickle
@@ -222,6 +223,11 @@ def worst_window_db(found, expected, size=1024):
 def peak_above_idle(mesh, calls):
     """For each call, the most memory that a one-device mesh's actor held, beyond what it did before the first."""
     folder = Path(f"/proc/{mesh._pids()[0]}")
+    # With huge pages, memory would grow by 2 MB at a time, and by one page more or less as the addresses fall.
+    (actor,) = mesh._dispatcher.call(mesh._dispatcher.executor).actors
+    set_thp_disable = 41
+    call = actor.__ray_call__.remote(lambda _: ctypes.CDLL(None).prctl(set_thp_disable, 1, 0, 0, 0))
+    assert call.future().result(60) == 0
 
     def kilobytes(field):
         return int(re.search(rf"{field}:\s+(\d+)", (folder / "status").read_text())[1])
