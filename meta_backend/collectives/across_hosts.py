@@ -101,8 +101,9 @@ class AcrossHosts(AsyncCommunicator):
         if step.kind == "send":
             return functools.partial(exchange.tcp.exchange, {1 - self._host: given}, {1 - self._host: out})
         if step.counts:
-            held = _routed(step, self._here, step.group), _routed(step, step.group, self._here)
-            return functools.partial(self._route, step, given, out, *held)
+            held = _routed(step, self._here, step.group)
+            wanted = _routed(step, step.group, self._here)
+            return functools.partial(self._route, step, given, out, held, wanted)
         if step.kind == "all_reduce":
             return functools.partial(exchange.all_reduce, given, out, step.may_round)
         return functools.partial(self._gather if step.kind == "all_gather" else self._scatter, step, given, out)

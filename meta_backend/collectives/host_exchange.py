@@ -43,12 +43,12 @@ class HostExchange:
         self._scratch = _Scratch()
 
     def all_to_all(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
-        """Each host gets its one of `offered`. Returns what each has offered to this one, which has those `shapes`."""
+        """Send `offered[h]` to each host h. Returns what each has sent to this one, which has those `shapes`."""
         self._scratch.clear()
         return self._swap([self._packed(each, in_bf16) for each in offered], shapes, in_bf16)
 
     def all_gather(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
-        """Every host's part."""
+        """Returns every host's part. They have those `shapes`."""
         self._scratch.clear()
         return self._swap([self._packed(part, in_bf16)] * self._hosts, shapes, in_bf16)
 
@@ -76,11 +76,16 @@ class HostExchange:
 
     def _packed(self, array: np.ndarray, in_bf16: bool) -> np.ndarray:
         """A contiguous copy, since the result may be written where the source lies."""
-        if not (in_bf16 and array.flags.c_contiguous):
-            source, array = array, self._scratch.take(array.shape, array.dtype)
-            array[...] = source
-        if not in_bf16:
-            return array
+        return self._rounded(array) if in_bf16 else self._copied(array)
+
+    def _copied(self, array: np.ndarray) -> np.ndarray:
+        copy = self._scratch.take(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def _rounded(self, array: np.ndarray) -> np.ndarray:
+        if not array.flags.c_contiguous:
+            array = self._copied(array)
         rounded = self._scratch.take(array.shape, np.uint16)
         if array.size:
             gg.quantize_chunk(BF16.ggml_type, array.ctypes.data, rounded.ctypes.data, 0, 1, array.size, None)

@@ -23,7 +23,7 @@ class Proposal(NamedTuple, Generic[T]):
 
     plan: T
     flops: Sequence[float]
-    """Of each device, in that plan."""
+    """The work of each device in that plan."""
     price: float
     """The seconds that changing to it takes."""
 
@@ -49,7 +49,8 @@ class Balancer(Generic[T]):
         self._lock = threading.Lock()
         self._speeds: deque[np.ndarray] = deque(maxlen=_CALLS_IN_A_ROW)
         """Each device's share of the speed, in the latest calls. The same device was the last to finish in all."""
-        self._laggard, self._lost_seconds = -1, 0.0
+        self._straggler: int | None = None
+        self._lost_seconds = 0.0
         self._search: _Search[T] | None = None
 
     def observe(
@@ -59,14 +60,16 @@ class Balancer(Generic[T]):
         if max(seconds) < _LEAST_SECONDS:
             return None
         speeds = np.divide(flops, seconds, out=np.zeros(len(flops)), where=np.greater(flops, 0))
-        longest, balanced, laggard = max(seconds), sum(flops) / speeds.sum(), int(np.argmax(seconds))
+        straggler = int(np.argmax(seconds))
+        balanced_seconds = sum(flops) / speeds.sum()
         with self._lock:
-            if longest < _LEAST_GAIN * balanced or laggard != self._laggard:
+            if seconds[straggler] < _LEAST_GAIN * balanced_seconds:
                 self._forget()
-            if longest < _LEAST_GAIN * balanced:
                 return None
-            self._laggard = laggard
-            self._lost_seconds += longest - balanced
+            if straggler != self._straggler:
+                self._forget()
+                self._straggler = straggler
+            self._lost_seconds += seconds[straggler] - balanced_seconds
             self._speeds.append(speeds / speeds.sum())
             return self._decide(flops, propose) if len(self._speeds) == _CALLS_IN_A_ROW else None
 
@@ -92,5 +95,5 @@ class Balancer(Generic[T]):
 
 
 def _seconds(work: Sequence[float], speeds: np.ndarray) -> float:
-    """For one unit of work, shared out as `work` is."""
+    """The time that one unit of work takes at those speeds, if it is shared out as `work` is."""
     return max(own / speed if speed else np.inf for own, speed in zip(work, speeds, strict=True) if own) / sum(work)

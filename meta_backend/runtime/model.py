@@ -175,8 +175,9 @@ class ShardedModel:
                     self._persist(
                         functools.partial(self._choose_layout, self.typical or graph, self._dispatcher.deadline())
                     )
-                options = repeatable, steady_inputs, self._generation
-                compiled, layout = self._planned(key, graph, returned, self.layout, *options)
+                compiled, layout = self._planned(
+                    key, graph, returned, self.layout, repeatable, steady_inputs, self._generation
+                )
                 self._warn_of_disagreements(compiled.plan)
                 self._compiled[key], self.layout = compiled, layout
                 self.typical = self.typical or graph
@@ -189,13 +190,25 @@ class ShardedModel:
         self, key: Hashable, graph: Graph, returned: Any, layout: Layout, repeatable: bool,
         steady_inputs: frozenset[str], generation: int,
     ) -> tuple[Compiled, Layout]:  # fmt: skip
-        """With the layout under which later graphs must be planned."""
+        """Plan a graph under `layout`. It also returns the layout under which later graphs must be planned."""
         index_check = IndexCheck(graph)
         plan, layout = partition_and_fix(index_check.graph, layout, repeatable)
         plan = with_adapters(plan, self._adapters)
         steady = split_off_steady(plan, steady_inputs) if steady_inputs else None
-        traced, memory = (next(_numbers), key, graph, returned), CallMemory.of(plan, steady)
-        return Compiled(*traced, repeatable, generation, plan, index_check, memory, steady_inputs, steady), layout
+        compiled = Compiled(
+            number=next(_numbers),
+            key=key,
+            graph=graph,
+            returned=returned,
+            repeatable=repeatable,
+            generation=generation,
+            plan=plan,
+            index_check=index_check,
+            memory=CallMemory.of(plan, steady),
+            steady_inputs=steady_inputs,
+            steady=steady,
+        )
+        return compiled, layout
 
     def load(self, compiled: Compiled, progress: Progress | None = None) -> None:
         deadline = self._dispatcher.deadline()
@@ -257,7 +270,8 @@ class ShardedModel:
         self._dispatcher.refuse_forked_child()
         with self._planning:
             self._generation += 1  # first, so that the dispatcher accepts no plan for the old ones
-            self._adapters, self._balancer = types, Balancer()
+            self._adapters = types
+            self._balancer = Balancer()
             self._compiled.clear()
             with contextlib.suppress(WorkersLost):  # the next call loads everything onto new ones
                 self._dispatcher.call(lambda: self.weight_store.replace_adapters(factors), self._dispatcher.deadline())
@@ -382,15 +396,19 @@ class ShardedModel:
             self._compiled[change.compiled.key] = dataclasses.replace(change.compiled, generation=self._generation)
 
     def _propose(self, old: Compiled, shares: Sequence[float]) -> Proposal[_Replanned]:
-        """It runs beside the calls, and changes nothing."""
+        """Plan a graph again for these shares. It runs beside the calls, and changes nothing."""
         moves_weights = any(isinstance(placement, Cut) for placement in self.layout.fixed.values())
         layout = self._chosen if moves_weights else self.layout
-        graph, limits = old.index_check.graph, self.limits()
-        ratios = fit(lambda each: partition(graph, layout.with_ratios(each), old.repeatable), shares, limits, True)
-        options = old.repeatable, old.steady_inputs, old.generation
-        compiled, layout = self._planned(old.key, old.graph, old.returned, layout.with_ratios(ratios), *options)
+
+        def plan_for(ratios: Sequence[float]) -> Plan:
+            return partition(old.index_check.graph, layout.with_ratios(ratios), old.repeatable)
+
+        fitting = layout.with_ratios(fit(plan_for, shares, self.limits(), adjustable=True))
+        compiled, fixed = self._planned(
+            old.key, old.graph, old.returned, fitting, old.repeatable, old.steady_inputs, old.generation
+        )
         price = self.weight_store.load_seconds if moves_weights else 0
-        return Proposal(_Replanned(compiled, layout, moves_weights), compiled.plan.flops, price)
+        return Proposal(_Replanned(compiled, fixed, moves_weights), compiled.plan.flops, price)
 
     def _persist(self, attempt: Callable[[], T]) -> T:
         """Try again on new workers when a device is lost."""
@@ -434,7 +452,8 @@ class ShardedModel:
         self.layout, members = self._dispatcher.call(lambda: self._chosen_layout(graph), deadline)
         self._generation += 1  # before the members change, so that the dispatcher never accepts an old plan
         self._members = members
-        self._chosen, self._balancer = self.layout, Balancer()
+        self._chosen = self.layout
+        self._balancer = Balancer()
         self._has_warned = False
         self._compiled.clear()
         if (have := len(self._members)) < wanted or (before and len(before) < wanted):

@@ -46,7 +46,8 @@ def _node_seconds(node: Node, speed: Speed, is_gpu: bool) -> float:
 
 def _busiest_link_bytes(step: Collective, hosts: Sequence[int]) -> float:
     """The most that any host sends or receives."""
-    nbytes, places = step.whole.nbytes / (2 if step.may_round else 1), [hosts[rank] for rank in step.group]
+    nbytes = step.whole.nbytes / (2 if step.may_round else 1)
+    places = [hosts[rank] for rank in step.group]
     others = len(set(places)) - 1
     if step.counts:
         sent, received = Counter[int](), Counter[int]()

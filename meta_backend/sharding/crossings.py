@@ -16,23 +16,23 @@ _LEAST_BYTES = 64 << 10
 
 def for_network(plan: Plan, hosts: Sequence[int], rounded_types: Collection[DType]) -> Plan:
     """`hosts` has each rank's host. The matmuls by weights of the `rounded_types` keep 8 bits of their activations."""
-    meetings = [steps for steps in _meetings(plan) if _is_large_crossing(steps[0], hosts)]
-    if not meetings:
+    crossings = [steps for steps in _steps_by_collective(plan) if _is_large_crossing(steps[0], hosts)]
+    if not crossings:
         return plan
     made, read = rounded_values(plan.programs, rounded_types)
-    products = sums_of_linears(plan.programs)
+    linears = sums_of_linears(plan.programs)
     marked: dict[Collective, Collective] = {}
     to_cut: set[Collective] = set()
-    for steps in meetings:
+    for steps in crossings:
         first = steps[0]
         was_rounded = all(step.source in made for step in steps if step.source.nbytes)
         will_be_rounded = all(step.result in read for step in steps if step.result.nbytes)
         may_round = first.whole.dtype is F32 and (was_rounded or will_be_rounded)
         may_overlap = len({hosts[rank] for rank in first.group}) == len(first.group)
         marked |= {step: dataclasses.replace(step, may_overlap=may_overlap, may_round=may_round) for step in steps}
-        if may_overlap and is_worth_cutting(first) and any(step.source in products for step in steps):
+        if may_overlap and is_worth_cutting(first) and any(step.source in linears for step in steps):
             to_cut.update(marked[step] for step in steps)
-    programs = [exchanges_first(cut_into_pieces(_replaced(each, marked), to_cut)) for each in plan.programs]
+    programs = [exchanges_first(cut_into_pieces(_replaced(each, marked), to_cut, linears)) for each in plan.programs]
     return dataclasses.replace(plan, programs=programs)
 
 
@@ -42,7 +42,7 @@ def _is_large_crossing(step: Collective, hosts: Sequence[int]) -> bool:
     return crosses and step.kind != "send" and step.whole.nbytes >= _LEAST_BYTES
 
 
-def _meetings(plan: Plan) -> list[list[Collective]]:
+def _steps_by_collective(plan: Plan) -> list[list[Collective]]:
     """For each collective, the steps of all its members. What is decided for one must hold for all."""
     found: dict[tuple[CommGroup, int], list[Collective]] = defaultdict(list)
     for program in plan.programs:

@@ -4,7 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from meta_backend.ir.graph import Node, Value, make_node
 from meta_backend.ir.primitives import Matmul, Slice
@@ -33,10 +33,12 @@ def sums_of_linears(programs: Sequence[Program]) -> dict[Value, Node]:
     return found
 
 
-def cut_into_pieces(program: Program, chosen: Collection[Collective]) -> Program:
-    """A member whose term comes from no linear layer, as with an empty shard, cuts the finished term."""
-    sources = {step.source for step in chosen}
-    makers = {value: node for value, node in sums_of_linears([program]).items() if value in sources}
+def cut_into_pieces(program: Program, chosen: Collection[Collective], linears: Mapping[Value, Node]) -> Program:
+    """Cut the `chosen` all-reduces, and those of the `linears` that make their sources.
+
+    A member whose term comes from no linear layer, as with an empty shard, cuts the finished term.
+    """
+    makers = {step.source: linears[step.source] for step in chosen if step.source in linears}
     result = dataclasses.replace(program, steps=[])
     for step in program.steps:
         if isinstance(step, Compute):
@@ -51,7 +53,7 @@ def cut_into_pieces(program: Program, chosen: Collection[Collective]) -> Program
 
 
 def _cuts(value: Value) -> list[Slice]:
-    """Of its longest dimension but the last."""
+    """The slices that cut a tensor along its tokens, which are taken to be its longest dimension but the last."""
     leading = value.shape[:-1]
     if not leading:
         return []

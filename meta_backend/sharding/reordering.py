@@ -20,7 +20,7 @@ def exchanges_first(program: Program) -> Program:
     under_way: set[Value] = set()
 
     def emit(nodes: Iterable[Node]) -> None:
-        ready, waiting = _ready_first(list(nodes), under_way)
+        ready, waiting = _split_by_readiness(list(nodes), under_way)
         if ready or waiting:
             result.append(Compute(ready + waiting))
 
@@ -32,7 +32,7 @@ def exchanges_first(program: Program) -> Program:
         due = _ancestors(step.source, pending) if step.may_overlap else set(pending)
         must_wait = any(not under_way.isdisjoint(node.inputs) for node in due)
         if must_wait:
-            due.update(_ready_first(put_off, under_way)[0])
+            due.update(_split_by_readiness(put_off, under_way)[0])
         emit(node for node in pending if node in due)
         if must_wait:
             under_way.clear()
@@ -53,8 +53,8 @@ def _ancestors(value: Value, nodes: Sequence[Node]) -> set[Node]:
     return found
 
 
-def _ready_first(nodes: Sequence[Node], under_way: set[Value]) -> tuple[list[Node], list[Node]]:
-    """The nodes that need none of those values, and the others."""
+def _split_by_readiness(nodes: Sequence[Node], under_way: set[Value]) -> tuple[list[Node], list[Node]]:
+    """Returns the nodes that can run before the values `under_way` arrive, and those that cannot."""
     missing, ready, waiting = set(under_way), [], []
     for node in nodes:
         if missing.isdisjoint(node.inputs):

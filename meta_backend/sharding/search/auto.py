@@ -74,7 +74,7 @@ def _balanced(
         finishes = {rank: finish for rank, finish in enumerate(prediction.finishes) if ratios[rank]}
         if any(map(len, plan.comm_groups)) or min(finishes.values()) * _MARGIN >= max(finishes.values()):
             break
-        if not all(any(node.flops for node in plan.programs[rank].nodes) for rank in finishes):
+        if not all(plan.flops[rank] for rank in finishes):
             break  # the work does not divide, as a batch of one does not
         ratios = [ratio and ratio / finishes[rank] for rank, ratio in enumerate(ratios)]
     return min(tried)[1]
@@ -157,8 +157,7 @@ def fastest_layout(
 
 
 def _working(plan: Plan) -> list[int]:
-    programs = enumerate(plan.programs)
-    return [rank for rank, each in programs if plan.comm_groups[rank] or any(node.flops for node in each.nodes)]
+    return [rank for rank, flops in enumerate(plan.flops) if flops or plan.comm_groups[rank]]
 
 
 def _could_stream_instead(option: Option, hardware: Hardware, limits: Sequence[Limit]) -> bool:
