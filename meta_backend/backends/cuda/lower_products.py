@@ -41,7 +41,8 @@ def projections(b: CudaBuilder, node: Node, op: Projections) -> None:
     x, weights, extras = op.split(node.inputs)
     outs = results(b, node.outputs, b.operands([value for value in node.inputs if not value.role]))
     kernel = b.weights[weights[0]].kernel if weights[0].is_packed else None
-    if decodes_on_the_way(x, weights[0], kernel):
+    sizes = math.prod(x.shape[:-1]), x.shape[-1], [weight.shape[0] for weight in weights]
+    if decodes_on_the_way(x, weights[0], kernel) and (op.gate or not quantized_matmul.leaves_the_card_idle(*sizes)):
         _quantized_matmul(b, node, op, outs)
         return
     mode = str(kernel.cublas) if kernel else "f32"

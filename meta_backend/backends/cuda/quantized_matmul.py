@@ -13,6 +13,7 @@ from meta_backend.ir.passes.fusion import MOST_PROJECTIONS
 DEPTH_STEP, ROW_ALIGNMENT = 256, 16
 
 _TILE, _THREADS, _SHARED_BYTES = 128, 320, 216 << 10
+_LEAST_FILL, _LONG_DEPTH = 2 / 3, 4096
 _MAP_BYTES, _MAP_ALIGNMENT, _UINT16, _UINT32, _SWIZZLE_128, _PROMOTE_128 = 128, 64, 1, 2, 3, 2
 
 
@@ -36,6 +37,17 @@ class _Job(ctypes.Structure):
     )
 
 
+def _tiles(tokens: int, rows: Sequence[int], is_gated: bool) -> int:
+    row_tiles = -(-2 * rows[0] // _TILE) if is_gated else sum(-(-each // _TILE) for each in rows)
+    return row_tiles * -(-tokens // _TILE)
+
+
+def leaves_the_card_idle(tokens: int, depth: int, rows: Sequence[int]) -> bool:
+    """Whether a long product has so few tiles that cuBLAS's smaller ones make up for decoding the weights first."""
+    is_long = tokens > 2 * _TILE and depth >= _LONG_DEPTH
+    return is_long and _tiles(tokens, rows, is_gated=False) < _LEAST_FILL * multiprocessors()
+
+
 def _describe(into: int, element: int, address: int, row_bytes: int, rows: int, box: tuple[int, int]) -> None:
     """Tell the copy engine of a matrix, and of the (bytes, rows) that one copy takes."""
     width, swizzle = (2, _SWIZZLE_128) if element == _UINT16 else (4, 0)
@@ -55,8 +67,8 @@ def launch(stream: int, dtype: DType, x: int, tokens: int, depth: int, parts: Se
     for index, part in enumerate(parts):
         _describe(start + (1 + index) * _MAP_BYTES, _UINT32, part.weight, row_bytes, part.rows, (pitch, _TILE // 2))
         job.out[index], job.rows[index], job.narrow[index] = part.out, part.rows, part.narrow
-    row_tiles = -(-2 * parts[0].rows // _TILE) if gate else sum(-(-part.rows // _TILE) for part in parts)
-    job.gate, job.tokens, job.depth, job.tiles = gate, tokens, depth, row_tiles * -(-tokens // _TILE)
+    job.gate, job.tokens, job.depth = gate, tokens, depth
+    job.tiles = _tiles(tokens, [part.rows for part in parts], bool(gate))
 
     blocks = min(job.tiles, multiprocessors())
     function = kernel("quantized_matmul", _SHARED_BYTES, module_for(dtype))

@@ -2,7 +2,7 @@
 
 enum { IQ2_XXS = 16, IQ2_XS, IQ3_XXS, IQ1_S, IQ4_NL, IQ3_S, IQ2_S, IQ4_XS, IQ1_M = 29 };
 
-__device__ const __align__(8) signed char codebook[] = {CODEBOOK};
+__device__ const __align__(16) signed char codebook[] = {CODEBOOK};
 
 INLINE u32 u16_at(const u8 *at) { return *(const u16 *)at; }
 INLINE u32 u32_at(const u8 *at) { return u16_at(at) | u16_at(at + 2) << 16; }
@@ -10,10 +10,23 @@ INLINE u32 u32_at(const u8 *at) { return u16_at(at) | u16_at(at + 2) << 16; }
 // Seven signs are stored. The eighth makes the number of negative ones even.
 INLINE u32 with_parity(u32 signs) { return signs | (__popc(signs) & 1) << 7; }
 
+// A signed byte of `bytes`. Placed under the exponent of 2^23, it becomes a float without the slow conversion unit.
+INLINE float number(u32 bytes, int which) {
+    return __uint_as_float(__byte_perm(bytes ^ 0x80808080, 0x4b000000, 0x7440 + which)) - 8388736.0f;
+}
+
 // An entry of N numbers, shifted and scaled. Those whose bits are set in `signs` are negated.
 template <int N> INLINE void entry(u32 index, float scale, u32 signs, float shift, float *x) {
-    const auto numbers = ((const vector<signed char, N> *)codebook)[index];
-    EACH(j, N) x[j] = (numbers.at[j] + shift) * (signs >> j & 1 ? -scale : scale);
+    const auto words = ((const vector<u32, N / 4> *)codebook)[index];
+    EACH(j, N) x[j] = (number(words.at[j / 4], j % 4) + shift) * (signs >> j & 1 ? -scale : scale);
+}
+
+// The numbers that the low nibbles of four bytes pick from a table of 16, which stays in registers.
+INLINE u32 look_up(u32 bytes) {
+    const u32 *table = (const u32 *)codebook, nibbles = bytes & 0x0f0f0f0f;
+    const u32 codes = __byte_perm(nibbles | nibbles >> 4, 0, 0x4420), within = codes & 0x7777;
+    const u32 low = __byte_perm(table[0], table[1], within), high = __byte_perm(table[2], table[3], within);
+    return __byte_perm(low, high, 0x3210 | (codes & 0x8888) >> 1);
 }
 
 // Eight elements from i on. They are group g of 32 in a block of 256, and group l of 4 in its sub-block s.
@@ -24,7 +37,10 @@ template <int type> INLINE void decode8(const u8 *data, i64 i, i64 count, float 
         const u8 *codes = b + (type == IQ4_NL ? 2 : 8 + 16 * s) + l % 2 * 8;
         float scale = half_at(b);
         if (type == IQ4_XS) scale *= (int)((b[4 + s / 2] >> s % 2 * 4 & 15) | (u16_at(b + 2) >> 2 * s & 3) << 4) - 32;
-        EACH(j, 8) x[j] = scale * codebook[u16_at(codes + j / 2 * 2) >> (j % 2 * 8 + l / 2 * 4) & 15];
+        EACH(h, 2) {
+            const u32 numbers = look_up(u32_at(codes + 4 * h) >> l / 2 * 4);
+            EACH(j, 4) x[4 * h + j] = scale * number(numbers, j);
+        }
     } else if (type == IQ2_XXS) {
         const u32 rest = u32_at(b + 6 + 8 * s);
         entry<8>(b[2 + 8 * s + l], half_at(b) * (0.5f + (rest >> 28)) / 4, with_parity(rest >> 7 * l & 127), 0, x);
