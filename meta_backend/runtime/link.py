@@ -28,13 +28,9 @@ class Link:
         self._channels: list[Channel] | None = [] if in_process else None
 
     def channels(self, executor: Executor, ask: Ask) -> list[Channel]:
-        """One for each rank, or none at all.
-
-        A CPU device with several threads gets none. The channel's thread would start a second OpenMP team, and with
-        more threads than cores OpenMP sleeps at its barriers, which slows every op.
-        """
+        """One for each rank, or none at all."""
         if self._channels is None:
-            paths = ask("open_channel") if max(executor.threads) == 1 else []
+            paths = ask("open_channel") if uses_channels(executor) else []
             self._channels = []
             with contextlib.suppress(OSError):  # this host has no /proc
                 self._channels = [Channel(rank, each) for rank, each in enumerate(paths)]
@@ -57,6 +53,15 @@ def link_of(executor: Executor) -> Link | None:
     if segment not in _links:
         _links[segment] = Link(isinstance(executor, InlineExecutor))
     return _links[segment]
+
+
+def uses_channels(executor: Executor) -> bool:
+    """A CPU device with several threads gets no channel.
+
+    The channel's thread would start a second OpenMP team, and with more threads than cores OpenMP sleeps at its
+    barriers, which slows every op.
+    """
+    return bool(link_of(executor)) and not isinstance(executor, InlineExecutor) and max(executor.threads) == 1
 
 
 def asking(executor: Executor, deadline: float | None) -> Ask:

@@ -12,7 +12,8 @@ from meta_backend.backends.autotune.probe import Case
 from meta_backend.backends.matmul_kernels import KERNELS, KernelOptions
 from meta_backend.ir.dtypes import WEIGHT_TYPES, DType
 from meta_backend.runtime.executor import Executor
-from meta_backend.sharding.hardware import Hardware, Link
+from meta_backend.runtime.link import uses_channels
+from meta_backend.sharding.hardware import PCIE_BYTES_PER_SECOND, Hardware, Link
 from meta_backend.sharding.speeds import (
     Pool,
     Speed,
@@ -32,6 +33,8 @@ _SMALLEST_BYTES, _LARGEST_BYTES, _LOCAL_BYTES, _ENOUGH_SECONDS = 1 << 18, 1 << 2
 # With more hosts, only the links to the first are timed.
 _MOST_HOSTS_IN_PAIRS = 5
 _SHARED_MEMORY_BYTES_PER_SECOND, _STORED_BYTES = 4e9, 1 << 17
+# A whole call through a channel takes about this part of the time of an empty call through Ray.
+_CHANNEL_TIME = 0.4
 
 
 def _remembered(executor: Executor, key: object, measure: Callable[[], T]) -> T:
@@ -164,7 +167,10 @@ def _to_driver(executor: Executor, rank: int) -> Link:
     # Between hosts a result goes through Ray's object store, which has a toll that a small reply does not pay.
     stored = _STORED_BYTES if executor.spans_hosts or not executor.is_local(rank) else 4
     if executor.is_local(rank):
-        return Link(seconds_for(stored), _SHARED_MEMORY_BYTES_PER_SECOND)
+        # A GPU copies straight into the memory of the caller's arrays.
+        is_direct = executor.kinds[rank].is_accelerator and not executor.spans_hosts
+        rate = PCIE_BYTES_PER_SECOND if is_direct else _SHARED_MEMORY_BYTES_PER_SECOND
+        return Link(seconds_for(stored) * (_CHANNEL_TIME if uses_channels(executor) else 1), rate)
     link = _link(seconds_for, _LARGEST_BYTES)
     return link._replace(seconds=max(link.seconds, seconds_for(stored) - stored / link.bytes_per_second))
 

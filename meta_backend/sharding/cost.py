@@ -6,17 +6,13 @@ from collections import Counter
 from collections.abc import Generator, Hashable, Sequence
 from typing import NamedTuple
 
-from meta_backend.ir.graph import Node, Value
-from meta_backend.sharding.hardware import Hardware
+from meta_backend.ir.graph import Value
+from meta_backend.sharding.compute_cost import compute_seconds
+from meta_backend.sharding.hardware import PCIE_BYTES_PER_SECOND, Hardware
 from meta_backend.sharding.overlap import Scheduled, Wait, overlapped
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Compute, Plan, Program, in_lockstep
 from meta_backend.sharding.speeds import Pool, Speed, total_speed
-
-# Fused kernels and 16-bit activations spare a GPU half of the element-wise traffic, but no kernel is shorter than this.
-_GPU_TRAFFIC, _GPU_KERNEL_SECONDS = 0.5, 3e-6
-# Copies from pinned host memory are not timed. This is about what 16 lanes of PCIe 4.0 carry.
-_STREAMED_BYTES_PER_SECOND = 24e9
 
 
 class Prediction(NamedTuple):
@@ -29,19 +25,6 @@ class Prediction(NamedTuple):
     transfer: float
     """Spent waiting for collectives and streamed weights, where that is longest, and bringing the results back."""
     finishes: list[float]
-
-
-def _node_seconds(node: Node, speed: Speed, is_gpu: bool) -> float:
-    cost = node.op.cost(node)
-    if cost.weight_bytes:
-        seconds = max(cost.flops / speed.flops, cost.weight_bytes / speed.weight_bytes_per_second)
-    elif cost.flops:
-        seconds = cost.flops / speed.f32_flops / cost.efficiency
-    elif cost.traffic:
-        seconds = cost.traffic * (_GPU_TRAFFIC if is_gpu else 1) / speed.bytes_per_second
-    else:
-        return 0
-    return max(seconds, _GPU_KERNEL_SECONDS * is_gpu)
 
 
 def _busiest_link_bytes(step: Collective, hosts: Sequence[int]) -> float:
@@ -82,7 +65,7 @@ def _collective_seconds(step: Collective, hardware: Hardware) -> float:
 def _step_seconds(steps: Sequence[Scheduled], speed: Speed, is_gpu: bool) -> list[float]:
     """The time of each compute step."""
     computes = (step for step in steps if isinstance(step, Compute))
-    return [sum(_node_seconds(node, speed, is_gpu) for node in step.nodes) for step in computes]
+    return [compute_seconds(step.nodes, speed, is_gpu) for step in computes]
 
 
 def _schedule(program: Program, hardware: Hardware) -> list[Scheduled]:
@@ -128,7 +111,7 @@ def _stall(working: float, streamed_bytes: int) -> float:
     """How long a device waits for streamed weights in each second of work. Copies that its work hides are free."""
     if not streamed_bytes:
         return 0
-    return max(streamed_bytes / _STREAMED_BYTES_PER_SECOND / working - 1, 0)
+    return max(streamed_bytes / PCIE_BYTES_PER_SECOND / working - 1, 0)
 
 
 def predict(plan: Plan, hardware: Hardware, streamed_bytes: Sequence[int] = ()) -> Prediction:

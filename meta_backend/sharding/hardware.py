@@ -53,6 +53,8 @@ class Hardware:
 
 
 _WITHIN_A_HOST, _LOCAL_CALL, GIGABIT = Link(20e-6, 4e9), Link(1.5e-3, 4e9), Link(0.5e-3, 118e6)
+PCIE_BYTES_PER_SECOND = 24e9
+"""Copies between a GPU and pinned host memory are not timed. This is about what 16 lanes of PCIe 4.0 carry."""
 
 
 def joined(

@@ -12,7 +12,6 @@ from meta_backend.backends.autotune.probe import Case, Probe
 from meta_backend.backends.autotune.probe_trials import TOKENS
 from meta_backend.backends.autotune.workloads import (
     BLOCK_MATMULS,
-    first_row,
     mlp_blocks,
     multiplier,
     noise,
@@ -21,11 +20,12 @@ from meta_backend.backends.autotune.workloads import (
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import KERNELS, Kernel, KernelOptions
+from meta_backend.backends.weights import keep
 from meta_backend.collectives.router import Router
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import F32, WEIGHT_TYPES
 from meta_backend.ir.graph import Value, make_node
-from meta_backend.ir.primitives import Elementwise
+from meta_backend.ir.primitives import Elementwise, Reduce
 from meta_backend.sharding.hardware import Speed
 from meta_backend.sharding.placement import Group
 from meta_backend.sharding.program import Collective, Compute, Program
@@ -36,15 +36,19 @@ _WINDOW_SECONDS, _MAIN_WINDOWS = 0.06, 5
 _F32_CASE, _F32_KERNELS = Case("F32", "medium"), ("tile-f32", "cublas-f32", "ggml")
 _ADDED_FLOATS = 1 << 18
 # A GPU that is done with one matmul this soon has mostly shown its launch time, so it is timed on a chain of them.
-_TOO_SHORT_SECONDS, _CHAIN = 1e-3, 8
-_FEW_TOKENS, _MANY_TOKENS, _GPU_ACTIVATION = 64, 2048, (2048, 4096)
+_TOO_SHORT_SECONDS = 1e-3
+_FEW_TOKENS, _MANY_TOKENS, _GPU_ACTIVATION = 64, 2048, (8192, 4096)
 
 
-def _mean_seconds(run: Callable[[], Reply], windows: int) -> float:
+def _mean_seconds(run: Callable[[], Reply], windows: int, with_feed: bool = False) -> float:
+    def once() -> float:
+        reply = run()
+        return reply.compute_seconds + (reply.feed_seconds if with_feed else 0)
+
     def window() -> float:
-        end, samples = time.monotonic() + _WINDOW_SECONDS, [run().compute_seconds]
+        end, samples = time.monotonic() + _WINDOW_SECONDS, [once()]
         while time.monotonic() < end:
-            samples.append(run().compute_seconds)
+            samples.append(once())
         return statistics.mean(samples)
 
     run(), run()  # a GPU records its second run
@@ -73,15 +77,16 @@ def _matmul_rates(
 def _bandwidth(backend: Backend) -> float:
     if backend.host is backend:
         x = Value((_ADDED_FLOATS,), F32)
-        nodes = [make_node(Elementwise("add"), x, x)]
-    else:
-        x = Value(_GPU_ACTIVATION, F32)
-        nodes = [make_node(Elementwise("silu"), x) for _ in range(_CHAIN)]
-    rows = [first_row(node.output) for node in nodes if backend.host is not backend]
-    outputs = {position: row.output for position, row in enumerate(rows)}
-    executable = Executable(backend, Program({"x": x}, {}, [Compute(nodes + rows)], outputs), {}, None)
-    run = functools.partial(executable.run, {"x": np.ones(x.shape, np.float32)})
-    return 2 * x.nbytes * len(nodes) / _mean_seconds(run, 1)
+        program = Program({"x": x}, {}, [Compute([make_node(Elementwise("add"), x, x)])], {})
+        run = functools.partial(Executable(backend, program, {}, None).run, {"x": np.ones(x.shape, np.float32)})
+        return 2 * x.nbytes / _mean_seconds(run, 1)
+
+    # The call copies its input within the device, and then reads it. No fusion can spare any of that.
+    x = Value(_GPU_ACTIVATION, F32)
+    sums = make_node(Reduce("sum", 1), x)
+    executable = Executable(backend, Program({"x": x}, {}, [Compute([sums])], {0: sums.output}), {}, None)
+    run = functools.partial(executable.run, {"x": keep(backend, np.ones(x.shape, np.float32), F32)})
+    return 3 * x.nbytes / _mean_seconds(run, 1, with_feed=True)
 
 
 def time_work(backend: Backend, probe: Probe, work: Mapping[Case, float], options: KernelOptions) -> Speed:

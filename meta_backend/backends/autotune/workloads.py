@@ -8,7 +8,7 @@ import numpy as np
 from meta_backend.backends.backend import Backend
 from meta_backend.backends.executable import Executable, Reply
 from meta_backend.backends.matmul_kernels import Kernel
-from meta_backend.backends.weights import store
+from meta_backend.backends.weights import keep, store
 from meta_backend.compat import ggml
 from meta_backend.io.tensors.lazy_tensor import ArrayTensor
 from meta_backend.ir.dtypes import F32, DType, Shape, has_decoder
@@ -81,6 +81,8 @@ def mlp_blocks(backend: Backend, kernel: Kernel, up: ArrayTensor, down: ArrayTen
             stream = apply(Elementwise("add"), stream, branch)
         nodes.append(first_row(stream))
         program = Program({"x": x}, matrices, [Compute(nodes)], {0: nodes[-1].output})
-        return functools.partial(Executable(backend, program, stored, None).run, {"x": noise(tokens, width)})
+        # A copy from the host would take longer than the matmuls.
+        inputs = {"x": keep(backend, noise(tokens, width), F32)}
+        return functools.partial(Executable(backend, program, stored, None).run, inputs)
 
     return workload
