@@ -1,8 +1,7 @@
-"""Two one-core nodes on shaped links: `auto` beside fixed policies, and T5-XXL beside one node and llama.cpp."""
+"""Two one-core nodes on shaped links: `auto` beside fixed policies, and T5-XXL beside one node."""
 
 import argparse
 import contextlib
-import json
 import os
 import statistics
 import subprocess
@@ -10,7 +9,6 @@ import time
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 import meta_backend as mb
 from benchmarks.files import DEFAULT_FOLDER, ModelFiles
@@ -18,7 +16,6 @@ from benchmarks.machine import cpu_name
 from testbed import nodes
 
 SETTINGS = {"unshaped": None, "1 Gbit/s": 1000, "100 Mbit/s": 100, "one at half speed": 1000}
-RPC_PORT = 50052
 
 
 def seconds(call):
@@ -81,27 +78,6 @@ def choices(network, arguments):
                 print(f"| {' | '.join(cells)} | {shares}", flush=True)
 
 
-def llama_rpc(network, folder, path):
-    """Seconds for a 512-token prompt: on the first node alone, and with a server on each. Its layers go in turn."""
-    bench = [folder / "llama-bench", "-m", path, *"-p 512 -n 0 -embd 1 -t 1 -r 2 -o json".split()]  # noqa: SIM905
-    with contextlib.ExitStack() as servers:
-        for node, core in zip(network.nodes, network.cores, strict=False):
-            command = node.inside(
-                "taskset", "-c", core, folder / "ggml-rpc-server", "-H", node.address, "-p", RPC_PORT, "-t", 1
-            )
-            server = servers.enter_context(
-                subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-            )
-            servers.callback(
-                lambda pid=server.pid: [each.kill() for each in (*psutil.Process(pid).children(), psutil.Process(pid))]
-            )
-        time.sleep(2)
-        remote = ["-ngl", "99", "-rpc", ",".join(f"{node.address}:{RPC_PORT}" for node in network.nodes)]
-        for label, options in (("llama.cpp, one node", []), ("llama.cpp over RPC", remote)):
-            printed = subprocess.run([*bench, *options], capture_output=True, timeout=1800, check=True).stdout
-            print(f"{label}: one prompt {json.loads(printed)[0]['avg_ns'] / 1e9:.2f} s", flush=True)
-
-
 def xxl(network, arguments):
     path, rng = ModelFiles(f"xxl-{arguments.layers}", arguments.work).gguf(arguments.type), np.random.default_rng(0)
     network.nodes[1].shape(1000)
@@ -120,8 +96,6 @@ def xxl(network, arguments):
             one, two = times.values()
             print(f"{prompts} x 512 tokens: one node {one:.2f} s, two {two:.2f} s, {one / two:.2f}x")
             print(f"  {auto._model.layout.reason}", flush=True)
-    if arguments.llama:
-        llama_rpc(network, arguments.llama, path)
 
 
 def main():
@@ -133,7 +107,6 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--prompts", type=int, default=12, help="for throughput")
     parser.add_argument("--type", default="Q4_K")
-    parser.add_argument("--llama", type=Path, help="the bin folder of a llama.cpp built with -DGGML_RPC=ON")
     arguments = parser.parse_args()
     is_xxl = arguments.part == "xxl"
     if os.getpid() != 1:  # while the hub can be reached

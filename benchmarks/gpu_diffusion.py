@@ -17,8 +17,8 @@ import torch
 import meta_backend as mb
 from benchmarks.diffusion_files import DiffusionFiles, empty_module, seeded_state
 from benchmarks.files import DEFAULT_FOLDER
-from benchmarks.gpu_files import Flux, empty_pipeline
 from benchmarks.machine import cpu_name
+from benchmarks.quick_files import Flux, empty_pipeline
 
 _OURS = ("BF16", "Q8_0", "Q4_K", "BF16:fast", "Q4_K:fast", "Q4_K:6GB")
 _PEERS = ("eager", "compiled", "Q8_0", "Q4_K")

@@ -11,33 +11,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 
 import meta_backend as mb
-from benchmarks.diffusion_files import seeded_state
-from benchmarks.gpu_files import Flux, empty_pipeline, repeated, write_gguf
+from benchmarks.quick_files import Encoder, Flux, empty_pipeline
 from meta_backend.backends.autotune.probe import Case, Probe
 from meta_backend.backends.autotune.workloads import weight_rows
 from meta_backend.ir.dtypes import WEIGHT_TYPES
 
-_VOCABULARY, _TOKENS = 256, 512
-_ENCODERS = {
-    "T5-XXL": (
-        transformers.T5EncoderModel,
-        {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"},
-        ("num_layers", 2),
-    ),
-    "Qwen3-4B": (
-        transformers.Qwen3Model,
-        {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8},
-        ("num_hidden_layers", 4),
-    ),
-    "Gemma 3 12B": (
-        transformers.Gemma3TextModel,
-        {"hidden_size": 3840, "intermediate_size": 15360, "num_attention_heads": 16, "num_key_value_heads": 8},
-        ("num_hidden_layers", 2),
-    ),
-}
+_LAYERS = {"T5-XXL": 2, "Qwen3-4B": 4, "Gemma 3 12B": 2}
 
 
 @functools.cache
@@ -60,16 +41,10 @@ def median_ms(call, model):
 
 
 def encoder_timer(name, folder):
-    kind, settings, (depth_name, depth) = _ENCODERS[name]
-    kind.config_class(**settings, **{depth_name: depth}, vocab_size=_VOCABULARY).save_pretrained(folder)
-    with torch.device("meta"):
-        first = kind(kind.config_class(**settings, **{depth_name: 1}, vocab_size=_VOCABULARY))
-    tensors = repeated(seeded_state(first, torch.bfloat16), lambda blocks: depth)
-    tensors.pop("encoder.embed_tokens.weight", None)
-    ids = np.random.default_rng(0).integers(3, _VOCABULARY, (1, _TOKENS))
+    seeded, ids = Encoder(name, _LAYERS[name]), Encoder.input_ids(512)
 
     def measure(mesh, type_name):
-        encoder = mb.load(write_gguf(folder / "model.gguf", "", tensors, type_name, of_a_few_rows), mesh)
+        encoder = mb.load(seeded.write(folder, type_name, of_a_few_rows), mesh)
         return median_ms(lambda: encoder.encode(input_ids=ids, mask_padding=False), lambda: encoder._model)
 
     return measure
@@ -96,7 +71,7 @@ def main():
     Probe(1, arguments.device).outcomes([Case(name, "large") for name in types])  # in one process, and not one each
 
     with tempfile.TemporaryDirectory() as folder, mb.Mesh(arguments.device, executor="inline") as mesh:
-        timers = {name: encoder_timer(name, Path(folder, name)) for name in _ENCODERS}
+        timers = {name: encoder_timer(name, Path(folder, name)) for name in _LAYERS}
         timers["FLUX.1"] = flux_timer(Path(folder))
         print(f"| ms | {' | '.join(timers)} |\n|---|{'--:|' * len(timers)}")
         from_bf16 = None

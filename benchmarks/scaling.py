@@ -1,95 +1,121 @@
-"""One call on several one-core hosts, over the same call on one of them. It needs root.
+"""One call on several hosts, over the same call on one of them. It needs root.
 
-The hosts are Ray nodes in network namespaces, with shaped links. "flux" is a step of FLUX.1 in Q4_K, cut to 2 double
-and 4 single blocks, and "vae" is SD 1.5's decoder, both for 512 x 512 pixels. "t5" is 2 layers of T5-XXL in Q4_K, on
-512 tokens. All layouts take turns, and a ratio is the median of the rounds' own.
+The hosts are Ray nodes in network namespaces, with shaped links. "flux" is a step of FLUX.1 in Q4_K, "vae" is its
+decoder, and "t5" is T5-XXL in Q4_K. All layouts take turns, and a ratio is the median of the rounds' own.
 """
 
 import argparse
 import contextlib
 import functools
+import json
 import os
 import statistics
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
-import transformers
 
 import meta_backend as mb
-from benchmarks.cluster import seconds, slowed
-from benchmarks.contenders.diffusion import Step, empty_pipeline, inputs_of
+from benchmarks.cluster import slowed
+from benchmarks.contenders import rpc
 from benchmarks.diffusion import median_ratio
-from benchmarks.diffusion_files import DiffusionFiles, seeded_state
+from benchmarks.diffusion_files import DiffusionFiles
 from benchmarks.files import DEFAULT_FOLDER
-from benchmarks.gpu_files import repeated, write_gguf
 from benchmarks.machine import cpu_name
-from benchmarks.predictions import predict_last_call
-from meta_backend.runtime.model import ShardedModel
+from benchmarks.workloads import CASES, Workloads
 from testbed import nodes
 
-_T5 = {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu", "vocab_size": 256}
-_T5_LAYERS, _CALLS_TO_ADAPT = 2, 10
+_CALLS_TO_ADAPT = 10
+_COLUMNS = {
+    "case": "", "hosts": "", "engine": "", "preset": "", "predicted": ".2f", "seconds": ".2f", "least": ".2f",
+    "computing": ".2f", "ratio": ".2f", "difference": ".1e",
+}  # fmt: skip
 
 
-class Loaded(NamedTuple):
-    call: Callable[[], np.ndarray]
-    model: ShardedModel
+def mesh_on(network, hosts, **options):
+    devices = ",".join(f"cpu@{node.address}" for node in network.nodes[:hosts])
+    return mb.Mesh(devices, address=nodes.ADDRESS, threads=network.cores_each, **options)
 
 
-def _write_t5(folder):
-    transformers.T5Config(**_T5, num_layers=_T5_LAYERS).save_pretrained(folder)
-    with torch.device("meta"):
-        first = transformers.T5EncoderModel(transformers.T5Config(**_T5, num_layers=1))
-    tensors = seeded_state(first, torch.bfloat16)
-    del tensors["encoder.embed_tokens.weight"]
-    tensors["encoder.block.0.layer.0.SelfAttention.q.weight"] /= 8  # T5 does not scale its scores
-    write_gguf(folder / "model.gguf", "", repeated(tensors, lambda blocks: _T5_LAYERS), "Q4_K")
+def timed_with_usage(loaded):
+    """The call's seconds, those for which its busiest device computed, and its result."""
+    usage = loaded.model._dispatcher.usage
+    before = usage()
+    seconds, result = loaded.timed()
+    return (
+        seconds,
+        max(new.compute_seconds - old.compute_seconds for old, new in zip(before, usage(), strict=True)),
+        result,
+    )
 
 
-def load(case, files, mesh, policy):
-    """It has been called once."""
-    if case == "t5":
-        encoder = mb.load(files.made(f"t5-{_T5_LAYERS}-Q4_K", _write_t5) / "model.gguf", mesh, policy)
-        ids = np.random.default_rng(0).integers(3, _T5["vocab_size"], (1, 512))
-        encoder.encode(input_ids=ids)
-        return Loaded(lambda: encoder.encode(input_ids=ids).last_hidden_state, encoder._model)
-    pipe, source = empty_pipeline(case), {"denoiser": files.flux("Q4_K")} if case == "flux" else {"vae": files.sd15()}
-    mb.shard_pipeline(pipe, mesh, (), policy=policy, **source)
-    part = pipe.transformer if case == "flux" else pipe.vae
-    step = functools.partial(Step(part), *inputs_of(case))
-    step()
-    return Loaded(lambda: step().numpy(), (part if case == "flux" else part.decoder).forward.runner().model)
+def our_rows(case, workloads, meshes, policies, rounds):
+    """`meshes` has one for each number of hosts."""
+    keys = [(1, "auto"), *((hosts, policy) for hosts in meshes if hosts > 1 for policy in policies)]
+    layouts = {(hosts, policy): workloads.load(case, meshes[hosts], policy) for hosts, policy in keys}
+    samples = [{key: timed_with_usage(each) for key, each in layouts.items()} for _ in range(rounds)]
+    alone, _, (expected, *_) = zip(*(each[keys[0]] for each in samples), strict=True)
+    for (hosts, policy), loaded in layouts.items():
+        seconds, computing, (result, *_) = zip(*(each[hosts, policy] for each in samples), strict=True)
+        yield {
+            "case": case,
+            "hosts": hosts,
+            "engine": policy,
+            "preset": loaded.model.layout.preset,
+            "predicted": loaded.prediction().seconds,
+            "seconds": statistics.median(seconds),
+            "least": min(seconds),
+            "computing": statistics.median(computing),
+            "ratio": median_ratio(alone, seconds),
+            "difference": float(np.linalg.norm(result - expected) / np.linalg.norm(expected)),
+        }
+        loaded.model.sleep()
 
 
-def compare(case, files, alone, mesh, policies, rounds):
-    layouts = {"one host": load(case, files, alone, "auto")}
-    layouts |= {policy: load(case, files, mesh, policy) for policy in policies}
-    samples, results = {name: [] for name in layouts}, {}
-    for _ in range(rounds):
-        for name, layout in layouts.items():
-            samples[name].append(seconds(lambda n=name, call=layout.call: results.update({n: call()})))
-    expected = results["one host"]
-    for name, (_, model) in layouts.items():
-        times = predict_last_call(model).seconds, statistics.median(samples[name]), min(samples[name])
-        ratio = median_ratio(samples["one host"], samples[name])
-        difference = np.linalg.norm(results[name] - expected) / np.linalg.norm(expected)
-        cells = [case, name, model.layout.preset, *(f"{each:.2f}" for each in (*times, ratio)), f"{difference:.1e}"]
-        print(f"| {' | '.join(cells)} |", flush=True)
-        model.sleep()
+def peer_rows(case, workloads, network, arguments):
+    """Each is timed once, and its ratio is over its own time on one host."""
+    if case == "t5" and arguments.llama:
+        engine, measure = "llama.cpp", functools.partial(rpc.llama_seconds, folder=arguments.llama)
+    elif case == "flux" and arguments.sd_cpp:
+        flags = ["--fa"] if arguments.sd_cpp_flash else []
+        engine = "stable-diffusion.cpp"
+        measure = functools.partial(rpc.sd_cpp_seconds, folder=arguments.sd_cpp, flags=flags)
+    else:
+        return
+    times = {}
+    for hosts in (1, *(arguments.peer_hosts or arguments.hosts)):
+        times[hosts] = seconds = measure(network, hosts, workloads=workloads)
+        yield {"case": case, "hosts": hosts, "engine": engine, "seconds": seconds, "ratio": times[1] / seconds}
 
 
-def follow(case, files, mesh, slow_down, rounds):
+def compare(workloads, network, arguments):
+    report = {"version": 1, "cpu": cpu_name(), "cores": arguments.cores, "megabits": arguments.megabits, "rows": []}
+    print(f"| {' | '.join(_COLUMNS)} |")
+    with contextlib.ExitStack() as stack:
+        if arguments.slowed:
+            stack.enter_context(slowed(network.cores[1]))
+        meshes = {hosts: stack.enter_context(mesh_on(network, hosts)) for hosts in (1, *arguments.hosts)}
+        for case in arguments.cases:
+            ours = our_rows(case, workloads, meshes, arguments.policies, arguments.rounds)
+            for rows in (ours, peer_rows(case, workloads, network, arguments)):
+                for row in rows:
+                    cells = (format(row[name], spec) if name in row else "" for name, spec in _COLUMNS.items())
+                    print(f"| {' | '.join(cells)} |", flush=True)
+                    report["rows"].append(row)
+                    if arguments.out:
+                        arguments.out.write_text(json.dumps(report, indent=1))
+
+
+def follow(case, workloads, network, arguments):
     """The second host loses half of its core in mid-run. The rival has the shares that suit that from the start."""
-    adapting = load(case, files, mesh, "auto")
-    before = seconds(adapting.call)
-    with slow_down, mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1, ratios=[2, 1]) as fitted:
-        calls = [seconds(adapting.call) for _ in range(_CALLS_TO_ADAPT)]
-        print(f"{case}, {adapting.model.layout.preset}: {before:.2f} s; then", *(f"{each:.2f}" for each in calls))
-        fixed = load(case, files, fitted, adapting.model.layout.preset)
-        ours, theirs = zip(*((seconds(adapting.call), seconds(fixed.call)) for _ in range(rounds)), strict=True)
+    with mesh_on(network, 2) as mesh:
+        adapting = workloads.load(case, mesh, arguments.policies[0])
+        before, preset = adapting.timed()[0], adapting.model.layout.preset
+        with slowed(network.cores[1]), mesh_on(network, 2, ratios=[2, 1]) as fitted:
+            calls = [adapting.timed()[0] for _ in range(_CALLS_TO_ADAPT)]
+            print(f"{case}, {preset}: {before:.2f} s; then", *(f"{each:.2f}" for each in calls))
+            fixed = workloads.load(case, fitted, preset)
+            ours, theirs = zip(*((adapting.timed()[0], fixed.timed()[0]) for _ in range(arguments.rounds)), strict=True)
     share = adapting.model.layout.ratios[0] / sum(adapting.model.layout.ratios)
     print(f"with {share:.0%} on the first host, it takes {median_ratio(ours, theirs):.2f} times as long as with 2 to 1")
 
@@ -97,18 +123,43 @@ def follow(case, files, mesh, slow_down, rounds):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     add = parser.add_argument
-    add("--cases", nargs="+", choices=("flux", "t5", "vae"), default=["flux", "t5", "vae"])
+    add("--cases", nargs="+", choices=CASES, default=CASES)
     add("--policies", nargs="+", default=["auto"])
-    add("--hosts", type=int, default=2)
+    add("--hosts", type=int, nargs="+", default=[2])
+    add("--cores", type=int, default=1, help="of each host")
     add("--megabits", type=int, default=1000)
+    add("--size", type=int, default=512, help="of the square picture")
+    add("--blocks", type=int, nargs=2, default=[2, 4], help="FLUX's double and single ones")
+    add("--layers", type=int, default=2, help="of T5")
+    add("--kernel", help="for our matmuls; tile-int8 keeps them off AMX")
     add("--slowed", action="store_true", help="a busy process takes half of the second host's core")
     add("--follow", action="store_true", help="instead, that process starts in mid-run, and the shares must follow")
     add("--rounds", type=int, default=5)
+    add("--llama", type=Path, help="a folder with llama-bench and its ggml-rpc-server")
+    add("--sd-cpp", type=Path, help="a folder with sd-cli and its ggml-rpc-server")
+    add("--sd-cpp-flash", action="store_true", help="turn its flash attention on")
+    add("--peer-hosts", type=int, nargs="+", help="if not those of --hosts")
     add("--work", type=Path, default=DEFAULT_FOLDER / "diffusion", help="where the files are kept")
+    add("--out", type=Path, help="a JSON file for the rows, which benchmarks.scaling_plot draws")
     arguments = parser.parse_args()
-    if not 2 <= arguments.hosts <= len(os.sched_getaffinity(0)):
-        parser.error("give from two hosts to as many as there are cores")
+    if min(arguments.hosts) < 2 or max(arguments.hosts) * arguments.cores > len(os.sched_getaffinity(0)):
+        parser.error("give from two hosts to as many as there are cores for")
+    if (arguments.slowed or arguments.follow) and arguments.cores > 1:
+        parser.error("only a host with one core can be slowed")
     return arguments
+
+
+def make_files(workloads, arguments):
+    """While this process still has every core."""
+    files = workloads.files
+    makers = {
+        "flux": [workloads.flux_file, *([files.clip, files.flux_vae] if arguments.sd_cpp else [])],
+        "t5": [workloads.t5_file, *([workloads.t5_file_for_llama] if arguments.llama else [])],
+        "vae": [files.flux_vae],
+    }
+    for case in arguments.cases:
+        for make in makers[case]:
+            make()
 
 
 @torch.no_grad()
@@ -116,25 +167,21 @@ def main():
     arguments = parse_arguments()
     nodes.isolate()
     files = DiffusionFiles(arguments.work)
-    print(f"{cpu_name()}, {arguments.hosts} hosts at {arguments.megabits} Mbit/s\n")
-    if not arguments.follow:
-        print("| Work | Policy | Preset | Predicted, s | Median | Least | Ratio | Difference |")
-    # The hosts have room for the meshes that ours is compared with too. All take turns on the same cores.
-    with nodes.Network(head_cpus=3, agents=False) as network:
-        for _ in range(arguments.hosts - 1):
-            network.add(cpus=2, agents=False).shape(arguments.megabits)
-        os.sched_setaffinity(0, network.cores[:1])
+    workloads = Workloads(files, arguments.size, arguments.blocks, arguments.layers, kernel=arguments.kernel)
+    make_files(workloads, arguments)
+    print(f"{cpu_name()}, hosts with {arguments.cores} of its cores, at {arguments.megabits} Mbit/s\n")
+    # Each host has room for all the meshes, which take turns on its cores.
+    cpus = arguments.cores * (len(arguments.hosts) + 1)
+    with nodes.Network(cpus, agents=False, cores_each=arguments.cores) as network:
+        for _ in range(max(arguments.hosts) - 1):
+            network.add(cpus, agents=False).shape(arguments.megabits)
+        os.sched_setaffinity(0, network.cores_of(0))
         torch.set_num_threads(1)
-        with (
-            slowed(network.cores[1]) if arguments.slowed else contextlib.nullcontext(),
-            mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1) as mesh,
-            mb.Mesh(f"cpu@{nodes.HEAD}", address=nodes.ADDRESS, threads=1) as alone,
-        ):
-            for case in arguments.cases:
-                if arguments.follow:
-                    follow(case, files, mesh, slowed(network.cores[1]), arguments.rounds)
-                else:
-                    compare(case, files, alone, mesh, arguments.policies, arguments.rounds)
+        if not arguments.follow:
+            compare(workloads, network, arguments)
+            return
+        for case in arguments.cases:
+            follow(case, workloads, network, arguments)
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ class Node:
 
 
 class Network:
-    def __init__(self, head_cpus=1, agents=True):
+    def __init__(self, head_cpus=1, agents=True, cores_each=1):
         """Without `agents`, the head lacks the dashboard's agent, whose polling costs CPU time."""
         assert list(psutil.net_if_stats()) == ["lo"], "not under ISOLATED"
         sh("mount -t tmpfs shm /dev/shm; ip link set lo up; ip link add switch address 02:00:00:00:00:01 type bridge")
@@ -91,11 +91,12 @@ class Network:
             RAY_TMPDIR=self._folder.name, HF_HUB_OFFLINE="1",
         )  # fmt: skip
         self.cores, self.nodes = sorted(os.sched_getaffinity(0)), []
+        self.cores_each = cores_each
         head = subprocess.Popen(self._command(0, head_cpus, agents), stdout=subprocess.PIPE, cwd=_ROOT)
         self._start(Node(0, head))
 
     def add(self, cpus=1, hidden=(), environment=None, wait=True, agents=True):
-        """A node on a core of its own, while they last. It sees empty folders in place of the `hidden` ones."""
+        """A node on cores of its own, while they last. It sees empty folders in place of the `hidden` ones."""
         number = len(self.nodes)
         mounts = "".join(f"mount -t tmpfs none {folder}; " for folder in ("/dev/shm", *hidden))
         script = f"{mounts}echo; read wired; ip address add 10.77.0.{number + 1}/24 dev eth0; ip link set eth0 up; "
@@ -117,10 +118,17 @@ class Network:
         process.stdin.flush()
         return self._start(Node(number, process), wait)
 
+    def cores_of(self, number):
+        first = number * self.cores_each
+        return [self.cores[at % len(self.cores)] for at in range(first, first + self.cores_each)]
+
+    def pinned(self, number, *command):
+        """The command line that runs a program on the cores of that node."""
+        return ["taskset", "-c", ",".join(map(str, self.cores_of(number))), *command]
+
     def _command(self, number, cpus, agents):
-        core = self.cores[number % len(self.cores)]
         arguments = [f"10.77.0.{number + 1}", str(cpus), "agents" if agents else "idle"]
-        return ["taskset", "-c", str(core), sys.executable, "-m", __name__, *arguments]
+        return self.pinned(number, sys.executable, "-m", __name__, *arguments)
 
     def _start(self, node, wait=True):
         self.nodes.append(node)

@@ -1,5 +1,6 @@
-"""Seeded GGUF files for the GPU benchmarks. They are quick to make, since every block is a copy of the first."""
+"""Seeded GGUF files in published shapes. They are quick to make, since every block is a copy of the first."""
 
+import functools
 import re
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,12 +8,31 @@ import diffusers
 import gguf
 import numpy as np
 import torch
+import transformers
 
 from benchmarks.diffusion_files import seeded_state
 from meta_backend.compat import ggml
 from testbed import original_names
 
 _BLOCK = re.compile(r"((?:^|.*\.)(?:\w*blocks?|layers))\.0\.(.*)")
+_VOCABULARY = 256
+_ENCODERS = {
+    "T5-XXL": (
+        transformers.T5EncoderModel,
+        {"d_model": 4096, "d_ff": 10240, "num_heads": 64, "feed_forward_proj": "gated-gelu"},
+        "num_layers",
+    ),
+    "Qwen3-4B": (
+        transformers.Qwen3Model,
+        {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8},
+        "num_hidden_layers",
+    ),
+    "Gemma 3 12B": (
+        transformers.Gemma3TextModel,
+        {"hidden_size": 3840, "intermediate_size": 15360, "num_attention_heads": 16, "num_key_value_heads": 8},
+        "num_hidden_layers",
+    ),
+}
 
 
 def repeated(tensors, depth_of):
@@ -32,22 +52,66 @@ def quantized(matrix, type_name):
         return np.vstack(list(pool.map(lambda rows: ggml.quantize(rows.float().numpy(), kind), pieces)))
 
 
-def write_gguf(path, architecture, tensors, type_name, encode=quantized):
-    """As in published files, only the blocks' matrices have that type."""
+def write_gguf(path, architecture, tensors, type_name, encode=quantized, rename=str, describe=None):
+    """As in published files, only the blocks' matrices have that type. `describe` adds metadata to the writer."""
     writer, encoded = gguf.GGUFWriter(path, architecture), {}
+    if describe:
+        describe(writer)
     for name, tensor in tensors.items():
         if tensor.ndim != 2 or "relative_attention_bias" in name:
-            writer.add_tensor(name, tensor.float().numpy())
+            writer.add_tensor(rename(name), tensor.float().numpy())
             continue
         stored = type_name if re.search(r"(blocks?|layers)\.\d", name) else "BF16"
         if id(tensor) not in encoded:
             encoded[id(tensor)] = (quantized if stored == "BF16" else encode)(tensor, stored)
-        writer.add_tensor(name, encoded[id(tensor)], raw_dtype=gguf.GGMLQuantizationType[stored])
+        writer.add_tensor(rename(name), encoded[id(tensor)], raw_dtype=gguf.GGMLQuantizationType[stored])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
     return path
+
+
+class Encoder:
+    """A text encoder with that many layers, and a small vocabulary."""
+
+    def __init__(self, name, layers):
+        kind, settings, depth_name = _ENCODERS[name]
+        self._config = kind.config_class(**settings, **{depth_name: layers}, vocab_size=_VOCABULARY)
+        with torch.device("meta"):
+            first = kind(kind.config_class(**settings, **{depth_name: 1}, vocab_size=_VOCABULARY))
+        tensors = seeded_state(first, torch.bfloat16)
+        if kind is transformers.T5EncoderModel:
+            del tensors["encoder.embed_tokens.weight"]
+            tensors["encoder.block.0.layer.0.SelfAttention.q.weight"] /= 8  # T5 does not scale its scores
+        self._tensors = repeated(tensors, lambda blocks: layers)
+
+    def write(self, folder, type_name, encode=quantized):
+        self._config.save_pretrained(folder)
+        return write_gguf(folder / "model.gguf", "", self._tensors, type_name, encode)
+
+    def write_for_llama(self, path, type_name):
+        """A T5 under llama.cpp's names, and without a tokenizer."""
+        config = self._config
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, config.num_layers)
+
+        def describe(writer):
+            writer.add_tokenizer_model("none")
+            writer.add_vocab_size(config.vocab_size)
+            writer.add_context_length(512)
+            writer.add_block_count(config.num_layers)
+            writer.add_embedding_length(config.d_model)
+            writer.add_feed_forward_length(config.d_ff)
+            writer.add_head_count(config.num_heads)
+            writer.add_layer_norm_rms_eps(config.layer_norm_epsilon)
+            writer.add_relative_attn_buckets_count(config.relative_attention_num_buckets)
+
+        rename = functools.partial(names.get_name, try_suffixes=(".weight",))
+        write_gguf(path, "t5encoder", self._tensors, type_name, rename=rename, describe=describe)
+
+    @staticmethod
+    def input_ids(tokens):
+        return np.random.default_rng(0).integers(3, _VOCABULARY, (1, tokens))
 
 
 class Flux:
