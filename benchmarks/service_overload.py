@@ -13,7 +13,7 @@ import psutil
 
 import meta_backend as mb
 from benchmarks.service_load import MODEL, ask, cases, session, throughput
-from meta_backend.runtime.model import CACHED_PROGRAMS
+from meta_backend.runtime.calls import CACHED_PROGRAMS
 from testbed.servers import loopback_only, serve
 
 _SAMPLE_SECONDS, _KILL_SECONDS, _MOST_GROWTH = 5, 20, 0.01

@@ -32,7 +32,7 @@ class Loaded(NamedTuple):
     def prediction(self):
         """For the last call, on the devices as they are measured now."""
         model, dispatcher = self.model, self.model._dispatcher
-        last = next(reversed(model._compiled.values()))
+        last = model.last_compiled
         work = work_of(last.graph, model.types)
         hardware = dispatcher.call(lambda: profile_hardware(dispatcher.executor(), work, model.weight_store.options))
         return predict(last.plan, hardware)

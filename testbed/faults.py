@@ -1,6 +1,7 @@
 """Kills, stops and cut links at random moments, on two nodes under load."""
 
 import contextlib
+import functools
 import os
 import random
 import threading
@@ -18,23 +19,25 @@ DEADLINE = 60
 
 
 class Load:
-    """A thread for each encoder, which checks every answer against one device's."""
+    """A thread for each caller, which it calls again and again.
 
-    def __init__(self, encoders, prompts, expected):
-        self.outcomes, self.slowest, self.answered = Counter(), 0.0, dict.fromkeys(encoders, 0.0)
-        self._prompts, self._expected, self._stopping = prompts, expected, threading.Event()
-        self._threads = [threading.Thread(target=self._call, args=(each,), daemon=True) for each in encoders]
+    A caller takes a random generator and returns whether its answer was right. With each result from the devices, it
+    calls its second argument with the time at which it asked for that result.
+    """
+
+    def __init__(self, callers):
+        self.outcomes, self.slowest, self.answered = Counter(), 0.0, dict.fromkeys(callers, 0.0)
+        self._stopping = threading.Event()
+        self._threads = [threading.Thread(target=self._call, args=(each,), daemon=True) for each in callers]
         for thread in self._threads:
             thread.start()
 
-    def _call(self, encoder):
+    def _call(self, caller):
         rng = random.Random(0)
         while not self._stopping.is_set():
-            index, start = rng.randrange(len(self._prompts)), time.monotonic()
+            start = time.monotonic()
             try:
-                found = encoder.encode(input_ids=self._prompts[index]).last_hidden_state
-                outcome = "right" if np.abs(found - self._expected[index]).max() < 1e-4 else "WRONG"
-                self.answered[encoder] = start
+                outcome = "right" if caller(rng, functools.partial(self.answered.__setitem__, caller)) else "WRONG"
             except mb.DeviceError:
                 outcome = "DeviceError"
             except Exception as error:
@@ -54,6 +57,21 @@ class Load:
         for thread in self._threads:
             thread.join(2 * DEADLINE)
         assert not any(thread.is_alive() for thread in self._threads), "a caller hangs"
+
+
+def encoding(model, mesh):
+    """Callers of a text encoder under two policies, which check every answer against one device's."""
+    prompts = [np.random.default_rng(n).integers(96, size=(1 + n % 3, 10 + 25 * n)) for n in range(5)]
+    single = mb.load(model, mesh, "mirrored")
+    expected = [single.encode(input_ids=ids).last_hidden_state for ids in prompts]
+
+    def call(encoder, rng, answered):
+        index, start = rng.randrange(len(prompts)), time.monotonic()
+        found = encoder.encode(input_ids=prompts[index]).last_hidden_state
+        answered(start)
+        return np.abs(found - expected[index]).max() < 1e-4
+
+    return [functools.partial(call, mb.load(model, mesh, policy)) for policy in ("tensor", "layers")]
 
 
 def inflict(kind, network, rng, longest_cut):
@@ -79,17 +97,18 @@ def leftovers(network):
     return found
 
 
-def fault_run(network, model, kinds, seed, longest_cut=16.0, overlap=0.15):
-    """The outcomes of the calls, the slowest's seconds, the seconds to recover by kind, and what was left behind."""
+def fault_run(network, callers_on, kinds, seed, longest_cut=16.0, overlap=0.15, retries=2):
+    """The outcomes of the calls, the slowest's seconds, the seconds to recover by kind, and what was left behind.
+
+    `callers_on` makes the callers of a `Load` for a mesh.
+    """
     rng, recoveries = random.Random(seed), defaultdict(list)
-    prompts = [np.random.default_rng(n).integers(96, size=(1 + n % 3, 10 + 25 * n)) for n in range(5)]
     with (
         warnings.catch_warnings(action="ignore"),
-        mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1, timeout=DEADLINE, wait=3) as mesh,
+        mb.Mesh("cpu@each", address=nodes.ADDRESS, threads=1, timeout=DEADLINE, wait=3, retries=retries) as mesh,
     ):
-        single = mb.load(model, mesh, "mirrored")
-        expected = [single.encode(input_ids=ids).last_hidden_state for ids in prompts]
-        load = Load([mb.load(model, mesh, policy) for policy in ("tensor", "layers")], prompts, expected)
+        load = Load(callers_on(mesh))
+        load.wait_for_answers(time.monotonic())
         for kind in kinds:
             time.sleep(rng.uniform(0, 0.7))
             struck = time.monotonic()

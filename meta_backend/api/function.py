@@ -16,7 +16,7 @@ from meta_backend.ir.dtypes import BOOL, F32, I32, TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.trace_cache import TraceCache
 from meta_backend.ir.tracing import trace
-from meta_backend.runtime.model import Compiled
+from meta_backend.runtime.replica import Compiled
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
 

@@ -16,7 +16,8 @@ from meta_backend.io.tensors.lazy_tensor import ArrayTensor, Loadable
 from meta_backend.io.tensors.quant_tensor import QuantTensor
 from meta_backend.ir.arrays import as_numpy
 from meta_backend.ir.dtypes import F32, I32
-from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.runtime.model import ShardedModel
+from meta_backend.runtime.replica import Compiled
 from meta_backend.sharding.layout import Policy
 
 Shard = Callable[[Mapping[str, Loadable], Collection[str], Policy], ShardedModel]

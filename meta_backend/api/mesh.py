@@ -287,7 +287,7 @@ class Mesh:
     def _profile(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
         def job() -> tuple[Hardware, list[Limit]]:
             executor = self._dispatcher.executor()
-            return profile_hardware(executor, work, options), WeightStore(-1, self._config, {}, options, {}).limits(
+            return profile_hardware(executor, work, options), WeightStore(self._config, {}, options, {}).limits(
                 executor
             )
 

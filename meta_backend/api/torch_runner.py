@@ -29,8 +29,10 @@ from meta_backend.runtime.adapter_weights import LowRank
 from meta_backend.runtime.bands import Bands
 from meta_backend.runtime.calls import CACHED_PROGRAMS
 from meta_backend.runtime.dispatcher import Meanwhile
-from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.runtime.model import ShardedModel
+from meta_backend.runtime.replica import Compiled
 from meta_backend.runtime.weight_store import SLOTS
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
 from meta_backend.sharding.search.banding import plan_bands
@@ -147,6 +149,7 @@ class ModuleRunner:
         self.module, self._policy, self._quantize, self._shard = module, policy, quantize, shard
         self._weights, self._options = weights, options
         self._adapters: Mapping[str, Sequence[LowRank]] = {}
+        self._demand = ONE_CALL
         self._parameters = inspect.signature(module.forward).parameters
         self._lock = threading.RLock()
         self._warner = Warner(type(module).__name__)
@@ -172,6 +175,7 @@ class ModuleRunner:
         model = self._shard(weights, [self._input_name(name) for name in (*self._parameters, *within)], self._policy)
         if self._adapters:
             model.set_adapters(self._adapters)
+        model.expect(self._demand)
         return model
 
     def set_adapters(self, adapters: Mapping[str, Sequence[LowRank]]) -> None:
@@ -179,6 +183,11 @@ class ModuleRunner:
         with self._lock:
             self._adapters = adapters
             self.model.set_adapters(adapters)
+
+    def expect(self, demand: Demand) -> None:
+        """As for a ShardedModel."""
+        self._demand = demand
+        self.model.expect(demand)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Look for changes to the module, and then run it."""

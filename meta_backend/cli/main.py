@@ -198,6 +198,7 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
 
     for option in ("--pipeline", *_PARTS, *_PICTURE):
         plan.add_argument(option, **_OPTIONS[option])
+    plan.add_argument("--count", type=int, metavar="N", help="pictures, of which several may be in flight at once")
 
     devices = command("devices", "Show the hardware, and the kernels that the probe chose.", "--threads", "--json")
     devices.add_argument("--check", action="store_true", help="prove each pair of devices, and time its exchanges")

@@ -16,7 +16,18 @@ from meta_backend.io.hub.folder import Folder
 if TYPE_CHECKING:
     from meta_backend.integrations.pipeline_files import PipelineFiles
 
-_PIPELINE_FLAGS = ("pipeline", "denoiser", "text_encoder", "vae", "lora", "size", "frames", "steps", "guidance")
+_PIPELINE_FLAGS = (
+    "pipeline",
+    "denoiser",
+    "text_encoder",
+    "vae",
+    "lora",
+    "size",
+    "frames",
+    "steps",
+    "guidance",
+    "count",
+)
 _ENCODER_FLAGS = ("component", "layers", "tokens", "batch", "config")
 _MARKERS = (CONFIG, PIPELINE_INDEX)
 

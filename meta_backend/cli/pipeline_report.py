@@ -13,6 +13,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.integrations.image_request import EXAMPLE_PROMPT, ImageRequest
 from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.runtime.devices import parse_device_specs
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.capacity import Limit, fits, footprints_under
 
@@ -26,7 +27,8 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
     width, height = arguments.size or (None, None)
     prompt = EXAMPLE_PROMPT if files.defaults.takes_prompt else None
     options = {name: getattr(arguments, name) for name in ("steps", "guidance", "frames")}
-    request = files.check(ImageRequest(prompt, width=width, height=height, **options))
+    count = 1 if arguments.count is None else arguments.count
+    request = files.check(ImageRequest(prompt, width=width, height=height, count=count, **options))
     run = files.dry_run(request)
 
     parts: dict[str, dict[str, Any]] = {}
@@ -37,10 +39,11 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
             limits = limits or _host_limits(arguments, config.names)
             policy = arguments.policy if name == files.denoiser else "auto"
             bands = band_count(part, limits, len(config.names)) if name == "vae" else 1
+            demand = Demand(min(count, len(config.names)), run.branch_calls) if name == files.denoiser else ONE_CALL
             try:
                 # In bands it does the same work, and so it is predicted as a whole.
                 found, plans[name] = model_report(
-                    part, part.work, policy, config, hardware, limits if bands == 1 else []
+                    part, part.work, policy, config, hardware, limits if bands == 1 else [], demand
                 )
                 found["seconds"] = next(each["seconds"] for each in found["prediction"]["candidates"] if each["chosen"])
             except DeviceError as error:
@@ -50,6 +53,11 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
 
     all_fit = len(plans) == len(parts)
     is_known = {rank for limit in limits for rank in limit.ranks} == set(range(len(config.names)))
+    in_flight = step_seconds = None
+    if prediction := parts[files.denoiser].get("prediction"):
+        in_flight = prediction["callers"]
+        step_seconds = prediction["round_seconds"] / in_flight * len(run.step) / run.branch_calls
+    others = [part for name, part in parts.items() if name != files.denoiser]
     report = {
         "version": 1,
         "model": arguments.model,
@@ -64,12 +72,17 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
         "memory_is_known": is_known,
         "fits": all_fit if is_known or not all_fit else None,
         "take_turns": _must_take_turns(plans, limits) if all_fit and is_known else None,
-        "step_seconds": parts[files.denoiser]["seconds"] * len(run.step) if files.denoiser in plans else None,
-        "picture_seconds": sum(part["seconds"] * part["calls"] for part in parts.values()) if all_fit else None,
+        "step_seconds": step_seconds,
+        "pictures_in_flight": in_flight,
+        "picture_seconds": _picture_seconds(others, run.steps, step_seconds) if all_fit else None,
         "denoiser": files.denoiser,
         "parts": parts,
     }
     return report, plans.get(files.denoiser)
+
+
+def _picture_seconds(other_parts: Sequence[Mapping[str, Any]], steps: int, step_seconds: Any) -> float:
+    return float(steps * step_seconds + sum(part["seconds"] * part["calls"] for part in other_parts))
 
 
 def _host_limits(arguments: argparse.Namespace, names: Sequence[str]) -> list[Limit]:

@@ -67,9 +67,8 @@ def _print_pipeline(report: dict[str, Any]) -> None:
             fits = f"with {size(streamed)} streamed from host memory"
         if part["bands"] > 1:
             fits = f"in {part['bands']} bands of rows, which is slower"
-        rows.append(
-            (name, size(part["weight_bytes"]), part["policy"], needs, duration(part["seconds"]), part["calls"], fits)
-        )
+        policy = f"{len(part['replicas'])} replicas" if part["replicas"][1:] else part["policy"]
+        rows.append((name, size(part["weight_bytes"]), policy, needs, duration(part["seconds"]), part["calls"], fits))
     print_table(("part", ">weights", "policy", "memory by device", ">one call", ">calls", "fits"), rows)
     for name, part in report["parts"].items():
         for each in part.get("laggards", ()):
@@ -83,9 +82,13 @@ def _print_pipeline(report: dict[str, Any]) -> None:
         print("The parts take turns in memory, so each picture loads their weights again.")
     else:
         print("All the parts fit in memory together.")
+    denoiser = report["parts"][report["denoiser"]]
+    if denoiser["replicas"][1:]:
+        print(f"The {report['denoiser']} is held more than once: {denoiser['reason']}.")
+    if report["pictures_in_flight"] > 1:
+        print(f"{report['pictures_in_flight']} pictures are in flight at once, and these times are for each.")
     step, picture = duration(report["step_seconds"]), duration(report["picture_seconds"])
     print(f"A step takes {step}, and a picture {picture} once the weights are loaded.")
-    denoiser = report["parts"][report["denoiser"]]
     print(f"\nFor one call of the {report['denoiser']}:", end="")
     _print_prediction(denoiser["prediction"])
 

@@ -16,6 +16,7 @@ from meta_backend.runtime.cores import allowed_cores, usable_cores
 from meta_backend.runtime.devices import check_threads, is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
 from meta_backend.sharding.cost import predict
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.explain.plan_summary import disagreements
 from meta_backend.sharding.footprint import Footprint, footprints_of
 from meta_backend.sharding.hardware import Hardware, assumed
@@ -94,21 +95,29 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
 
 
 def model_report(
-    model: Plannable, work: Workload, policy: Any, config: MeshConfig, hardware: Hardware, limits: Sequence[Limit]
-) -> tuple[dict[str, Any], Plan]:
-    """Raises DeviceError if the model does not fit."""
+    model: Plannable, work: Workload, policy: Any, config: MeshConfig, hardware: Hardware, limits: Sequence[Limit],
+    demand: Demand = ONE_CALL,
+) -> tuple[dict[str, Any], Plan]:  # fmt: skip
+    """Raises DeviceError if the model does not fit. Of several replicas, the tensors are those of the first."""
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
-    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED)
-    layout, candidates, winner, laggards = choose_layout(layout, work.typical, resources, work.plan)
+    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED, demand=demand)
+    layout, candidates, winner, laggards, other_replicas = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
-    footprints = footprints_of(plan, [kind_of(name) for name in hardware.names])
+    kinds, replicas = [kind_of(name) for name in hardware.names], [layout, *other_replicas]
+    footprints, programs = footprints_of(plan, kinds), list(plan.programs)
+    for other in other_replicas:
+        own = work.plan(other)
+        for rank in other.working_ranks:
+            footprints[rank], programs[rank] = footprints_of(own, kinds)[rank], own.programs[rank]
     if can_stream(limits):
         footprints = fitted(footprints, limits)
     if winner is None:
         prediction = predict(partition(work.typical, layout), hardware, [each.streamed_bytes for each in footprints])
         winner = Candidate(layout.preset or "the policy", prediction)
         candidates = [winner]
+    predictions = [each for each in (winner.prediction, *(other.predicted for other in other_replicas)) if each]
+    useful = demand.with_useful_callers(predictions)
 
     tensors = []
     for name, value in (graph.inputs | {value.name: value for value in graph.weights.values()}).items():
@@ -122,6 +131,7 @@ def model_report(
         "warnings": [] if layout.preset else disagreements(plan),
         "reason": layout.reason or None,
         "laggards": [{"devices": each.ranks, "hold_weights": each.hold_weights, "why": each.why} for each in laggards],
+        "replicas": [{"devices": each.working_ranks, "policy": each.preset or given} for each in replicas],
         "tokens": work.tokens,
         "batch": work.batch,
         "weight_bytes": sum(value.nbytes for value in graph.weights.values()),
@@ -129,7 +139,7 @@ def model_report(
         "devices": [
             {"rank": rank, "name": name, "host": hardware.hosts[rank]}
             | _memory(footprints[rank])
-            | {"on_cpu": _left_to_the_cpu(name, plan.programs[rank])}
+            | {"on_cpu": _left_to_the_cpu(name, programs[rank])}
             for rank, name in enumerate(hardware.names)
         ],
         "collectives": [
@@ -138,6 +148,8 @@ def model_report(
         ],
         "prediction": {
             "hardware": hardware.source,
+            "callers": useful.callers,
+            "round_seconds": useful.seconds(predictions),
             "gflops": _stated_gflops(hardware),
             "pools": list(map(_pool, hardware.pools)),
             "links": [{"hosts": pair, **link._asdict()} for pair, link in hardware.links.items() if len(set(pair)) > 1],

@@ -41,7 +41,7 @@ class StepProgress:
         if self._is_terminal:
             print(f"\r{line}\x1b[K", end="", file=sys.stderr, flush=True)
             self._is_line_open = True
-        elif done in (2, total) or now > self._printed_at + _SECONDS_BETWEEN_LINES:
+        elif len(self._seconds) == 1 or done == total or now > self._printed_at + _SECONDS_BETWEEN_LINES:
             print(line, file=sys.stderr, flush=True)
             self._printed_at = now
         if done == total:

@@ -59,6 +59,8 @@ class DryRun:
     frames: int = 1
     has_two_branches: bool = False
     """Whether each step also denoises for the negative prompt."""
+    branch_calls: int = 1
+    """How many of a step's calls do not depend on each other."""
     is_guided: bool = False
     """Whether the guidance that was asked for has any effect."""
 
@@ -169,6 +171,7 @@ class _Recorder:
         run.height, run.width = (side * vae_scale(self._pipeline) for side in sample.shape[-2:])
         if sample.ndim == 5:
             run.frames = (sample.shape[2] - 1) * self._frames_per_latent + 1
+        run.branch_calls = max(len(run.step) // self._order, 1)
         run.has_two_branches = len(run.step) > self._order or len(_first(run.step[0])) > 1
         is_an_input = any(run.step[0].kwargs.get(name) is not None for name in _GUIDANCE_INPUTS)
         run.is_guided = run.has_two_branches or (is_an_input and "true_cfg_scale" not in self._call.arguments)

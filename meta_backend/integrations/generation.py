@@ -1,10 +1,11 @@
 """Makes pictures with a diffusers pipeline whose models are on a mesh. Importing this imports torch."""
 
 import dataclasses
+import functools
 import hashlib
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from meta_backend.integrations.image_request import ImageDefaults, ImageRequest
@@ -15,10 +16,13 @@ from PIL import Image
 
 from meta_backend.api.mesh import Mesh
 from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.integrations.flight import Flight
 from meta_backend.integrations.pipeline_call import OnStep, PipelineCall
 from meta_backend.integrations.pipelines import shard_pipeline, sharded_parts
+from meta_backend.integrations.sharded_forward import ShardedForward, sharded_forward
 from meta_backend.io.outputs.png_file import with_settings
 from meta_backend.io.tensors.quantizing import check_quantize
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.layout import Policy
 from meta_backend.sharding.search.capacity import require_capacity
 from meta_backend.tasks.text_encoder import TextEncoder
@@ -27,7 +31,7 @@ from meta_backend.tasks.text_encoder import TextEncoder
 class ImageGenerator:
     """A pipeline on a mesh. The devices read the weights, and this process holds none.
 
-    Any thread may call it, and one picture is made at a time.
+    Any thread may call it, and one request is served at a time. Its pictures are made together where that is faster.
 
     Args:
         files: The pipeline. Whatever of it is not downloaded yet is downloaded now.
@@ -109,20 +113,46 @@ class ImageGenerator:
     def pictures(self, request: ImageRequest, on_step: OnStep | None = None) -> Iterator[Image.Image]:
         """Like `generate`, but gives each picture as soon as it is made."""
         request = self.check(request)
-        for index in range(request.count):
-            yield self._picture(request, index, on_step)
+        with self._lock:
+            demand = self._demand(request)
+        for first in range(0, request.count, demand.callers):
+            indices = range(first, min(first + demand.callers, request.count))
+            yield from self._made_together(request, indices, demand._replace(callers=len(indices)), on_step)
 
-    def _picture(self, request: ImageRequest, index: int, on_step: OnStep | None) -> Image.Image:
-        """It is made alone, and not in a batch, so that its seed gives the same picture with any count."""
+    @property
+    def _forward(self) -> ShardedForward:
+        forward = sharded_forward(getattr(self._pipeline, self._files.denoiser))
+        assert forward
+        return forward
+
+    def _demand(self, request: ImageRequest) -> Demand:
+        """How many pictures to have in flight, and the guidance branches of each."""
+        devices = len(self._forward.options.mesh.devices)
+        if devices == 1:
+            return ONE_CALL
+        run = self._files.dry_run(request)
+        most = Demand(min(request.count, devices), run.branch_calls)
+        return most._replace(callers=self._forward.useful_pictures(*run.step[0], most)) if most.callers > 1 else most
+
+    def _made_together(
+        self, request: ImageRequest, indices: range, demand: Demand, on_step: OnStep | None
+    ) -> Iterator[Image.Image]:
+        """They are no batch, so that a seed gives the same picture with any count."""
 
         def report(done: int, total: int) -> None:
             if on_step:
-                on_step(index * total + done, request.count * total)
+                on_step(indices[0] * total + len(indices) * done, request.count * total)
 
-        seed = (request.seed or 0) + index
+        seeds = [(request.seed or 0) + index for index in indices]
+        call_of = functools.partial(PipelineCall, denoiser=self._files.denoiser, request=request)
         with self._lock:
-            frames = PipelineCall(self._pipeline, self._files.denoiser, request).run(seed, report)
-        return with_settings(frames, self._record | _settings(request, seed))
+            self._forward.demand = demand
+            if len(seeds) == 1:
+                made: Iterable[list[Image.Image]] = [call_of(self._pipeline).run(seeds[0], report)]
+            else:
+                made = Flight(self._pipeline, call_of, seeds, report).run()
+        for seed, frames in zip(seeds, made, strict=True):
+            yield with_settings(frames, self._record | _settings(request, seed))
 
 
 def _require_room(files: PipelineFiles, mesh: Mesh, quantize: str | None) -> None:

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from meta_backend.integrations.pipeline_building import for_images
 
 OnStep = Callable[[int, int], object]
 """Is told how many steps are done, and of how many."""
+Phase = Callable[[], contextlib.AbstractContextManager[None]]
 _IMAGE_FORMATS = ("PNG", "JPEG", "WEBP")
 _NO_PROMPT = " "  # as Qwen-Image's authors give it; true CFG is off without a negative prompt
 _ARGUMENTS = {
@@ -63,10 +64,13 @@ class PipelineCall:
         )
         """With the defaults that the pipeline's signature states."""
 
-    def run(self, seed: int, on_step: OnStep) -> list[Image.Image]:
-        """The picture, or the frames of the video. `on_step` is called before the first step, and after each."""
+    def run(self, seed: int, on_step: OnStep, denoising: Phase = contextlib.nullcontext) -> list[Image.Image]:
+        """The picture, or the frames of the video.
+
+        `on_step` is called before the first step, and after each. All the steps run within the context of `denoising`.
+        """
         # Every pipeline has a progress bar, but the oldest take no callback.
-        self.pipeline.progress_bar = lambda iterable=None, total=None: _steps(iterable, total, on_step)
+        self.pipeline.progress_bar = lambda iterable=None, total=None: _steps(iterable, total, on_step, denoising)
         try:
             (made, *_), *_ = self.pipeline(
                 **self.arguments, generator=torch.Generator().manual_seed(seed), return_dict=False
@@ -108,7 +112,7 @@ class PipelineCall:
         return size or image.size
 
 
-class _StepCounter(contextlib.AbstractContextManager):
+class _StepCounter:
     def __init__(self, total: int, on_step: OnStep) -> None:
         self._done, self._total, self._on_step = 0, total, on_step
         on_step(0, total)
@@ -117,19 +121,23 @@ class _StepCounter(contextlib.AbstractContextManager):
         self._done = min(self._done + steps, self._total)
         self._on_step(self._done, self._total)
 
-    def through(self, items: Iterable[Any]) -> Iterator[Any]:
+
+@contextlib.contextmanager
+def _counting(total: int, on_step: OnStep, denoising: Phase) -> Iterator[_StepCounter]:
+    with denoising():
+        yield _StepCounter(total, on_step)
+
+
+def _counted(items: Collection[Any], on_step: OnStep, denoising: Phase) -> Iterator[Any]:
+    with _counting(len(items), on_step, denoising) as counter:
         for item in items:
             yield item
-            self.update()
-
-    def __exit__(self, *exception: object) -> None:
-        pass
+            counter.update()
 
 
-def _steps(iterable: Any, total: int | None, on_step: OnStep) -> Any:
-    if iterable is None:
-        return _StepCounter(total or 0, on_step)
-    return _StepCounter(len(iterable), on_step).through(iterable)
+def _steps(iterable: Any, total: int | None, on_step: OnStep, denoising: Phase) -> Any:
+    """A pipeline either iterates over its progress bar, or updates it in a `with` block."""
+    return _counting(total or 0, on_step, denoising) if iterable is None else _counted(iterable, on_step, denoising)
 
 
 def _decoded(data: bytes) -> Image.Image:

@@ -17,7 +17,9 @@ from meta_backend.api.mesh import Mesh
 from meta_backend.api.torch_runner import ModuleChanged, ModuleRunner, RunnerOptions
 from meta_backend.backends.matmul_kernels import KernelOptions
 from meta_backend.compat.diffusers import hook_names
+from meta_backend.compat.torch_export import autocast_types
 from meta_backend.errors import InputError
+from meta_backend.integrations.guidance import TIMESTEPS, Branches, Call
 from meta_backend.integrations.lora_layers import AdapterWatch, Layer, active_terms, layers_of
 from meta_backend.integrations.parts import VAE
 from meta_backend.integrations.twin import stamp_of, twin_of
@@ -25,6 +27,7 @@ from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quantizing import check_quantize
 from meta_backend.io.tensors.views import unrounded
 from meta_backend.runtime.model import ShardedModel
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
 
@@ -34,7 +37,6 @@ _STEADY = (
     "cap_feats", "pooled_projections", "added_cond_kwargs", "class_labels", "timestep_cond", "guidance", "img_ids",
     "txt_ids",
 )  # fmt: skip
-_TIMESTEPS = ("timestep", "t")
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,18 @@ class ShardedForward:
 
     def __init__(self, module: torch.nn.Module, options: PartOptions) -> None:
         self._module, self.options = module, options
-        self._lock = threading.RLock()
+        self._lock = threading.Condition()
+        self._overlapping = 0
+        """How many calls are under way without the lock."""
         self._runner: ModuleRunner | None = None
         self._stamp: list[Any] = []
         self._adapters = AdapterWatch()
         self._last_scale = 1.0
         self.__signature__ = inspect.signature(functools.partial(type(module).forward, module))
         self.__name__ = "forward"
+        self._branches = Branches(list(self.__signature__.parameters))
+        self.demand = ONE_CALL
+        """How many pictures are in flight, and how many branches their first step will have, if that is known."""
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ShardedForward":
         return ShardedForward(copy.deepcopy(self._module, memo), self.options)
@@ -92,18 +99,64 @@ class ShardedForward:
 
     @torch.compiler.disable
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        scale = _take_lora_scale(kwargs)
-        names = self.__signature__.parameters
+        call = self._as_call(args, kwargs)
+        if self.options.is_vae or len(self.options.mesh.devices) == 1:
+            return self._run(call, overlaps=False)
+        if self._branches.continues_step(call):
+            result = self._branches.guessed(call)
+            if result and self._is_still_unchanged(call.lora_scale):
+                return result.result()
+            return self._run(call, overlaps=self.demand.callers > 1)
+
+        demand = self.demand._replace(calls_each=self._branches.calls_in_last_step or self.demand.calls_each)
+        runner = self._runner or self.runner()
+        runner.expect(demand)
+        overlaps = demand.calls > 1 and runner.model.overlaps_calls
+        # Another thread would draw random numbers out of turn, and would not know of autocast.
+        can_guess = (
+            overlaps and runner.last and not runner.last.staged.draws_random_numbers and not any(autocast_types())
+        )
+        self._branches.begin_step(call, functools.partial(self._run, overlaps=True) if can_guess else None)
+        return self._run(call, overlaps)
+
+    def useful_pictures(self, args: tuple[Any, ...], kwargs: dict[str, Any], most: Demand) -> int:
+        """How many pictures with such calls are worth having in flight. It plans the call, but loads nothing."""
+        call, runner = self._as_call(args, dict(kwargs)), self.runner()
+        if not self.has_run:
+            runner.expect(most)
+        runner.prepare(call.args, call.kwargs, load=False)
+        return runner.model.useful_callers(most)
+
+    def _as_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+        scale, names = _take_lora_scale(kwargs), self.__signature__.parameters
         args = tuple(map(_as_argument, names, args)) + args[len(names) :]
-        kwargs = {name: _as_argument(name, value) for name, value in kwargs.items()}
+        return Call(args, {name: _as_argument(name, value) for name, value in kwargs.items()}, scale)
+
+    def _run(self, call: Call, overlaps: bool) -> Any:
+        """A call that `overlaps` lets others with the same scale start while the devices work on it."""
+        args, kwargs, scale = call
         with self._lock:  # another thread's scale must not reach this call
-            if self._runner and scale == self._last_scale:
+            self._lock.wait_for(lambda: scale == self._last_scale or not self._overlapping)
+            if self._runner and scale == self._last_scale and not overlaps:
                 with contextlib.suppress(ModuleChanged):
                     return self._runner.speculate(args, kwargs, functools.partial(self._is_unchanged, scale))
             with self._loras_scaled(scale):
                 runner = self.runner()
             self._last_scale = scale
+            if not overlaps:
+                return runner.call(args, kwargs)
+            self._overlapping += 1
+        try:
             return runner.call(args, kwargs)
+        finally:
+            with self._lock:
+                self._overlapping -= 1
+                self._lock.notify_all()
+
+    def _is_still_unchanged(self, scale: float) -> bool:
+        with self._lock, contextlib.suppress(ModuleChanged):
+            return self._is_unchanged(scale)
+        return False
 
     @contextlib.contextmanager
     def _loras_scaled(self, scale: float) -> Iterator[None]:
@@ -184,7 +237,7 @@ def _take_lora_scale(kwargs: dict[str, Any]) -> float:
 
 def _as_argument(name: str, value: Any) -> Any:
     """A timestep that is a plain number would need a capture for each step."""
-    if name in _TIMESTEPS and isinstance(value, numbers.Real):
+    if name in TIMESTEPS and isinstance(value, numbers.Real):
         return torch.tensor(int(value) if isinstance(value, numbers.Integral) else float(value))
     return value
 

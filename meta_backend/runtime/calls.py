@@ -45,6 +45,8 @@ class Work(NamedTuple):
     profile: bool = False
     slot: int | None = None
     is_prelude: bool = False
+    has_company: bool = False
+    """Whether other replicas may work meanwhile."""
 
 
 class Outcome(NamedTuple):
@@ -74,7 +76,7 @@ class PendingCall:
         """Without a `deadline` it never waits for a worker, but raises NeedsSetup before it has sent anything."""
         self.executor, self._work, self._plan = executor, work, work.plan
         self.in_process = isinstance(executor, InlineExecutor)
-        self._segment = None if can_overlap(executor, work.plan) else executor.segment
+        self._segment = None if work.has_company or can_overlap(executor, work.plan) else executor.segment
         self._link, self._ask = link_of(executor), asking(executor, deadline)
         self._calls: dict[int, Any] = {}
         self._channels: dict[int, Channel] = {}

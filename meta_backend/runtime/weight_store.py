@@ -1,5 +1,7 @@
 """What a mesh's current workers hold of one model. It is touched only in the dispatcher's turn."""
 
+import bisect
+import itertools
 import time
 import warnings
 from collections import OrderedDict
@@ -23,6 +25,7 @@ from meta_backend.sharding.program import Plan, WeightKey
 from meta_backend.sharding.search.capacity import Limit, fits, fitted
 
 _LOAD_BATCH_BYTES = 64 << 20
+_numbers = itertools.count()
 SLOTS = 3
 """For how many sets of steady inputs the devices keep a prelude's results. Guidance alternates between two or three."""
 
@@ -42,10 +45,13 @@ class WeightStore:
     """Knows where the weights are stored, and loads them into whichever workers are alive."""
 
     def __init__(
-        self, number: int, config: MeshConfig, weights: Mapping[str, Loadable], options: KernelOptions,
+        self,
+        config: MeshConfig,
+        weights: Mapping[str, Loadable] | None,
+        options: KernelOptions,
         loans: Mapping[str, Loan],
-    ) -> None:  # fmt: skip
-        self.number, self.options = number, options
+    ) -> None:
+        self.number, self.options = next(_numbers), options
         self.kernels: set[tuple[str, str]] = set()
         """The kernels in use, each with a weight type."""
         self.programs: OrderedDict[int, None] = OrderedDict()
@@ -68,9 +74,25 @@ class WeightStore:
         """What each device has made room for: the weights of every plan since it woke, and the largest call."""
         self._too_large: set[tuple[int, ...]] = set()
         """The activations of the calls for which streaming could not make room."""
+        self._held_at_last_turn: dict[int, list[int]] = {}
+        """What every model held when this one last made room for itself."""
         self._has_warned = False
         self.notes: list[str] = []
         """What an explanation should say of how the weights were last loaded. Any thread may read it."""
+
+    def sibling(self) -> "WeightStore":
+        """A store for another copy of the same weights. Any thread may call this."""
+        store = WeightStore(self._config, self._weights, self.options, self._loans)
+        store.takes_turns, store._adapters = self.takes_turns, self._adapters
+        return store
+
+    def is_on(self, executor: Executor) -> bool:
+        """Whether those workers hold any of the weights."""
+        return self._executor is executor and bool(self._loaded)
+
+    def fits_beside_the_others(self, executor: Executor, plan: Plan) -> bool:
+        """Whether `plan` could be loaded without any model giving way, and without streaming."""
+        return fits(footprints_of(plan, executor.kinds), self._room(executor).limits)
 
     def vacate(self, for_good: bool = False) -> None:
         executor, self._executor, self._loaded = self._executor, None, {}
@@ -110,9 +132,10 @@ class WeightStore:
     def _forget_programs(self) -> None:
         self.programs, self.slots, self._last_plan = OrderedDict(), OrderedDict(), None
 
-    def limits(self, executor: Executor) -> list[Limit]:
+    def limits(self, executor: Executor, siblings: Collection["WeightStore"] = ()) -> list[Limit]:
         """The budgets and the memory that is free now, less what the models hold that will not give way."""
-        return self._room(executor, executor.turn_takers if self.takes_turns else ()).limits
+        turn_takers = executor.turn_takers if self.takes_turns else ()
+        return self._room(executor, [*turn_takers, *(each.number for each in siblings)]).limits
 
     def _room(self, executor: Executor, giving_way: Collection[int] = ()) -> Room:
         ranks, free, kinds = range(len(executor.names)), executor.collective_rpc("free_bytes"), executor.representatives
@@ -129,11 +152,13 @@ class WeightStore:
         return Room(budgets, limits)
 
     def load(
-        self, executor: Executor, plan: Plan, progress: Progress | None = None, activations: Sequence[int] = ()
-    ) -> None:
-        """Make room for a call of `plan`, and load the weights that the devices lack.
+        self, executor: Executor, plan: Plan, progress: Progress | None = None, activations: Sequence[int] = (),
+        part: float = 1,
+    ) -> bool:  # fmt: skip
+        """Make room for a call of `plan`, and load the weights that the devices lack. Returns whether they have all.
 
         `activations` has the bytes that the call needs on each device, if that is more than the plan's own peak.
+        It stops once it has loaded that `part` of the plan's weights.
         """
         if self._weights is None:
             raise InputError("this model was unloaded; load or compile it again")
@@ -142,9 +167,10 @@ class WeightStore:
             self._executor = executor
         has_its_turn = not self.takes_turns or next(reversed(executor.turn_takers), None) == self.number
         if plan is self._last_plan and has_its_turn:
-            return
+            return True
         self._make_room(executor, plan, with_allowances(activations or plan.activation_bytes, plan, executor.kinds))
-        if missing := [key for key in plan.programs[0].weights if key not in self._loaded]:
+        lacking = [key for key in plan.programs[0].weights if key not in self._loaded]
+        if missing := lacking if part >= 1 else _first_of(lacking, plan, part):
             try:
                 borrowed = {key: found for key in missing if (found := self._borrow(executor, plan, key))}
                 weights = {**self._weights, **self._adapters}
@@ -159,7 +185,10 @@ class WeightStore:
                 ]
             self._count_held(executor)
             self._report_streaming(executor)
-        self._last_plan = plan
+        self._held_at_last_turn = dict(executor.held)
+        if missing == lacking:
+            self._last_plan = plan
+        return missing == lacking
 
     def _count_held(self, executor: Executor) -> None:
         ranks = range(len(executor.names))
@@ -169,6 +198,10 @@ class WeightStore:
         """First the models that take turns give way. Then weights are streamed, if the devices can do that."""
         is_covered = self._has_room_for(plan, activations)
         if is_covered and not self.takes_turns:
+            return
+        if is_covered and self.number in executor.turn_takers and executor.held == self._held_at_last_turn:
+            # Asking the devices again would wait for the calls that they are working on.
+            executor.turn_takers[self.number] = executor.turn_takers.pop(self.number)
             return
         wanted = self._footprints if is_covered else self._footprints_with(executor, plan, activations)
         if not self._loaded and plan.programs[0].weights:  # memory may have been taken while this model slept
@@ -267,9 +300,9 @@ class WeightStore:
             arguments = self.number, parts(rank, batch), kernels, self.options.precision, streamed
             return executor.submit(rank, "load", *arguments)
 
-        sizes = {key: sum(program.weights[key].nbytes for program in plan.programs) for key in keys}
+        sizes = {key: _total_bytes(plan, key) for key in keys}
         # The whole weight decides the case, so that a split cannot change the arithmetic.
-        cases = {key: case_of(weights[key[0]].type) for key in keys if key[1] is Role.MATMUL}
+        cases = {key: case_of(weights[key[0]].type) for key in plan.programs[0].weights if key[1] is Role.MATMUL}
         total, done = sum(sizes.values()), 0
         progress("choosing kernels", done, total)
         delivery, kinds = Delivery(executor, (weights[name] for name, _ in keys)), executor.representatives
@@ -291,3 +324,13 @@ class WeightStore:
                 self.load_seconds += time.monotonic() - began
                 done, batch = done + sum(map(sizes.__getitem__, batch)), []
         progress("loading", total, total)
+
+
+def _total_bytes(plan: Plan, key: WeightKey) -> int:
+    return sum(program.weights[key].nbytes for program in plan.programs)
+
+
+def _first_of(keys: Sequence[WeightKey], plan: Plan, part: float) -> list[WeightKey]:
+    """The fewest that make up that part of the plan's weights."""
+    ends = list(itertools.accumulate(_total_bytes(plan, key) for key in keys))
+    return list(keys[: bisect.bisect_left(ends, part * sum(plan.weight_bytes())) + 1])

@@ -9,6 +9,7 @@ from meta_backend.errors import PolicyError
 from meta_backend.ir.dtypes import DType, TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction
+from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.placement import Group, Placement
 from meta_backend.sharding.policy.policy_forms import Answer, Answers, Choices
 from meta_backend.sharding.policy.policy_forms import Policy as Policy
@@ -44,6 +45,8 @@ class Layout:
     """The types of weight whose matmuls keep only 8 bits of their activations, on every device."""
     members: Group | None = None
     """The only ranks that take part, in a row, if the others are left out. `axes`, `fixed` and `stages` count those."""
+    demand: Demand = ONE_CALL
+    """How many calls at a time `auto` chooses for."""
     reason: str = ""
     """Why `auto` chose the presets."""
     predicted: Prediction | None = None
@@ -99,6 +102,11 @@ class Layout:
     def weights_use_grid(self) -> bool:
         """Whether the weights are placed along each axis of the grid, rather than on all the devices in a row."""
         return self.answers.by_axis or any(isinstance(choice, tuple) for choice in self.weight_choices.values())
+
+    @property
+    def working_ranks(self) -> Group:
+        """The devices that have a share."""
+        return tuple(rank for rank, share in enumerate(self.ratios) if share)
 
     def with_ratios(self, ratios: Sequence[float]) -> "Layout":
         return dataclasses.replace(self, ratios=tuple(ratios))

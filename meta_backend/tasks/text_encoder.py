@@ -15,7 +15,7 @@ from meta_backend.errors import DeviceError
 from meta_backend.io.outputs.encoding import Encoding
 from meta_backend.io.tensors.converted_tensor import Weight
 from meta_backend.io.tokenizers.tokenizer import Chat
-from meta_backend.runtime.model import Compiled
+from meta_backend.runtime.replica import Compiled
 from meta_backend.runtime.weight_store import Progress
 from meta_backend.sharding.layout import Policy
 from meta_backend.tasks import token_batch

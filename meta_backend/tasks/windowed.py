@@ -10,7 +10,8 @@ from meta_backend.api.function import input_types
 from meta_backend.ir.dtypes import TensorType
 from meta_backend.ir.graph import Graph
 from meta_backend.ir.tracing import trace
-from meta_backend.runtime.model import Compiled, ShardedModel
+from meta_backend.runtime.model import ShardedModel
+from meta_backend.runtime.replica import Compiled
 from meta_backend.sharding.partition.partitioner import input_rows
 
 Arrays = Mapping[str, np.ndarray]

@@ -458,7 +458,7 @@ def test_what_a_gpu_cannot_do_runs_on_the_cpu():
     with mb.Mesh("vulkan:0") as mesh:
         run = mesh.compile(lambda w, x: mb.ops.relu(mb.ops.linear(x + 1, w["w"])), {"w": weight}, kernel="on-cpu")
         assert relative_error(run(x), np.maximum((x + 1) @ values.T, 0)) < 1e-5
-        run._model.run(*run._model._compiled.values(), {"x": x}, timings := [[]])
+        run._model.run(run._model.last_compiled, {"x": x}, timings := [[]])
     assert [timing.op.endswith("on the CPU") for timing in timings[0]] == [False, True, False]
 
 

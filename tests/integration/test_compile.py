@@ -95,7 +95,7 @@ def test_a_pinned_kernel_runs_or_yields_on_a_shard_that_it_cannot_take(meshes, r
     x, timings = rng.normal(size=(9, 64)).astype(np.float32), [[], []]
     run = meshes(2).compile(matmul, {"w": weight}, {"w": mb.split(0)}, kernel=kernel)
     assert relative_error(run(x), x @ values.T) < 2e-2
-    run._model.run(*run._model._compiled.values(), {"x": x}, timings)
+    run._model.run(run._model.last_compiled, {"x": x}, timings)
     assert (f"({kernel})" in timings[0][0].op) == (kernel != "ggml-repack" or rows == 64)
 
 

@@ -42,7 +42,7 @@ def mesh():
 def test_it_is_that_lowering_which_runs(mesh):
     run = mesh.compile(lambda w, x: mb.ops.erf(x + 1) * 2, {})
     run(np.ones(3))
-    run._model.run(*run._model._compiled.values(), {"x": np.ones(3, np.float32)}, timings := [[]])
+    run._model.run(run._model.last_compiled, {"x": np.ones(3, np.float32)}, timings := [[]])
     assert [timing.op for timing in timings[0]] == ["add", "erf on the CPU", "multiply"]
 
 

@@ -9,7 +9,7 @@ from seeded_pipelines import lora_for, picture, pipeline
 from support import relative_error
 
 import meta_backend as mb
-from meta_backend.runtime import model as runtime_model
+from meta_backend.runtime import replica_set
 from meta_backend.sharding.search.auto import LayoutChoice
 
 
@@ -20,7 +20,7 @@ def mesh(monkeypatch):
     def without_the_first(layout, graph, resources):
         return LayoutChoice(dataclasses.replace(layout, members=(1, 2), ratios=(0, 0.6, 0.4)))
 
-    monkeypatch.setattr(runtime_model, "choose_layout", without_the_first)
+    monkeypatch.setattr(replica_set, "choose_layout", without_the_first)
     with mb.Mesh("3xcpu", threads=1, executor="inline") as started:
         yield started
 

@@ -75,7 +75,7 @@ def test_pictures_from_two_processes_are_diffusers_own(models, tmp_path):
     flags = shlex.split("--steps 3 --count 2 --seed 5 --devices 2xcpu --threads 1 --precision exact -o tiny.png")
     done = run_python("-m", "meta_backend", "generate", str(models / "DDPM"), *flags, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert re.search(r"step 2 of 6, .* each, .* left", done.stderr)
+    assert re.search(r"step [24] of 6, .* each, .* left", done.stderr), "two pictures may be in flight"
     assert "wrote tiny-2.png: 16x16, seed 6" in done.stdout
     assert sorted(path.name for path in tmp_path.iterdir()) == ["tiny-1.png", "tiny-2.png"]
     pipe = seeded_pipelines.pipeline("DDPM")
@@ -190,6 +190,17 @@ def test_plan_prints_the_devices_that_a_part_leaves_out(run):
     assert code == 0
     for part in ("transformer", "vae"):
         assert f"For the {part}, device 1 is left out: device 0 is 500 times as fast." in output
+
+
+def test_plan_puts_pictures_in_flight_on_far_hosts(run):
+    line = "plan FLUX.1 --size 256 --devices cpu@near,cpu@far --threads 1"
+    one, two = (json.loads(run(f"{line} --count {count} --json")[1]) for count in (1, 2))
+    assert (one["pictures_in_flight"], two["pictures_in_flight"]) == (1, 2)
+    assert [each["devices"] for each in two["parts"]["transformer"]["replicas"]] == [[0], [1]]
+    assert two["step_seconds"] < 0.85 * one["step_seconds"]
+    assert re.search(
+        r"held more than once: for 2 calls at a time.*\n2 pictures are in flight", run(f"{line} --count 2")[1]
+    )
 
 
 def test_plan_prints_that_a_vae_runs_in_bands(run):

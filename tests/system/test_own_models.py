@@ -24,7 +24,7 @@ def test_resnet_split_by_rows_equals_transformers(meshes):
     for grid, policy in [(2, {"images": mb.split(2)}), (3, "rows"), ((2, 2), ("batch", "rows"))]:
         run = meshes(grid).compile(example["resnet"], example["weights"], policy)
         assert np.abs(run(images.numpy()) - expected).max() < 1e-4
-        plan = next(iter(run._model._compiled.values())).plan
+        plan = run._model.last_compiled.plan
         assert kinds(plan)["all_reduce"] == 1
         assert max(step.whole.nbytes for step in plan.collectives) < 300_000
 

@@ -110,6 +110,10 @@ class StagedCall:
         is_pure = all(each.reason in (Reason.WIDE, Reason.BOOKKEEPING) for each in before)
         return is_pure and not any(_is_random(each.call) for each in before)
 
+    @functools.cached_property
+    def draws_random_numbers(self) -> bool:
+        return any(_is_random(each.call) for each in self.host_calls)
+
     def table_positions(self, inputs: Sequence[torch.Tensor]) -> list[int]:
         """Those of the float inputs from which the caller makes exact tables, such as RoPE's. They seldom change."""
         wide = [each.call for each in self.host_calls if each.reason is Reason.WIDE]

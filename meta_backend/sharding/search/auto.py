@@ -11,17 +11,18 @@ from meta_backend.ir.graph import Graph
 from meta_backend.sharding.cost import Prediction, predict
 from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.layout import Layout
+from meta_backend.sharding.placement import Group
 from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.policy.presets import choose_preset, head_dimensions
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.capacity import Limit, can_stream, fit, fitted, footprints_under
 from meta_backend.sharding.search.laggards import Laggards, is_slow, laggards_of
-from meta_backend.sharding.search.options import Option, options_for
+from meta_backend.sharding.search.options import Option, options_for, options_within
 
 # The usual choice stays unless another is predicted to beat it by this much, so that noise does not change the plan.
 _MARGIN = 1.05
-# `sequence` keeps the whole model on every device, so it has to beat `tensor` by more.
-_SEQUENCE_MARGIN = 1.15
+COPIES_MARGIN = 1.15
+"""`sequence` and replicas keep the whole model more than once, so they have to win by this much."""
 _BALANCING_ROUNDS = 3
 # On one host, less work than this takes about as long as the call itself, however it is split.
 _LEAST_FLOPS = 1e8
@@ -40,6 +41,13 @@ class LayoutChoice(NamedTuple):
     winner: Candidate | None = None
     laggards: Sequence[Laggards] = ()
     """The devices that the winner leaves out, or uses only for their memory."""
+    other_replicas: Sequence[Layout] = ()
+    """If the model is to be held more than once, `layout` is that of the first replica."""
+
+    @property
+    def prediction(self) -> Prediction:
+        assert self.layout.predicted
+        return self.layout.predicted
 
 
 class _Trial(NamedTuple):
@@ -81,10 +89,12 @@ def _balanced(
 
 
 def fastest_layout(
-    base: Layout, graph: Graph, hardware: Hardware, limits: Sequence[Limit], given_ratios: Sequence[float] | None
-) -> LayoutChoice:
-    """The best presets and shares for the goal of `base`. With `given_ratios`, every device gets its share.
+    base: Layout, graph: Graph, hardware: Hardware, limits: Sequence[Limit], given_ratios: Sequence[float] | None,
+    within: Group | None = None,
+) -> LayoutChoice:  # fmt: skip
+    """The best presets and shares for the goal and the demand of `base`.
 
+    With `given_ratios`, every device gets its share. With `within`, only those devices get any, and none streams.
     Layouts that stream weights are considered only if no other fits, or if they can then do without a slow device.
     """
     goal, planner = base.goal, Planner(graph)
@@ -146,6 +156,10 @@ def fastest_layout(
         if usual == "time" and not any_fits():
             attempt(Option("tensor", ("tensor",), (len(hardware.hosts),)), may_stream)
 
+    if within:
+        for option in options_within(usual, bool(head_dimensions(graph)), hardware, within):
+            attempt(option, may_stream=False)
+        return _choice(tried, base, hardware)
     attempt_all(may_stream=False)
     if can_stream(limits) and not any_fits():
         attempt_all(may_stream=True)
@@ -153,7 +167,7 @@ def fastest_layout(
         for option in [each.option for each in tried if not each.candidate.prediction]:
             if _could_stream_instead(option, hardware, limits):
                 attempt(option._replace(name=f"{option.name} with streamed weights"), may_stream=True)
-    return _choice(tried, goal, hardware)
+    return _choice(tried, base, hardware)
 
 
 def _working(plan: Plan) -> list[int]:
@@ -167,13 +181,14 @@ def _could_stream_instead(option: Option, hardware: Hardware, limits: Sequence[L
     return all(is_slow(rank, hardware) for rank in range(len(hardware.hosts)) if rank not in option.only)
 
 
-def _choice(tried: Sequence[_Trial], goal: str | None, hardware: Hardware) -> LayoutChoice:
+def _choice(tried: Sequence[_Trial], base: Layout, hardware: Hardware) -> LayoutChoice:
     """The first of those `tried` is the usual choice."""
+    goal, demand = base.goal, base.demand
 
     def seconds(trial: _Trial) -> float:
         if not (prediction := trial.candidate.prediction):
             return math.inf
-        return prediction.period if goal == "throughput" else prediction.seconds
+        return prediction.period if goal == "throughput" else demand.seconds([prediction])
 
     def times(trial: _Trial) -> str:
         assert trial.candidate.prediction
@@ -181,10 +196,10 @@ def _choice(tried: Sequence[_Trial], goal: str | None, hardware: Hardware) -> La
 
     fitting = sorted((each for each in tried if each.candidate.prediction), key=seconds)
     if not fitting:
-        raise DeviceError(next(each.candidate.problem for each in tried if each.option.name == "tensor"))
+        raise DeviceError(next((each for each in tried if each.option.name == "tensor"), tried[0]).candidate.problem)
     notes, first = [], fitting[0]
     as_tensor = min((seconds(each) for each in fitting if each.option.presets == ("tensor",)), default=math.inf)
-    if first.option.presets == ("sequence",) and as_tensor <= _SEQUENCE_MARGIN * seconds(first):
+    if first.option.presets == ("sequence",) and as_tensor <= COPIES_MARGIN * seconds(first):
         milliseconds = f"{seconds(first) * 1e3:,.1f} ms"
         notes.append(f"{first.option.name} takes {milliseconds}, but every device would hold all the weights")
         fitting = [each for each in fitting if each.option.presets != ("sequence",)]
@@ -203,11 +218,12 @@ def _choice(tried: Sequence[_Trial], goal: str | None, hardware: Hardware) -> La
             standing = "the usual choice, and within 5% of the fastest"
         else:
             standing = "within 5% of the fastest, and needs fewer slow devices"
+        purpose = goal if demand.calls == 1 else f"{demand.calls} calls at a time"
         reason = (
-            f"for {goal}, {winner.option.name} is {standing}, with {times(winner)}; "
+            f"for {purpose}, {winner.option.name} is {standing}, with {times(winner)}; "
             f"{rival.option.name} takes {times(rival)}"
         )
     laggards = laggards_of(winner.working, winner.for_memory, hardware) if winner.working else []
     reason = "; ".join([reason, *notes, *map(str, laggards)])
-    layout = dataclasses.replace(winner.layout, reason=reason, predicted=winner.candidate.prediction)
+    layout = dataclasses.replace(winner.layout, reason=reason, predicted=winner.candidate.prediction, demand=demand)
     return LayoutChoice(layout, [each.candidate for each in tried], winner.candidate, laggards)

@@ -11,6 +11,7 @@ from meta_backend.sharding.planning import Planner
 from meta_backend.sharding.program import Plan
 from meta_backend.sharding.search.auto import LayoutChoice, fastest_layout, is_worth_choosing
 from meta_backend.sharding.search.capacity import Limit, fit, shares_by_memory
+from meta_backend.sharding.search.replicas import with_replicas_if_faster
 
 
 class Resources(NamedTuple):
@@ -40,7 +41,11 @@ def choose_layout(
     """
     layout = dataclasses.replace(layout, hosts=tuple(resources.hosts))
     if layout.goal and is_worth_choosing(typical, resources.hosts):
-        return fastest_layout(layout, typical, resources.hardware(), resources.limits, resources.ratios)
+        hardware = resources.hardware()
+        choice = fastest_layout(layout, typical, hardware, resources.limits, resources.ratios)
+        return (
+            choice if resources.ratios else with_replicas_if_faster(choice, layout, typical, hardware, resources.limits)
+        )
 
     layout = layout.with_usual_presets(typical)
     plan_for = must_fit or Planner(typical).partition

@@ -44,6 +44,15 @@ def options_for(usual: str, has_attention: bool, hardware: Hardware, grid: tuple
                 yield Option(f"{preset} on {devices_called(subset)}", (preset,), row, subset)
 
 
+def options_within(usual: str, has_attention: bool, hardware: Hardware, ranks: Group) -> Iterator[Option]:
+    """For a replica, which may use only those devices."""
+    row = (len(hardware.hosts),)
+    for preset in _in_a_row(usual, has_attention, hardware, ranks) if ranks[1:] else ():
+        yield Option(f"{preset} on {devices_called(ranks)}", (preset,), row, ranks)
+    fastest = max(ranks, key=lambda rank: hardware.speeds[rank].flops)
+    yield Option(f"device {fastest} alone", ("time" if usual == "time" else "layers",), row, (fastest,))
+
+
 def _inner_presets(usual: str) -> tuple[str, ...]:
     """Those that can be the second axis of a grid. Only `time` keeps a seed's audio, so it has no rivals."""
     if usual == "time":

@@ -1,5 +1,6 @@
 """The cases of test_cluster.py, in order: later ones add nodes."""
 
+import functools
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from support import ROOT, eventually, relative_error, run_python, worst_window_d
 
 import meta_backend as mb
 from meta_backend.cli.main import main
+from meta_backend.runtime import redealing
 from meta_backend.runtime.balancing import Balancer
 from meta_backend.runtime.ray import health_monitor, launcher
 from meta_backend.runtime.ray.reservation import bundles_for
@@ -48,7 +50,7 @@ def received_from(node):
 
 
 def last_plan(run):
-    return next(reversed(run._model._compiled.values())).plan
+    return run._model.last_compiled.plan
 
 
 def answers(mesh, policy):
@@ -162,14 +164,19 @@ def test_new_shares_give_the_same_answer(network, monkeypatch):
         return first == 3 * second
 
     with mesh_of("cpu@each") as mesh:
-        for preset, loads in (("batch", 1), ("tensor", 2)):
+        # Each call may then load only one of the two weights.
+        monkeypatch.setattr(redealing, "LOADING_SHARE", 1e-9)
+        for preset, room, loads in (("batch", True, [2]), ("tensor", True, [2, 1, 1]), ("tensor", False, [2, 2])):
+            monkeypatch.setattr(WeightStore, "fits_beside_the_others", lambda *_, room=room: room)
             only = [Option(preset, (preset,), (2,))]
             monkeypatch.setattr(auto, "options_for", lambda *_, only=only: only)
             run = mesh.compile(mlp, weights, "auto")
             with mock.patch.object(WeightStore, "_send", autospec=True, side_effect=WeightStore._send) as send:
                 assert eventually(is_dealt_again)
                 assert is_dealt_again()
-            assert send.call_count == loads, "only split weights are loaded again"
+            assert [len(call.args[4]) for call in send.call_args_list] == loads, "split weights load between calls"
+            run.unload()
+            assert not mesh._dispatcher.call(lambda: mesh._dispatcher.executor().held), "no copy is left"
 
 
 def test_devices_on_a_host_reduce_among_themselves_first(network, one_device):
@@ -222,7 +229,7 @@ def test_faults_under_load(network, monkeypatch):
     monkeypatch.setattr(health_monitor, "SILENCE_SECONDS", 3)
     monkeypatch.setattr(launcher, "REGROW_SECONDS", 0.5)
     outcomes, slowest, _, left = faults.fault_run(
-        network, SMALL, ["kill", "stop", "cut"], seed=4, longest_cut=7, overlap=0
+        network, functools.partial(faults.encoding, SMALL), ["kill", "stop", "cut"], seed=4, longest_cut=7, overlap=0
     )
     assert set(outcomes) == {"right"}
     assert slowest < faults.DEADLINE
