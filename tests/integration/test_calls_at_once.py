@@ -28,7 +28,7 @@ TWO_BRANCHES = {"negative_prompt": "dusk", "true_cfg_scale": 3.0}
 @pytest.fixture(autouse=True)
 def far_apart(monkeypatch):
     """`auto` is told of slow devices and a slower link, on which even a tiny model is worth a replica."""
-    link = types.SimpleNamespace(latency=0.5)
+    link = types.SimpleNamespace(latency=0.05)
 
     def profile(executor, work, options):
         kinds = [kind_of(name) for name in executor.names]
@@ -136,7 +136,8 @@ def test_a_wrong_guess_is_never_used(meshes, guesses):
 
 
 @pytest.mark.parametrize(("family", "policy"), [("FLUX.1", "auto"), ("SD", "layers"), ("DDPM", "auto")])
-def test_pictures_in_flight_are_those_of_their_seeds(ray_meshes, tmp_path, family, policy):
+def test_pictures_in_flight_are_those_of_their_seeds(ray_meshes, tmp_path, far_apart, family, policy):
+    far_apart.latency = 0.5 if family == "FLUX.1" else 0.05  # `generate` gives it 512 tokens of text
     plain = seeded_pipelines.pipeline(family)
     plain.save_pretrained(tmp_path)
     generator = ImageGenerator(PipelineFiles(tmp_path), ray_meshes(2), policy, precision="exact")

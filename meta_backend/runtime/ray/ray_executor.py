@@ -42,7 +42,7 @@ from meta_backend.sharding.program import CommGroup
 DEVICE_GROUP_SECONDS = 45.0
 """How long a group may take to connect through its devices' own transport, and to prove it."""
 _EXIT_SECONDS = 5.0
-_SLOWER_START = 5
+_SLOWER_START = 1.5
 
 _ACTOR_OPTIONS: dict[str, Any] = {
     "num_cpus": 0,
@@ -146,12 +146,20 @@ class RayExecutor(Executor):
                 )
 
     def _locate(self) -> None:
-        """Nothing can watch a process whose id is not known yet, so a far slower start than the first is lost."""
+        """Nothing can watch a process whose id is not known yet, so a start that is far slower than the last is lost.
+
+        A slow start, such as the first from a cold disk, must not make all later recoveries wait longer.
+        """
         began, before = time.monotonic(), self._scheduler.start_seconds
         calls = {rank: actor.locate.remote() for rank, actor in enumerate(self.actors)}
         patience = before and max(health_monitor.SILENCE_SECONDS, _SLOWER_START * before)
-        self.processes = self.wait(calls, starting=True, patience=patience)
-        self._scheduler.start_seconds = before or time.monotonic() - began
+        try:
+            self.processes = self.wait(calls, starting=True, patience=patience)
+        except WorkersLost:
+            # The host may have become slow, so the next start gets longer.
+            self._scheduler.start_seconds = before and max(before, time.monotonic() - began)
+            raise
+        self._scheduler.start_seconds = time.monotonic() - began
 
     def connect(self, comm_groups: Iterable[CommGroup]) -> None:
         """A group whose devices are all of one kind uses that kind's own transport, if that works.

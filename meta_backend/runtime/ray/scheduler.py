@@ -88,7 +88,7 @@ class Scheduler:
         self._short_since: float | None = None
         self._has_started = False
         self.start_seconds: float | None = None
-        """How long the first actors took to start."""
+        """How long the last actors took to start."""
 
     def acquire(self) -> Lease:
         """Once the mesh has run, it makes do with fewer devices when the wait is over."""
