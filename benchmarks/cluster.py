@@ -35,8 +35,8 @@ def in_turns(encoders, ids, rounds, warm=True):
 
 @contextlib.contextmanager
 def slowed(core):
-    """A busy process takes half of the core. It is as nice as Ray's workers."""
-    with subprocess.Popen(["nice", "-15", "taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
+    """A busy process takes half of the core."""
+    with subprocess.Popen(["taskset", "-c", str(core), "sh", "-c", "while :; do :; done"]) as rival:
         try:
             yield
         finally:

@@ -1,6 +1,7 @@
 """Kills, stops and cut links at random moments, while two nodes make pictures; and memory over many requests."""
 
 import argparse
+import contextlib
 import functools
 import os
 import random
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 import meta_backend as mb
+from benchmarks.cluster import slowed
 from meta_backend.integrations.generation import ImageGenerator
 from meta_backend.integrations.image_request import ImageRequest
 from meta_backend.integrations.pipeline_files import PipelineFiles
@@ -65,6 +67,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--policies", nargs="*", default=["tensor", "layers"], help="for the requests")
     parser.add_argument("--retries", type=int, default=2, help="of the mesh")
+    parser.add_argument("--busy", action="store_true", help="a busy process shares each node's core")
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     model = str(download_model("google/flan-t5-small", local_files_only=os.getpid() == 1))
@@ -72,8 +75,10 @@ def main():
         PipelineFiles(_PIPELINE).fetch()
     nodes.isolate()
     torch.set_num_threads(1)
-    with nodes.Network() as network:
+    with nodes.Network() as network, contextlib.ExitStack() as rivals:
         network.add()
+        for core in network.cores[:2] if arguments.busy else ():
+            rivals.enter_context(slowed(core))
         for policy in arguments.policies if arguments.requests else ():
             for before, after in zip(*memory_run(network, model, policy, arguments.requests), strict=True):
                 print(f"{policy}: {before / 1e6:.1f} to {after / 1e6:.1f} MB ({after / before - 1:+.1%})", flush=True)

@@ -90,6 +90,7 @@ class Network:
             RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32), RAY_USAGE_STATS_ENABLED="0",
             RAY_TMPDIR=self._folder.name, HF_HUB_OFFLINE="1",
         )  # fmt: skip
+        os.environ.setdefault("RAY_worker_niceness", "0")  # as `cluster start` has it
         self.cores, self.nodes = sorted(os.sched_getaffinity(0)), []
         self.cores_each = cores_each
         head = subprocess.Popen(self._command(0, head_cpus, agents), stdout=subprocess.PIPE, cwd=_ROOT)

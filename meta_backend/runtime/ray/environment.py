@@ -16,6 +16,8 @@ _USABLE_FOLDER = re.compile(r"/[A-Za-z0-9_./-]{1,40}")
 # Results pass through the store one call at a time. Ray's default would set aside 30% of memory.
 _STORE_BYTES = 1 << 30
 _LEAST_STORE_BYTES = 80 << 20
+FULL_PRIORITY = {"RAY_worker_niceness": "0"}
+"""At Ray's default of 15, one busy program leaves a device 3% of its core, and a recovery takes half a minute."""
 
 
 def cluster_variables(token: str) -> dict[str, str]:

@@ -31,6 +31,8 @@ def _set_variables(membership: Membership) -> None:
         os.environ.pop(name, None)
     os.environ.update(environment.cluster_variables(membership.token) | environment.proxy_exemption())
     os.environ.update(ray_node.variables(listeners.confine_worker))
+    for name, value in environment.FULL_PRIORITY.items():
+        os.environ.setdefault(name, value)
     os.environ[listeners.INTERFACE_VARIABLE] = membership.interface.name
     os.environ[listeners.PORTS_VARIABLE] = f"{collectives[0]}-{collectives[-1]}"
     os.environ[LIMIT_VARIABLE] = str(membership.cache_bytes)
