@@ -60,6 +60,8 @@ class Cost(NamedTuple):
     """The bytes that an op without flops reads and writes."""
     weight_bytes: int = 0
     """The size of the matrix that a linear layer multiplies by."""
+    gpu_efficiency: float = 0.7
+    """As `efficiency`, on a GPU. There it is relative to the model's own matmuls."""
 
 
 Rows = tuple[int, Ranges]

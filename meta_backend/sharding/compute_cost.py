@@ -1,29 +1,39 @@
 """Predicts how long one device takes over the nodes between two collectives."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 from meta_backend.ir.graph import Cost, Node
 from meta_backend.sharding.speeds import Speed
 
-# On a GPU, the operands and results of most products have 16 bits, and the residual stream has 32.
-_GPU_TRAFFIC = 0.7
+# Most of what a GPU's loops move has 16 bits, and some of it is in the cache or in a product's epilogue.
+_GPU_TRAFFIC = 0.3
 _GPU_KERNEL_SECONDS = 3e-6
 
 
 def compute_seconds(nodes: Sequence[Node], speed: Speed, is_gpu: bool) -> float:
     costs = [node.op.cost(node) for node in nodes]
-    products = [_product_seconds(cost, speed) for cost in costs if cost.flops]
     if not is_gpu:
-        return sum(products) + sum(cost.traffic for cost in costs if not cost.flops) / speed.bytes_per_second
+        return sum(_seconds_on_cpu(cost, speed) for cost in costs)
+    products = [_product_seconds_on_gpu(cost, speed) for cost in costs if cost.flops]
     loops = [nbytes * _GPU_TRAFFIC / speed.bytes_per_second for nbytes in _loop_bytes(nodes, costs)]
     return sum(max(seconds, _GPU_KERNEL_SECONDS) for seconds in products + loops)
 
 
-def _product_seconds(cost: Cost, speed: Speed) -> float:
+def _seconds_on_cpu(cost: Cost, speed: Speed) -> float:
     if cost.weight_bytes:
         return max(cost.flops / speed.flops, cost.weight_bytes / speed.weight_bytes_per_second)
-    return cost.flops / speed.f32_flops / cost.efficiency
+    if cost.flops:
+        return cost.flops / speed.f32_flops / cost.efficiency
+    return cost.traffic / speed.bytes_per_second
+
+
+def _product_seconds_on_gpu(cost: Cost, speed: Speed) -> float:
+    """Reading and decoding a weight hide behind the arithmetic only in part. All products use the same units."""
+    if cost.weight_bytes:
+        return math.hypot(cost.flops / speed.flops, cost.weight_bytes / speed.weight_bytes_per_second)
+    return cost.flops / max(speed.flops, speed.f32_flops) / cost.gpu_efficiency
 
 
 def _loop_bytes(nodes: Sequence[Node], costs: Sequence[Cost]) -> list[int]:

@@ -70,7 +70,9 @@ def _matmul_rates(
     kernel = next(KERNELS[name] for name in kernels if backend.can_multiply(KERNELS[name], weight.type))
     seconds = _mean_seconds(multiplier(backend, kernel, weight, noise(TOKENS, shape[1])), windows)
     if backend.host is not backend and seconds < _TOO_SHORT_SECONDS:
-        return _chained_rates(backend, kernel, weight)
+        # On the many tokens of real work, it is about as fast with a smaller weight.
+        large = random_weight(weight.type.dtype, probe.shape_of(case._replace(size="large")))
+        return _chained_rates(backend, kernel, large)
     return 2 * TOKENS * math.prod(shape) / seconds, None
 
 
@@ -91,14 +93,14 @@ def _bandwidth(backend: Backend) -> float:
 
 def time_work(backend: Backend, probe: Probe, work: Mapping[Case, float], options: KernelOptions) -> Speed:
     """`work` has the weights' elements by case. The main one is timed, and the probe's figures scale the others."""
-    main, is_cpu = max(work, key=work.__getitem__, default=_F32_CASE), backend.host is backend
+    main = max(work, key=work.__getitem__, default=_F32_CASE)
     flops, streaming = _matmul_rates(backend, probe, main, probe.rankings([main], options)[main], _MAIN_WINDOWS)
     f32 = flops if main.type == "F32" else _matmul_rates(backend, probe, _F32_CASE, _F32_KERNELS, 1)[0]
-    flops *= probe.speed(work, options) / probe.speed({main: 1}, options) if work else 1
+    others = {case: amount for case, amount in work.items() if not streaming or case.size == main.size}
+    flops *= probe.speed(others, options) / probe.speed({main: 1}, options) if work else 1
     bandwidth = _bandwidth(backend)
     backend.release_arena()
-    # A GPU's attention runs on the same units as its 16-bit matmuls.
-    return Speed(flops, f32 if is_cpu else max(f32, flops / 2), bandwidth, streaming or bandwidth)
+    return Speed(flops, f32, bandwidth, streaming or bandwidth)
 
 
 def time_exchange(backend: Backend, peers: Router, pair: Group, nbytes: int, epoch: int) -> list[float]:

@@ -144,7 +144,8 @@ class Conv(Op):
 
     def cost(self, node: Node) -> Cost:
         filters = node.inputs[1]
-        return Cost(2 * math.prod(node.output.shape) * math.prod(filters.shape[1:]), self._efficiency(filters))
+        flops = 2 * math.prod(node.output.shape) * math.prod(filters.shape[1:])
+        return Cost(flops, self._efficiency(filters), gpu_efficiency=0.5)
 
     def _efficiency(self, filters: Value) -> float:
         """Toom-Cook spares nearly half of a signal's products, and up to three quarters of an image's."""
