@@ -77,6 +77,7 @@ _EXAMPLES = {
     "plan": "google/flan-t5-small --devices 4xcpu --policy tensor",
     "devices": "--check",
     "cluster": "start --interface eth0",
+    "comfyui": "install ~/ComfyUI",
 }
 _OPTIONS: dict[str, dict] = {
     "--devices": {
@@ -245,7 +246,11 @@ def _commands() -> dict[str, argparse.ArgumentParser]:
 
     cluster = command("cluster", "Put several hosts together, for --devices all.")
     _add_cluster_actions(cluster)
-    parsers = (generate, encode, speak, to_codes, to_audio, serve, fetch, plan, devices, cluster)
+
+    comfyui = command("comfyui", "Add the nodes to a ComfyUI.")
+    comfyui.add_argument("action", choices=["install"])
+    comfyui.add_argument("path", metavar="PATH", help="ComfyUI's folder, which has custom_nodes")
+    parsers = (generate, encode, speak, to_codes, to_audio, serve, fetch, plan, devices, cluster, comfyui)
     return {parser.prog.split()[1]: parser for parser in parsers}
 
 

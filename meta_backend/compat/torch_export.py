@@ -114,6 +114,11 @@ def decomposed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of an op from simpler ones, or NotImplemented."""
     if rule := _core_decompositions().get(op):
         return rule(*args, **kwargs)
+    # Another library's op that is written in Python may be plain PyTorch on a CPU.
+    if (custom := torch._library.custom_ops.OPDEFS.get(op.name())) and (
+        body := custom._backend_fns.get("cpu") or custom._backend_fns.get(None)
+    ):
+        return body(*args, **kwargs)
     return op.decompose(*args, **kwargs)
 
 

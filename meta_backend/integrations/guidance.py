@@ -14,6 +14,7 @@ import torch
 
 from meta_backend.frontends.torch import nesting
 from meta_backend.frontends.torch.module_state import have_same_bytes
+from meta_backend.integrations.background import in_background
 from meta_backend.runtime.weight_store import SLOTS
 
 TIMESTEPS = ("timestep", "t")
@@ -65,14 +66,7 @@ class _Guess:
 
     def __init__(self, call: Call, run: Callable[[Call], Any]) -> None:
         self._call = call
-        self.result = Future[Any]()
-        threading.Thread(target=self._run, args=(run,), name="meta-backend-branch", daemon=True).start()
-
-    def _run(self, run: Callable[[Call], Any]) -> None:
-        try:
-            self.result.set_result(run(self._call))
-        except BaseException as error:
-            self.result.set_exception(error)
+        self.result = in_background(lambda: run(call))
 
     def was_right(self, call: Call) -> bool:
         """It compares after the run, so a call that changes its arguments is never taken for the real one."""

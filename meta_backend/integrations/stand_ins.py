@@ -6,12 +6,16 @@ from typing import Any, Self
 
 import torch
 
-from meta_backend.compat.torch import WrapperTensor, map_tensors, written_operands
+from meta_backend.compat.torch import WrapperTensor, map_tensors, shares_memory, written_operands
 from meta_backend.compat.torch_export import HOST
 from meta_backend.frontends.torch.module_state import named_state, view_of
 from meta_backend.io.tensors.converted_tensor import Weight, read_floats
+from meta_backend.io.tensors.views import with_rows
 
 _aten = torch.ops.aten
+# A module's `to` makes these calls, and in inference mode they arrive here whole.
+_STEPS_OF_A_MOVE = (_aten.to, _aten._has_compatible_shallow_copy_type)
+_ZERO = torch.zeros(())
 
 
 @dataclasses.dataclass
@@ -24,7 +28,8 @@ class _Cell:
 class StandIn(WrapperTensor):
     """It has a weight's shape, and any type and device, but holds no memory of its own.
 
-    `to` only changes what it claims to be. Any other op reads the real weight, from its file or from the CPU.
+    `to` only changes what it claims to be. A copy reads nothing, and a look-up reads only its rows.
+    Any other op reads the whole weight, from its file or from the CPU.
     """
 
     _cell: _Cell
@@ -33,6 +38,16 @@ class StandIn(WrapperTensor):
     def of(cls, source: Weight | torch.Tensor, dtype: torch.dtype, device: torch.device | str = HOST) -> Self:
         shape = source.shape if isinstance(source, torch.Tensor) else source.type.shape
         return cls._sharing(_Cell(source), shape, dtype, device)
+
+    @classmethod
+    def blank(cls, shape: Sequence[int], dtype: torch.dtype) -> Self:
+        """For a weight that is yet to be loaded. Until then it is zeros."""
+        return cls.of(_ZERO.expand(shape), dtype)
+
+    @property
+    def is_blank(self) -> bool:
+        source = self._cell.source
+        return isinstance(source, torch.Tensor) and shares_memory(source, _ZERO)
 
     @classmethod
     def _sharing(cls, cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:
@@ -48,6 +63,13 @@ class StandIn(WrapperTensor):
         """What the devices load."""
         source = self._cell.source
         return view_of(name, source) if isinstance(source, torch.Tensor) else source
+
+    def in_twin(self) -> torch.Tensor:
+        """What a copy for capturing has in its place. A buffer in memory may be a table, which must be a constant."""
+        meta = torch.empty(self.shape, dtype=self.dtype, device="meta")
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter(meta, requires_grad=False)
+        return self.source.to(self.dtype) if isinstance(self.source, torch.Tensor) else meta
 
     def real(self) -> torch.Tensor:
         source = self._cell.source
@@ -79,10 +101,8 @@ class StandIn(WrapperTensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if op in (_aten.detach.default, _aten.alias.default):
-            return args[0].data
-        if op is _aten._to_copy.default and (dtype := kwargs.get("dtype") or args[0].dtype).is_floating_point:
-            return cls.of(args[0].source, dtype, kwargs.get("device") or args[0].device)
+        if args and isinstance(args[0], cls) and (result := _without_reading(op, args, kwargs)) is not None:
+            return result
         written = {id(each): each for each in written_operands(op, args, kwargs) if isinstance(each, cls)}
         copies = {key: each.real().clone() for key, each in written.items()}
         args, kwargs = map_tensors(
@@ -92,6 +112,30 @@ class StandIn(WrapperTensor):
         for key, each in written.items():
             each._cell.source = copies[key].cpu()
         return next((each for key, each in written.items() if result is copies[key]), result)
+
+
+def _without_reading(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """The result of an op on a stand-in, or None if that takes all of its data."""
+    first: StandIn = args[0]
+    if op in (_aten.detach.default, _aten.alias.default):
+        return first.data
+    if op.overloadpacket in _STEPS_OF_A_MOVE:
+        return op.decompose(*args, **kwargs)
+    if op is _aten._to_copy.default and (dtype := kwargs.get("dtype") or first.dtype).is_floating_point:
+        return StandIn.of(first.source, dtype, kwargs.get("device") or first.device)
+    if op is _aten.copy_.default and isinstance(args[1], StandIn) and first.is_blank and first.shape == args[1].shape:
+        first._cell.source = args[1].source
+        return first
+    if isinstance(source := first.source, torch.Tensor):
+        return None
+    if op is _aten.clone.default:
+        return StandIn.of(source, first.dtype, first.device)
+    if op is _aten.embedding.default and args[1].numel():
+        ids, places = args[1].unique(return_inverse=True)
+        if ids[0] >= 0 and ids[-1] < len(first):
+            rows = with_rows(source, tuple((row, row + 1) for row in ids.tolist()))
+            return StandIn.of(rows, first.dtype, first.device).real()[places]
+    return None
 
 
 def put_stand_ins(module: torch.nn.Module) -> None:

@@ -31,7 +31,7 @@ def twin_of(layers: Sequence[Layer]) -> Twin:
         memo |= {id(each): None for name, each in vars(layer.module).items() if _is_left_out(name, each)}
         for tensor in own_tensors(layer.module):
             if isinstance(tensor, StandIn):
-                stand_ins[id(memo.setdefault(id(tensor), _in_twin(tensor)))] = tensor
+                stand_ins[id(memo.setdefault(id(tensor), tensor.in_twin()))] = tensor
     for layer in layers:
         if layer.lora is not None:
             memo[id(layer.lora)] = copy.deepcopy(layer.module, memo)
@@ -48,14 +48,6 @@ def twin_of(layers: Sequence[Layer]) -> Twin:
 def _is_left_out(name: str, value: object) -> bool:
     """Equal numbers and strings may be one object, so they must stay out of a copy's memo."""
     return name in NOT_CAPTURED and type(value) not in _SETTINGS
-
-
-def _in_twin(tensor: StandIn) -> torch.Tensor:
-    """A buffer that is in memory may be a table of positions, which the importer wants as a constant."""
-    meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-    if isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter(meta, requires_grad=False)
-    return tensor.source.to(tensor.dtype) if isinstance(tensor.source, torch.Tensor) else meta
 
 
 def stamp_of(layers: Sequence[Layer]) -> list[Any]:

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 _PEERS = {
+    "COMFYUI": "a checkout of ComfyUI, with this package in its venv",
     "COMFYUI_GGUF": "a checkout of ComfyUI-GGUF",
     "COMFY_KITCHEN": "a checkout of comfy-kitchen",
     "SD_CLI": "stable-diffusion.cpp's sd-cli",

@@ -1,5 +1,7 @@
 """The encoder of T5 1.0 (ReLU), T5 1.1 (gated GELU) and UMT5 (a bias table in every layer)."""
 
+import re
+from collections.abc import Collection
 from typing import Literal
 
 import numpy as np
@@ -39,6 +41,18 @@ _NAMES = {
 _HF, _LLAMA_CPP, _WAN = by_tool(_NAMES)
 # For each `feed_forward_proj`, the values of `dense_act_fn` that agree with it.
 _ACTIVATIONS = {"relu": ("relu",), "gated-gelu": ("gelu_new", "gelu_pytorch_tanh")}
+
+
+def names_in_transformers(names: Collection[str]) -> dict[str, str]:
+    """For each name of an encoder's tensor in llama.cpp, its name in transformers."""
+    ffn = "wi" if "enc.blk.0.ffn_gate.weight" in names else "up"
+    parts = {_LLAMA_CPP[ours]: _HF[ours] for ours in _NAMES if ours != ffn}
+    renamed = {}
+    for name in names:
+        block = re.fullmatch(r"enc\.blk\.(\d+)\.(\w+)\.weight", name)
+        part, prefix = (block[2], f"encoder.block.{block[1]}.layer.") if block else (name.removesuffix(".weight"), "")
+        renamed[name] = f"{prefix}{parts[part]}.weight" if part in parts else name
+    return renamed
 
 
 class T5Settings(EncoderSettings):

@@ -1,0 +1,157 @@
+"""One of ComfyUI's modules, which stays in its model with stand-ins for weights while its forward runs on a mesh."""
+
+import contextlib
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+
+from meta_backend.api.mesh import Mesh
+from meta_backend.api.torch_runner import ModuleChanged, ModuleRunner, RunnerOptions
+from meta_backend.backends.matmul_kernels import KernelOptions
+from meta_backend.compat.torch import clear_hooks, hook_ids
+from meta_backend.errors import InputError, ModelFileError
+from meta_backend.frontends.torch.module_state import named_state
+from meta_backend.integrations.background import in_background
+from meta_backend.integrations.stand_ins import StandIn, put_stand_ins
+from meta_backend.io.checkpoints.settings import named
+from meta_backend.io.tensors.lazy_tensor import Loadable
+from meta_backend.io.tensors.views import unrounded
+from meta_backend.runtime.adapter_weights import LowRank
+from meta_backend.runtime.model import ShardedModel
+from meta_backend.sharding.explain.explanation import Explanation
+
+_POLL_SECONDS = 0.05
+Adapters = Mapping[str, Sequence[LowRank]]
+
+
+class Placing(NamedTuple):
+    """Where and how a module runs. It is the value that the mesh node gives."""
+
+    mesh: Mesh
+    policy: str = "auto"
+    precision: str = "default"
+
+
+class Usage(NamedTuple):
+    """What is known about how ComfyUI calls a module."""
+
+    runner: RunnerOptions = RunnerOptions(records=True)
+    adapt: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    """Gives the keyword arguments with which the devices are called."""
+    optional: Collection[str] = ()
+    """The weights that a file may lack. They are then zeros."""
+    raise_if_cancelled: Callable[[], None] = lambda: None
+
+
+class ShardedModule:
+    """Takes the place of a module's `forward`. It follows changes to the module's weights."""
+
+    every: ClassVar["weakref.WeakSet[ShardedModule]"] = weakref.WeakSet()
+
+    def __init__(self, module: torch.nn.Module, source: str, placing: Placing, usage: Usage) -> None:
+        """`source` names the file."""
+        put_stand_ins(module)
+        self.placing, self._source, self._usage = placing, source, usage
+        self._kernels = KernelOptions(placing.precision)
+        self._module = weakref.ref(module)  # without a cycle, a model that is dropped frees the devices at once
+        self._lock = threading.Lock()
+        self._runner: ModuleRunner | None = None
+        self._sources: list[object] = []
+        self._missing: set[str] = set()
+        self._adapters: Adapters = {}
+        self._sent: Adapters | None = None
+        module.forward = self
+        self.every.add(self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """A caller that cancels leaves at once. The devices finish the call, and so keep their weights."""
+        self._usage.raise_if_cancelled()
+        module, adapters, kwargs = self._module(), self._adapters, self._usage.adapt(kwargs)
+        result = in_background(lambda: self._run(module, adapters, args, kwargs))
+        while True:
+            with contextlib.suppress(TimeoutError):
+                result.exception(_POLL_SECONDS)
+                break
+            self._usage.raise_if_cancelled()
+        return result.result()
+
+    def set_adapters(self, adapters: Adapters) -> None:
+        """Later calls add these LoRAs to the weights of those names."""
+        self._adapters = adapters
+
+    def explain(self) -> Explanation | None:
+        """Of its last call, if there has been one."""
+        with self._lock:
+            return self._runner.last.explain() if self._runner and self._runner.last else None
+
+    def sleep(self) -> None:
+        """Free the devices' memory until the next call."""
+        if self._runner:
+            self._runner.model.sleep()
+
+    def _run(self, module: torch.nn.Module, adapters: Adapters, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._lock, torch.no_grad():
+            runner = self._runner_for(module)
+            if adapters is not self._sent and (adapters or self._sent):
+                runner.set_adapters(adapters)
+            self._sent = adapters
+            if self._missing:
+                self._require_weights(runner, args, kwargs)
+            with contextlib.suppress(ModuleChanged):
+                return runner.speculate(args, kwargs)
+            return runner.call(args, kwargs)
+
+    def _runner_for(self, module: torch.nn.Module) -> ModuleRunner:
+        for name, part in module.named_modules():
+            if name and (hook_ids(part) or "forward" in vars(part)):
+                raise InputError(
+                    f"a node has changed the code of {name} in {self._source}, which the mesh cannot follow; remove "
+                    "that node, or use ComfyUI's own loader"
+                )
+        sources = [each.source if isinstance(each, StandIn) else each for _, each in named_state(module)]
+        if self._runner is None or list(map(id, sources)) != list(map(id, self._sources)):
+            self.sleep()
+            self._runner, self._sources, self._sent = self._new_runner(module), sources, None
+        return self._runner
+
+    def _new_runner(self, module: torch.nn.Module) -> ModuleRunner:
+        """It captures a twin of the module, on the meta device."""
+        put_stand_ins(module)
+        stand_ins = {name: each for name, each in named_state(module) if isinstance(each, StandIn)}
+        memo: dict[int, Any] = {id(each): each.in_twin() for each in stand_ins.values()}
+        twin = copy.deepcopy(module, memo | {id(self): None})
+        del twin.forward
+        clear_hooks(twin)  # they have run around this call
+        weights = {name: each.weight(name) for name, each in stand_ins.items() if memo[id(each)].is_meta}
+        if self._kernels.precision == "exact":
+            weights = {name: unrounded(weight) for name, weight in weights.items()}
+        self._missing = {name for name, each in stand_ins.items() if each.is_blank} - set(self._usage.optional)
+        return ModuleRunner(
+            twin, self.placing.policy, weights, None, _Sharder(self.placing.mesh, self._kernels), self._usage.runner
+        )
+
+    def _require_weights(self, runner: ModuleRunner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """ComfyUI's classes have layers that some of their models never use."""
+        stages = runner.prepare(args, kwargs, load=False)[0].staged.stages
+        if lacking := sorted(self._missing & {name for stage in stages for name, _ in stage.graph.weights}):
+            raise ModelFileError(f"{self._source} lacks {named(lacking)}; it is incomplete, or of another model")
+
+
+class _Sharder(NamedTuple):
+    mesh: Mesh
+    kernels: KernelOptions
+
+    def __call__(self, weights: Mapping[str, Loadable], inputs: Collection[str], policy: Any) -> ShardedModel:
+        model = self.mesh._shard(weights, inputs, policy, self.kernels)
+        model.take_turns()
+        return model
+
+
+def sharded_modules(model: torch.nn.Module) -> dict[str, ShardedModule]:
+    """Those within a model, by the prefix of their weights' names."""
+    found = {name: vars(module).get("forward") for name, module in model.named_modules()}
+    return {f"{name}." if name else "": each for name, each in found.items() if isinstance(each, ShardedModule)}
