@@ -22,6 +22,11 @@ _START_SECONDS, _RUN_SECONDS = 180, 3600
 _ENDS = ("execution_success", "execution_error", "execution_interrupted")
 
 
+def node(kind, **inputs):
+    """In the form of the HTTP API."""
+    return {"class_type": kind, "inputs": inputs}
+
+
 class Run(NamedTuple):
     """What ComfyUI told its client about one workflow."""
 

@@ -15,6 +15,7 @@ from support import eventually
 
 from benchmarks.files import DEFAULT_FOLDER
 from testbed import comfyui as server
+from testbed.comfyui import node
 
 pytestmark = pytest.mark.timeout(1800)
 MESH, MODEL, CLIP, VAE, POSITIVE, NEGATIVE, LATENT, SAMPLER, DECODE, SAVE, PLAN = map(str, range(1, 12))
@@ -34,10 +35,6 @@ class Probe:
 
 NODE_CLASS_MAPPINGS = {"Probe": Probe}
 """
-
-
-def node(kind, **inputs):
-    return {"class_type": kind, "inputs": inputs}
 
 
 @pytest.fixture(scope="module")
