@@ -24,6 +24,7 @@ MESHES = {"cpu": "auto", "2xcpu": "tensor"}
 _numbers = itertools.count()
 _PROBE = """
 import logging, signal, sys
+import comfy.memory_management
 
 class Probe:
     RETURN_TYPES, FUNCTION, OUTPUT_NODE = (), "run", True
@@ -33,7 +34,14 @@ class Probe:
         root, handlers = logging.getLogger(), [signal.getsignal(each) for each in signal.Signals]
         return {"ui": {"text": [repr([root.level, root.handlers, sys.stdout, sys.stderr, handlers])]}}
 
-NODE_CLASS_MAPPINGS = {"Probe": Probe}
+class LazyLayers(Probe):
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"enabled": ("BOOLEAN",)}})
+
+    def run(self, enabled):
+        comfy.memory_management.aimdo_enabled = enabled
+        return ()
+
+NODE_CLASS_MAPPINGS = {"Probe": Probe, "LazyLayers": LazyLayers}
 """
 
 
@@ -123,7 +131,7 @@ def with_lora(workflow, name):
 
 def with_weights(workflow, family):
     workflow = copy.deepcopy(workflow)
-    workflow[POSITIVE]["inputs"]["text"] = "a (red:1.6) fox in (snow:0.5)"
+    workflow[POSITIVE]["inputs"]["text"] = "a (red:4) fox in (snow:0.2)"
     return workflow
 
 
@@ -188,9 +196,26 @@ def test_other_patches_are_carried_out(comfyui, examples):
     again = copy.deepcopy(plain)
     again[SAMPLER]["inputs"]["seed"] = 1
     for workflow in (with_lora(plain, "loha"), patched, again):
-        assert (
-            decibels(picture(comfyui, on_mesh(workflow, "2xcpu")), picture(comfyui, with_stock_loaders(workflow))) > 50
-        )
+        expected = picture(comfyui, with_stock_loaders(workflow))
+        assert decibels(picture(comfyui, on_mesh(workflow, "2xcpu")), expected) > 50
+    compiled = with_model_node(again, "TorchCompileModel", backend="inductor")
+    assert decibels(picture(comfyui, on_mesh(compiled, "2xcpu")), expected) > 50
+
+
+def test_no_weights_are_read_where_comfyui_makes_its_layers_lazily(comfyui, examples):
+    """It does so on a host with a GPU."""
+    expected, process = picture(comfyui, with_stock_loaders(examples["sd15"])), psutil.Process(comfyui.process.pid)
+    free_memory(comfyui)
+    workflow = on_mesh(examples["sd15"], "cpu")
+    workflow[MESH]["inputs"]["memory"] = "20GB"  # another mesh, so the loader runs again
+    comfyui.run({"1": node("LazyLayers", enabled=True)}).outputs("text")
+    try:
+        before = process.memory_info().rss
+        found = picture(comfyui, workflow)
+        assert process.memory_info().rss < before + 0.5e9, "the file has 2 GB"
+    finally:
+        comfyui.run({"1": node("LazyLayers", enabled=False)})
+    assert decibels(found, expected) > 50
 
 
 @pytest.mark.parametrize(
@@ -203,7 +228,6 @@ def test_other_patches_are_carried_out(comfyui, examples):
             {"reuse_threshold": 0.2, "start_percent": 0, "end_percent": 1, "verbose": False},
             "EasyCache (node",
         ),
-        ("TorchCompileModel", {"backend": "inductor"}, "TorchCompileModel (node"),
         ("LoraLoaderBypassModelOnly", {"lora_name": "sd15.safetensors", "strength_model": 1}, "Only (node"),
         ("LoraLoaderModelOnly", {"lora_name": "sdxl.safetensors", "strength_model": 1}, "it is for another model"),
     ],
@@ -213,6 +237,9 @@ def test_a_patch_that_cannot_run_is_refused_by_its_node(comfyui, examples, kind,
     (error,) = run(comfyui, on_mesh(workflow, "2xcpu")).of_type("execution_error")
     assert error["node_id"] == SAMPLER
     assert message in error["exception_message"]
+    unpatched = on_mesh(examples["sd15"], "2xcpu")
+    unpatched[SAMPLER]["inputs"] |= {"seed": next(_numbers), "steps": 1}
+    assert run(comfyui, unpatched).outputs("images"), "the refusal must leave the model as it was"
 
 
 def test_errors_are_shown_on_their_node(comfyui, examples):

@@ -23,8 +23,22 @@ from meta_backend.integrations.comfyui.patcher import MeshPatcher, refuse_patche
 from meta_backend.integrations.comfyui.sharded_module import Placing, ShardedModule, Usage
 from meta_backend.integrations.comfyui.state_dicts import NoAllocation, read_headers
 
+
+class _Layers(comfy.ops.disable_weight_init):
+    """Where it has a GPU, ComfyUI makes these layers without weights, and fills those that a file lacks with zeros.
+
+    It does neither to a subclass that has a loader of its own. So these get stand-ins on every host.
+    """
+
+    class Linear(comfy.ops.disable_weight_init.Linear):
+        _load_from_state_dict = torch.nn.Module._load_from_state_dict
+
+    class Embedding(comfy.ops.disable_weight_init.Embedding):
+        _load_from_state_dict = torch.nn.Module._load_from_state_dict
+
+
 # The devices choose their own arithmetic, so ComfyUI is to cast nothing.
-_PLAIN = {"dtype": torch.float32, "custom_operations": comfy.ops.disable_weight_init}
+_PLAIN = {"dtype": torch.float32, "custom_operations": _Layers}
 _STEADY = ("context", "y", "guidance")
 _CANCELLABLE = Usage(raise_if_cancelled=comfy.model_management.throw_exception_if_processing_interrupted)
 

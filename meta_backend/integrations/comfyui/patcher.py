@@ -84,6 +84,9 @@ class MeshPatcher(ModelPatcher):
         """ComfyUI asks for a patched weight when it saves a model."""
         return self._merged(key).to(device_to) if return_weight else None
 
+    def inject_model(self) -> None:
+        """`load` refuses injections. ComfyUI would still make them after that, and leave them in the shared model."""
+
     def add_hook_patches(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise InputError(
             "a node such as Create Hook LoRA changes weights between steps, which the mesh cannot follow; use Load "
@@ -152,10 +155,12 @@ class MeshPatcher(ModelPatcher):
 
 def refuse_patches(transformer_options: dict[str, Any], patcher: Any) -> None:
     """Raise InputError if a denoiser's call has any. `patcher` is the one that is being sampled."""
-    for patch in options.patches_in(transformer_options):
-        # Some nodes add their patch only for one call, from a function that the sampler runs.
-        node = _first_node_with(patcher, functools.partial(_has_code, patch.code)) or patch.author
-        _refuse(node, f"runs code of its own inside the model ({patch.option})")
+    if not (patches := options.patches_in(transformer_options)):
+        return
+    found = ((_first_node_with(patcher, functools.partial(_has_code, each.code)), each) for each in patches)
+    # Some nodes add their patch only for one call, from a function that the sampler runs. No patcher has that one.
+    node, patch = next(((node, each) for node, each in found if node), (patches[0].author, patches[0]))
+    _refuse(node, f"runs code of its own inside the model ({patch.option})")
 
 
 def _has_code(code: object, patcher: Any) -> bool:

@@ -67,6 +67,7 @@ class ShardedModule:
         module.forward = self
         self.every.add(self)
 
+    @torch.compiler.disable  # ComfyUI's TorchCompileModel would trace our own code
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A caller that cancels leaves at once. The devices finish the call, and so keep their weights."""
         self._usage.raise_if_cancelled()
