@@ -78,6 +78,20 @@ def test_a_model_is_built_and_loaded_without_reading_a_weight(plain, tmp_path, m
     assert alive() is None
 
 
+def test_an_input_that_was_made_in_inference_mode_is_changed_in_place(meshes):
+    class Residual(torch.nn.Linear):
+        def forward(self, x):
+            x += super().forward(x)
+            return x
+
+    net, x = Residual(6, 6).requires_grad_(False), X.clone()
+    expected = net(x)
+    ShardedModule(net, "net", Placing(meshes(1)), Usage())
+    with torch.inference_mode():
+        net(given := X.clone())
+    assert relative_error(given.numpy(), expected.numpy()) < 1e-5
+
+
 def test_a_missing_weight_is_an_error_only_if_it_is_used(plain, tmp_path, meshes):
     def without(prefix, usage):
         tensors = {name: each for name, each in plain.state_dict().items() if not name.startswith(prefix)}

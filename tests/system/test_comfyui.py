@@ -32,7 +32,7 @@ class Probe:
 
     def run(self, number):
         root, handlers = logging.getLogger(), [signal.getsignal(each) for each in signal.Signals]
-        return {"ui": {"text": [repr([root.level, root.handlers, sys.stdout, sys.stderr, handlers])]}}
+        return {"ui": {"state": [repr([root.level, root.handlers, sys.stdout, sys.stderr, handlers])]}}
 
 class LazyLayers(Probe):
     INPUT_TYPES = classmethod(lambda cls: {"required": {"enabled": ("BOOLEAN",)}})
@@ -59,12 +59,13 @@ def comfyui(tmp_path_factory):
     )
     (base / "custom_nodes/probe.py").write_text(_PROBE)
     with private_network(), server.started(checkout, base, "--preview-method", "latent2rgb") as started:
-        started.state_before_ray = process_state(started)
+        started.state_before_ray = process_state(started, {})
         yield started
 
 
-def process_state(comfyui):
-    return comfyui.run({"1": node("Probe", number=next(_numbers))}).outputs("text")
+def process_state(comfyui, workflow):
+    """The probe joins a workflow, because ComfyUI drops the values of one that it no longer runs."""
+    return comfyui.run(workflow | {"probe": node("Probe", number=next(_numbers))}).outputs("state")
 
 
 def open_example(playwright, comfyui, name):
@@ -263,7 +264,7 @@ def test_comfyuis_habits_hold(comfyui, examples):
     assert [each["value"] for each in first.of_type("progress") if each["node"] == SAMPLER] == [1, 2, 3]
     assert first.of_type("preview")
     assert len(actors) == 2
-    assert process_state(comfyui) == comfyui.state_before_ray
+    assert process_state(comfyui, workflow) == comfyui.state_before_ray
     listening = psutil.net_connections("inet")
     assert {each.laddr.ip for each in listening if each.status == "LISTEN"} <= {"127.0.0.1", "::ffff:127.0.0.1"}
 

@@ -169,7 +169,8 @@ class StagedCall:
                         result = torch.complex(result, next(results).to(result.device))
                     values[ref] = result.to(dtype)
         for ref, new in self.capture.overwritten.items():
-            given[ref].copy_(values[new])
+            with torch.inference_mode(given[ref].is_inference()):  # the caller may have made it on another thread
+                given[ref].copy_(values[new])
 
         def leaf(ref: Ref) -> Any:
             if ref in given or not isinstance(values[ref], torch.Tensor):
