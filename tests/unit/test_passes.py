@@ -97,6 +97,11 @@ def mean(x):
     return x.mean(-1, keepdims=True)
 
 
+def by_matrices(x, matrices):
+    pairs = x[..., :4].reshape(2, 5, 2, 1, 2)
+    return matrices[..., 0] * pairs[..., 0] + matrices[..., 1] * pairs[..., 1]
+
+
 # For x of [2, 5, 8], g of [8] and t of [5, 8]: a function, and the ops that the passes leave of it.
 WRITTEN_OUT = {
     "rms": (lambda o, x, g, t: g * (x * o.rsqrt(mean(x**2) + 1e-6)), "rms_norm"),
@@ -117,6 +122,10 @@ WRITTEN_OUT = {
     "stacked pairs": (
         lambda o, x, g, t: o.stack(turned(x[..., ::2], x[..., 1::2], t[:, :4], o), -1).reshape(x.shape),
         "slice cos sin rope",
+    ),
+    "any 2 x 2 matrices": (
+        lambda o, x, g, t: by_matrices(x, t.reshape(5, 2, 2, 2)),
+        "slice " * 9 + "multiply rope",
     ),
     "no rotation": (lambda o, x, g, t: x * t + rotate_half(o, x * 2) * t, "multiply " * 4 + "slice " * 3 + "add"),
     "attention": (lambda o, x, g, t: o.softmax(scores(x) / 3 + t[:, :5]) @ x, "slice attention" + " transpose" * 4),

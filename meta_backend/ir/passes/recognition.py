@@ -1,5 +1,6 @@
 """Finds norms, RoPE and attention that are written out in simpler ops, and gives them their fused primitives."""
 
+import itertools
 import math
 
 import numpy as np
@@ -8,7 +9,7 @@ from meta_backend.ir.dtypes import F32
 from meta_backend.ir.graph import Graph, Node
 from meta_backend.ir.ops.attention import attend
 from meta_backend.ir.ops.types import as_tensor, dtype_of
-from meta_backend.ir.passes.cleanup import remove_dead_code
+from meta_backend.ir.passes.cleanup import merge_duplicates, remove_dead_code
 from meta_backend.ir.passes.rewriter import Rewriter, has, rewrite
 from meta_backend.ir.primitives import (
     Attention,
@@ -23,6 +24,7 @@ from meta_backend.ir.primitives import (
     Transpose,
 )
 from meta_backend.ir.primitives.attention import Span
+from meta_backend.ir.primitives.layout import join
 from meta_backend.ir.runs import Run
 from meta_backend.ir.tensor import Tensor, apply, value_of
 
@@ -105,17 +107,26 @@ def _with_factor_absorbed(rewriter: Rewriter, y: Tensor, function: str) -> Tenso
 
 
 def recognise_rope(graph: Graph) -> Graph:
-    """Both `x * cos + rotate_half(x) * sin`, and the join of `a * cos - b * sin` with `b * cos + a * sin`."""
-    if not any(isinstance(node.op, Slice) and len(node.inputs) == 2 for node in graph.nodes):
+    """It has three usual forms, where `a` and `b` are the sides of x's pairs.
+
+    - `x * cos + rotate_half(x) * sin`
+    - The join of `a * cos - b * sin` with `b * cos + a * sin`
+    - `matrices[..., 0] * a + matrices[..., 1] * b`, with a 2 x 2 matrix for each pair
+    """
+    slices = (node for node in graph.nodes if isinstance(node.op, Slice))
+    if not any(len(node.inputs) == 2 or node.inputs[0].shape[-1] == 2 for node in slices):
         return graph
-    return rewrite(graph, _as_rope, (Elementwise, Slice))
+    return merge_duplicates(rewrite(graph, _as_rope, (Elementwise, Slice)))  # all blocks make the same tables
 
 
 def _as_rope(rewriter: Rewriter, node: Node) -> Tensor | None:
     if node.output.dtype is not F32 or len(node.inputs) != 2 or node.label not in ("add", "slice"):
         return None
     y = rewriter.tensor(node.output)
-    return _from_rotated_copy(rewriter, y) if isinstance(node.op, Elementwise) else _from_sides(rewriter, y)
+    if not isinstance(node.op, Elementwise):
+        return _from_sides(rewriter, y)
+    rotated = _from_rotated_copy(rewriter, y)
+    return _from_matrices(rewriter, y) if rotated is None else rotated
 
 
 def _from_rotated_copy(rewriter: Rewriter, y: Tensor) -> Tensor | None:
@@ -130,6 +141,23 @@ def _from_rotated_copy(rewriter: Rewriter, y: Tensor) -> Tensor | None:
                 is_source = source is not None and _same(*(_before_reshapes(rewriter, each) for each in (x, source)))
                 if is_source and source is not None and source.shape == x.shape == rotated.shape == y.shape:
                     return _rope(x, cos, sin, sides[2], y.shape[-1])
+    return None
+
+
+def _from_matrices(rewriter: Rewriter, y: Tensor) -> Tensor | None:
+    """They need not be rotations, since Rope's tables may have an entry for each element."""
+    if y.ndim < 2 or y.shape[-1] != 2:
+        return None
+    for first, second in rewriter.either_way(y, "add"):
+        products = (rewriter.either_way(each, "multiply") for each in (first, second))
+        for (left, a), (right, b) in itertools.product(*products):
+            are_columns = left.shape == right.shape and left.shape[-2:] == y.shape[-2:]
+            are_sides = a.shape == b.shape == (*y.shape[:-1], 1)
+            if are_columns and are_sides and (x := _source_of_sides(rewriter, a, b, interleaved=True)) is not None:
+                cos = join([left[..., :1], right[..., 1:]], left.ndim - 1).flatten(-2)
+                sin = join([-right[..., :1], left[..., 1:]], left.ndim - 1).flatten(-2)
+                rotated = _rope(x.flatten(-2), cos, sin, interleaved=True, entries=cos.shape[-1])
+                return None if rotated is None else rotated.reshape(y.shape)
     return None
 
 
