@@ -70,6 +70,16 @@ def test_a_module_on_the_meta_device(meshes, net, x, tmp_path, name, prefix):
     check(fast, net, x)
 
 
+def test_the_weights_of_a_later_graph_do_not_pass_through_the_caller(meshes, x, tmp_path):
+    layers = {"first": nn.Linear(32, 64), "second": nn.Linear(64, 8)}
+    module = Function(lambda self, x: self.second(self.first(x).sort(-1).values), **layers)
+    fast = meshes(1).compile_torch(on_meta(module), weights=saved(tmp_path / "two.safetensors", module.state_dict()))
+    with pytest.warns(UserWarning, match="the devices lack aten.sort"):
+        check(fast, module, x)
+    first, second, _ = fast._runner.last.staged.stages
+    assert len(first.results) == len(second.feeds) == 1
+
+
 def test_a_gguf_keeps_its_blocks(meshes, net, x, tmp_path):
     writer = gguf.GGUFWriter(path := tmp_path / "net.gguf", "net")
     for name, tensor in net.state_dict().items():

@@ -104,6 +104,8 @@ class _Importer:
         is_pure = (call.op.startswith("aten.") or ":" in call.op) and not torch_export.is_random(op)
         if is_pure and all(ref in self._known for ref in operands):
             self._known[call.result] = run_in_torch(call, self._known)
+        elif self._only_moves_a_weight(call, operands):
+            self._weights[call.result] = self._weights[operands[0]]
         elif len(call.metas) == 1 and call.op in TABLE and 0 in (shape := self._shape(call.result) or ()):
             self._known[call.result] = torch.empty(shape, dtype=call.metas[0].dtype)
         elif call.op == _GETITEM and operands[0] in self._on_devices:
@@ -122,6 +124,12 @@ class _Importer:
                 self._run_in_caller(HostCall(call, Reason.LACKING, str(refusal)))
             except InputError as refusal:
                 self._run_in_caller(HostCall(call, Reason.LACKING, f"({refusal})"))
+
+    def _only_moves_a_weight(self, call: Call, operands: list[Ref]) -> bool:
+        """As from the meta device. As a result of the first graph, it would reach a later one through the caller."""
+        if call.op not in _CASTS or len(operands) != 1 or operands[0] not in self._weights:
+            return False
+        return call.metas[0].dtype == self._metas[operands[0]][0].dtype
 
     def _shape(self, ref: Ref) -> Shape | None:
         if ref in self._known:
