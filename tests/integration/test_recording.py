@@ -67,7 +67,15 @@ def writes_to_a_constant(m, x):
 
 
 def writes_to_its_input(m, x):
-    return x.mul_(2) + 1
+    before = x + 1
+    x[1:] += m.layer(x)[1:]
+    return before, x.mul_(2) + 1
+
+
+def writes_with_an_op_that_needs_decomposing(m, x):
+    y = m.layer(x)
+    y.addcmul_(x, x, value=0.5)
+    return y
 
 
 def reads_a_chunk_after_a_write(m, x):
@@ -83,10 +91,10 @@ def draws_noise(m, x):
 
 RECORDED = [
     sums_in_place, writes_into_slices, reads_a_view_before_and_after_a_write, writes_to_a_copy,
-    changes_a_constant_between_uses, needs_decomposing,
+    changes_a_constant_between_uses, needs_decomposing, writes_to_its_input, writes_with_an_op_that_needs_decomposing,
 ]  # fmt: skip
 EXPORTED = [
-    writes_through_a_transpose, writes_to_a_constant, writes_to_its_input, reads_a_chunk_after_a_write, draws_noise,
+    writes_through_a_transpose, writes_to_a_constant, reads_a_chunk_after_a_write, draws_noise,
 ]  # fmt: skip
 
 

@@ -65,16 +65,17 @@ class _Recorder(DispatchMode):
         super().__init__()
         self.calls: list[Call] = []
         self.constants: dict[Ref, torch.Tensor] = {}
-        self.leaves: dict[Ref, _Traced] = {}
+        self._read_only: set[Ref] = set()
         self._refs = (Ref(f"value_{number}") for number in itertools.count())
         self._own: dict[int, Ref] = {}
         """By their ids, since another recording's have the same names."""
         self._constant_refs: dict[int, tuple[Ref, torch.Tensor]] = {}
         self._inferred: dict[Hashable, tuple[Any, bool]] = {}
 
-    def leaf(self, tensor: torch.Tensor) -> _Traced:
+    def leaf(self, tensor: torch.Tensor, is_state: bool = False) -> _Traced:
         made = _Traced.of(self._new_ref(), torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"))
-        self.leaves[made.ref] = made
+        if is_state:
+            self._read_only.add(made.ref)
         return made
 
     def _new_ref(self) -> Ref:
@@ -90,13 +91,17 @@ class _Recorder(DispatchMode):
             if torch_export.writes_in_place(op):
                 self._constant_refs.clear()
             return op(*args, **kwargs)
-        arguments, name = torch_export.in_schema_order(op, args, kwargs), torch_export.op_name(op)
-        if name in DROPOUTS and not arguments[2]:
-            return arguments[0]
+        if torch_export.op_name(op) in DROPOUTS and not torch_export.in_schema_order(op, args, kwargs)[2]:
+            return args[0]
         if torch_export.writes_in_place(op):
-            return self._write(op, arguments, written_operands(op, args, kwargs))
+            return self._write(op, args, kwargs)
+        return self._compute(op, args, kwargs)
+
+    def _compute(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """An op that is not in the table is recorded as the simpler ones that it is made of."""
+        name = torch_export.op_name(op)
         if name in TAKEN and "as_strided" not in name:
-            return self._record(op, arguments)
+            return self._record(op, torch_export.in_schema_order(op, args, kwargs))
         with self:
             result = torch_export.decomposed(op, args, kwargs)
         if result is NotImplemented:
@@ -129,15 +134,15 @@ class _Recorder(DispatchMode):
             self._inferred[key] = likes, isinstance(arguments[0], _Traced) and shares_memory(first, on_meta[0])
         return self._inferred[key]
 
-    def _write(self, op: Any, arguments: list[Any], written: list[Any]) -> _Traced:
+    def _write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Traced:
         """An op that works in place gives a new value to its operand, and to what that is a slice of."""
-        target = arguments[0]
+        target, written = args[0], written_operands(op, args, kwargs)
         if len(written) != 1 or written[0] is not target or not isinstance(target, _Traced):
             raise _NotPlain(f"{op} writes to a constant")
         pure = torch_export.find_op(torch_export.op_name(op).replace("_.", "."))
-        if torch_export.op_name(pure) not in TAKEN or target.owner.ref in self.leaves:
-            raise _NotPlain(f"{op} is not in the table, or changes an input")
-        value, changed = self._record(pure, arguments), target
+        if torch_export.writes_in_place(pure) or target.owner.ref in self._read_only:
+            raise _NotPlain(f"{op} has no pure form, or changes the module")
+        value, changed = self._compute(pure, args, kwargs), target
         if (value.shape, value.dtype) != (target.shape, target.dtype):
             raise _NotPlain(f"{op} casts its result")
         while changed.origin:
@@ -201,7 +206,9 @@ def record_module(
     # Only in inference mode does a dispatch mode see linear layers and attention before PyTorch decomposes them.
     with torch.inference_mode():
         inputs = list(map(recorder.leaf, tensors))
-        state = {name: recorder.leaf(tensor) for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+        given = {each.ref: each for each in inputs}
+        tensors_of_module = (*module.named_parameters(), *module.named_buffers())
+        state = {name: recorder.leaf(tensor, is_state=True) for name, tensor in tensors_of_module}
         try:
             with recorder:
                 leaves = torch.func.functional_call(flat, {f"module.{name}": state[name] for name in state}, (*inputs,))
@@ -209,13 +216,13 @@ def record_module(
         except Exception:  # the module's own errors too, which export explains
             return None
     return Capture(
-        inputs={each.ref: Meta(tuple(each.shape), each.dtype) for each in inputs},
+        inputs={ref: Meta(tuple(each.shape), each.dtype) for ref, each in given.items()},
         state={each.ref: name for name, each in state.items()},
         constants=recorder.constants,
         calls=recorder.calls,
         template=templates[-1],
         outputs=outputs,
-        overwritten={},
+        overwritten={ref: each.ref for ref, each in given.items() if each.writes},
         example=tuple(tuple(each.shape) for each in tensors),
         example_symbols={},
         conditions=[],
