@@ -78,6 +78,11 @@ def writes_with_an_op_that_needs_decomposing(m, x):
     return y
 
 
+def writes_through_out(m, x):
+    y = m.layer(x)
+    return torch.add(x, y.sin(), alpha=2, out=y) * y
+
+
 def reads_a_chunk_after_a_write(m, x):
     y = m.layer(x)
     first, _ = y.chunk(2)
@@ -92,6 +97,7 @@ def draws_noise(m, x):
 RECORDED = [
     sums_in_place, writes_into_slices, reads_a_view_before_and_after_a_write, writes_to_a_copy,
     changes_a_constant_between_uses, needs_decomposing, writes_to_its_input, writes_with_an_op_that_needs_decomposing,
+    writes_through_out,
 ]  # fmt: skip
 EXPORTED = [
     writes_through_a_transpose, writes_to_a_constant, reads_a_chunk_after_a_write, draws_noise,

@@ -2,7 +2,10 @@
 
 import copy
 import itertools
+import json
 import shutil
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -185,6 +188,17 @@ def test_pictures_equal_those_of_the_stock_loaders(comfyui, examples, family):
             assert "Left in PyTorch" not in plan
             assert ("Device 1 (cpu) holds" in plan) == ("Moves: " in plan) == (devices == "2xcpu")
     free_memory(comfyui)
+
+
+def test_small_models_of_other_families_equal_pytorch():
+    checkout, script = peer("COMFYUI"), Path(__file__).parents[1] / "helpers/comfyui_families.py"
+    done = subprocess.run([checkout / "venv/bin/python", script], cwd=checkout, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-3000:]
+    results = list(map(json.loads, done.stdout.splitlines()))
+    assert len(results) == 7
+    for each in results:
+        assert each["error"] < 1e-5, each["name"]
+        assert "Moves: " in each["plan"] and "Left in PyTorch" not in each["plan"], each
 
 
 def test_other_patches_are_carried_out(comfyui, examples):

@@ -136,15 +136,14 @@ class _Recorder(DispatchMode):
 
     def _write(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> _Traced:
         """An op that works in place gives a new value to its operand, and to what that is a slice of."""
-        target, written = args[0], written_operands(op, args, kwargs)
+        target, written = kwargs.get("out", args[0]), written_operands(op, args, kwargs)
         if len(written) != 1 or written[0] is not target or not isinstance(target, _Traced):
             raise _NotPlain(f"{op} writes to a constant")
-        pure = torch_export.find_op(torch_export.op_name(op).replace("_.", "."))
-        if torch_export.writes_in_place(pure) or target.owner.ref in self._read_only:
-            raise _NotPlain(f"{op} has no pure form, or changes the module")
-        value, changed = self._compute(pure, args, kwargs), target
-        if (value.shape, value.dtype) != (target.shape, target.dtype):
-            raise _NotPlain(f"{op} casts its result")
+        if target.owner.ref in self._read_only:
+            raise _NotPlain(f"{op} changes the module")
+        value, changed = self._value_written(op, args, kwargs), target
+        if not isinstance(value, _Traced) or (value.shape, value.dtype) != (target.shape, target.dtype):
+            raise _NotPlain(f"{op} writes a constant, or casts its result")
         while changed.origin:
             source, *options = changed.origin.arguments
             if changed.origin.op in _SCATTERS:
@@ -157,6 +156,16 @@ class _Recorder(DispatchMode):
         changed.ref = value.ref
         changed.writes += 1
         return target
+
+    def _value_written(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of the same op in the form that writes to nothing."""
+        if "out" in kwargs:
+            with self:
+                return op.overloadpacket(*args, **{name: each for name, each in kwargs.items() if name != "out"})
+        pure = torch_export.find_op(torch_export.op_name(op).replace("_.", "."))
+        if torch_export.writes_in_place(pure):
+            raise _NotPlain(f"{op} has no other form")
+        return self._compute(pure, args, kwargs)
 
     def plain(self, argument: Any) -> Any:
         """As a Call has it."""
