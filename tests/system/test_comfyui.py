@@ -217,6 +217,37 @@ def test_other_patches_are_carried_out(comfyui, examples):
     assert decibels(picture(comfyui, on_mesh(compiled, "2xcpu")), expected) > 50
 
 
+def test_a_merge_and_a_picture_to_start_from_on_two_meshes(comfyui, examples):
+    """The VAE and the model that is merged in are on a second mesh. The text encoder is ComfyUI's own."""
+    workflow = on_mesh(examples["sd15"], "2xcpu")
+    stock = with_stock_loaders(workflow)
+    workflow["mesh"] = on_mesh(workflow, "cpu")[MESH]
+    workflow["other"] = node("MetaBackendCheckpointLoader", mesh=["mesh", 0], ckpt_name="sd15.safetensors")
+    stock["other"] = stock[MODEL]
+    pictures = []
+    for each in (workflow, stock):
+        each["clip"], each["start"] = stock[MODEL], node("LoadImage", image="hint.png")
+        each[POSITIVE]["inputs"]["clip"] = each[NEGATIVE]["inputs"]["clip"] = ["clip", 1]
+        each[LATENT] = node("VAEEncode", pixels=["start", 0], vae=["other", 2])
+        each[DECODE]["inputs"]["vae"] = ["other", 2]
+        each["lora"] = node("LoraLoaderModelOnly", model=["other", 0], lora_name="sd15.safetensors", strength_model=1)
+        each["merge"] = node("ModelMergeSimple", model1=[MODEL, 0], model2=["lora", 0], ratio=0.4)
+        each[SAMPLER]["inputs"] |= {"model": ["merge", 0], "denoise": 0.6}
+        pictures.append(picture(comfyui, each))
+    assert decibels(*pictures) > 50
+    free_memory(comfyui)
+
+
+def test_a_hook_lora_is_refused(comfyui, examples):
+    workflow = on_mesh(examples["sd15"], "cpu")
+    workflow["hook"] = node("CreateHookLora", lora_name="sd15.safetensors", strength_model=1, strength_clip=0)
+    settings = {"hooks": ["hook", 0], "strength": 1, "set_cond_area": "default"}
+    workflow["hooked"] = node("ConditioningSetProperties", cond_NEW=[POSITIVE, 0], **settings)
+    workflow[SAMPLER]["inputs"]["positive"] = ["hooked", 0]
+    (error,) = run(comfyui, workflow).of_type("execution_error")
+    assert "Create Hook LoRA" in error["exception_message"]
+
+
 def test_no_weights_are_read_where_comfyui_makes_its_layers_lazily(comfyui, examples):
     """It does so on a host with a GPU."""
     expected, process = picture(comfyui, with_stock_loaders(examples["sd15"])), psutil.Process(comfyui.process.pid)

@@ -35,7 +35,9 @@ def test_installs_and_encodes_without_torch(tmp_path, monkeypatch, object_cache,
     if route == "wheel":
         pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
         (source,) = tmp_path.glob("*.whl")
-        assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(source).namelist()} == {"meta_backend"}
+        names = zipfile.ZipFile(source).namelist()
+        assert {name.split("/")[0].split("-")[0] for name in names} == {"meta_backend"}
+        assert {"plan.js", "FLUX.1.json", "SDXL.json"} <= {name.rpartition("/")[2] for name in names}
         (metadata,) = importlib.metadata.distributions(path=[str(source)])
         assert metadata.version == mb.__version__
         assert "Typing :: Typed" in metadata.metadata.get_all("Classifier")
