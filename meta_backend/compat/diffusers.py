@@ -147,8 +147,13 @@ class _GuardedReader:
 @functools.cache
 def _patch_file_reading() -> None:
     """diffusers drops some text encoders' keys as it converts a LoRA, so they are looked for before that too."""
-    if read := getattr(lora_pipeline, "_fetch_state_dict", None):
-        lora_pipeline._fetch_state_dict = lambda *arguments, **options: _checked(read(*arguments, **options))
+    for name in ("_fetch_state_dict", "_fetch_state_dict_and_metadata"):  # up to 0.43, and from 0.44 on
+        if read := getattr(lora_pipeline, name, None):
+            setattr(lora_pipeline, name, functools.partial(_read_and_check, read))
+
+
+def _read_and_check(read: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    return _checked(read(*arguments, **options))
 
 
 def _checked(result: Any) -> Any:
