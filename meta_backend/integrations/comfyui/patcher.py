@@ -14,6 +14,7 @@ from comfy.weight_adapter import LoRAAdapter
 from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
+from meta_backend.compat.torch_export import HOST
 from meta_backend.errors import InputError
 from meta_backend.integrations.comfyui import loras, options
 from meta_backend.integrations.comfyui.sharded_module import sharded_modules
@@ -150,7 +151,7 @@ class MeshPatcher(ModelPatcher):
         path, _, kind = key.rpartition(".")
         weight = self.get_attachment(_APPLIED).originals.get(key, getattr(self.model.get_submodule(path), kind))
         real = weight.real() if isinstance(weight, StandIn) else weight
-        return comfy.lora.calculate_weight(self.patches.get(key, []), real.to("cpu", torch.float32, copy=True), key)
+        return comfy.lora.calculate_weight(self.patches.get(key, []), real.to(HOST, torch.float32, copy=True), key)
 
 
 def refuse_patches(transformer_options: dict[str, Any], patcher: Any) -> None:
