@@ -6,7 +6,7 @@ import functools
 import inspect
 import numbers
 import threading
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 
@@ -21,12 +21,10 @@ from meta_backend.compat.torch_export import autocast_types
 from meta_backend.errors import InputError
 from meta_backend.integrations.guidance import TIMESTEPS, Branches, Call
 from meta_backend.integrations.lora_layers import AdapterWatch, Layer, active_terms, layers_of
+from meta_backend.integrations.part_runner import part_runner
 from meta_backend.integrations.parts import VAE
 from meta_backend.integrations.twin import stamp_of, twin_of
-from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.io.tensors.quantizing import check_quantize
-from meta_backend.io.tensors.views import unrounded
-from meta_backend.runtime.model import ShardedModel
 from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.explain.explanation import Explanation
 from meta_backend.sharding.layout import Policy
@@ -60,11 +58,6 @@ class PartOptions:
     @property
     def is_vae(self) -> bool:
         return self.name == VAE
-
-    def shard(self, weights: Mapping[str, Loadable], inputs: Collection[str], policy: Policy) -> ShardedModel:
-        model = self.mesh._shard(weights, inputs, policy, self.kernels)
-        model.take_turns()
-        return model
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
@@ -188,10 +181,10 @@ class ShardedForward:
 
     def _new_runner(self, layers: Sequence[Layer]) -> ModuleRunner:
         options, twin = self.options, twin_of(layers)
-        is_exact = options.kernels.precision == "exact"
-        weights = {name: unrounded(weight) if is_exact else weight for name, weight in twin.weights.items()}
         use = RunnerOptions(() if options.is_vae else _STEADY, allows_bands=options.is_vae, records=True)
-        return ModuleRunner(twin.module, options.policy, weights, options.quantize, options.shard, use)
+        return part_runner(
+            twin.module, twin.weights, options.mesh, options.policy, options.kernels, use, options.quantize
+        )
 
     def _refuse_hooks(self, layers: Sequence[Layer]) -> None:
         for name, module, _ in layers:

@@ -10,6 +10,7 @@ import torch
 from meta_backend.compat.diffusers import OUTER_FORWARD
 from meta_backend.compat.torch import uncompiled
 from meta_backend.errors import InputError
+from meta_backend.integrations.part_runner import shard_part
 from meta_backend.integrations.parts import module_from
 from meta_backend.integrations.sharded_forward import PartOptions as PartOptions
 from meta_backend.integrations.sharded_forward import ShardedForward, sharded_forward
@@ -118,7 +119,7 @@ def _require_room(module: torch.nn.Module, options: PartOptions) -> None:
         stored = tensor.weight(name).type if isinstance(tensor, StandIn) else None
         nbytes = stored.dtype.nbytes(stored.shape) if stored else tensor.nbytes
         needed += min(nbytes, tensor.numel() * least.block_bytes // least.block) if least else nbytes
-    require_capacity(options.name, needed, options.shard({}, (), "mirrored").limits())
+    require_capacity(options.name, needed, shard_part(options.mesh, options.kernels, {}, (), "mirrored").limits())
 
 
 def sharded_together(parts: Sequence[ShardedPart]) -> dict[str, torch.nn.Module]:

@@ -16,12 +16,10 @@ from meta_backend.compat.torch import clear_hooks, hook_ids
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.frontends.torch.module_state import named_state
 from meta_backend.integrations.background import in_background
+from meta_backend.integrations.part_runner import part_runner
 from meta_backend.integrations.stand_ins import StandIn, put_stand_ins
 from meta_backend.io.checkpoints.settings import named
-from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.io.tensors.views import unrounded
 from meta_backend.runtime.adapter_weights import LowRank
-from meta_backend.runtime.model import ShardedModel
 from meta_backend.sharding.explain.explanation import Explanation
 
 _POLL_SECONDS = 0.05
@@ -128,28 +126,14 @@ class ShardedModule:
         del twin.forward
         clear_hooks(twin)  # they have run around this call
         weights = {name: each.weight(name) for name, each in stand_ins.items() if memo[id(each)].is_meta}
-        if self._kernels.precision == "exact":
-            weights = {name: unrounded(weight) for name, weight in weights.items()}
         self._missing = {name for name, each in stand_ins.items() if each.is_blank} - set(self._usage.optional)
-        return ModuleRunner(
-            twin, self.placing.policy, weights, None, _Sharder(self.placing.mesh, self._kernels), self._usage.runner
-        )
+        return part_runner(twin, weights, self.placing.mesh, self.placing.policy, self._kernels, self._usage.runner)
 
     def _require_weights(self, runner: ModuleRunner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """ComfyUI's classes have layers that some of their models never use."""
         stages = runner.prepare(args, kwargs, load=False)[0].staged.stages
         if lacking := sorted(self._missing & {name for stage in stages for name, _ in stage.graph.weights}):
             raise ModelFileError(f"{self._source} lacks {named(lacking)}; it is incomplete, or of another model")
-
-
-class _Sharder(NamedTuple):
-    mesh: Mesh
-    kernels: KernelOptions
-
-    def __call__(self, weights: Mapping[str, Loadable], inputs: Collection[str], policy: Any) -> ShardedModel:
-        model = self.mesh._shard(weights, inputs, policy, self.kernels)
-        model.take_turns()
-        return model
 
 
 def sharded_modules(model: torch.nn.Module) -> dict[str, ShardedModule]:

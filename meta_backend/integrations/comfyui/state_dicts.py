@@ -10,6 +10,7 @@ import torch
 from meta_backend.errors import ModelFileError
 from meta_backend.integrations.stand_ins import StandIn
 from meta_backend.io.checkpoints.checkpoint import Checkpoint, is_a_note
+from meta_backend.io.checkpoints.signature import GGUF, identify
 from meta_backend.io.checkpoints.state_dict import open_state_dict
 from meta_backend.models.text.t5 import names_in_transformers
 
@@ -27,9 +28,8 @@ def read_headers(path: str) -> ModelFile:
     tensors = {name: _tensor(checkpoint, name) for name in checkpoint.names() if not is_a_note(name)}
     if "token_embd.weight" in tensors:
         return ModelFile(_renamed_from_llama_cpp(tensors, checkpoint), None)
-    with open(path, "rb") as file:
-        if file.read(4) == b"GGUF":
-            return ModelFile(tensors, None)
+    if identify(Path(path)) == GGUF:
+        return ModelFile(tensors, None)
     with safetensors.safe_open(path, "np") as opened:
         return ModelFile(tensors, opened.metadata())
 
