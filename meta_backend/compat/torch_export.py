@@ -114,12 +114,17 @@ def decomposed(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """The result of an op from simpler ones, or NotImplemented."""
     if rule := _core_decompositions().get(op):
         return rule(*args, **kwargs)
-    # Another library's op that is written in Python may be plain PyTorch on a CPU.
-    if (custom := torch._library.custom_ops.OPDEFS.get(op.name())) and (
-        body := custom._backend_fns.get("cpu") or custom._backend_fns.get(None)
-    ):
+    if body := _python_body(op):
         return body(*args, **kwargs)
     return op.decompose(*args, **kwargs)
+
+
+def _python_body(op: Any) -> Any:
+    """The function that a custom op runs on a CPU, which may be plain PyTorch. Any other op gives None."""
+    custom = torch._library.custom_ops.OPDEFS.get(op.name())
+    if custom is None:
+        return None
+    return custom._backend_fns.get("cpu") or custom._backend_fns.get(None)
 
 
 @functools.cache

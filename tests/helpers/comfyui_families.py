@@ -23,10 +23,10 @@ from comfy.text_encoders.llama import Llama2_, Qwen3_4BConfig  # noqa: E402
 
 import meta_backend as mb  # noqa: E402
 from meta_backend.integrations.comfyui import loading  # noqa: E402
-from meta_backend.integrations.comfyui.sharded_module import Placing, ShardedModule, Usage  # noqa: E402
+from meta_backend.integrations.comfyui.sharded_module import MeshSettings, ModuleUse, ShardedModule  # noqa: E402
 
 LAYERS = {"operations": loading._Layers, "dtype": torch.float32}
-DENOISER = Usage(adapt=functools.partial(loading._for_the_denoiser, lambda: None))
+DENOISER = ModuleUse(adapt=functools.partial(loading._for_the_denoiser, lambda: None))
 
 
 def denoiser(module, latents, **extras):
@@ -59,7 +59,7 @@ def wan():
 
 def wan_vae(frames):
     vae, z = WanVAE(dim=16, z_dim=16, temperal_downsample=[False, True, True]), torch.randn(1, 16, frames, 4, 6)
-    return vae, [vae.decoder], Usage(), lambda: vae.decode(z)
+    return vae, [vae.decoder], ModuleUse(), lambda: vae.decode(z)
 
 
 def qwen3():
@@ -68,7 +68,7 @@ def qwen3():
     )
     module, states = Llama2_(config, "cpu", torch.float32, loading._Layers), torch.randn(1, 9, 64)
     mask = torch.tensor([[1] * 7 + [0] * 2])
-    return module, [module], Usage(), lambda: module(None, mask, embeds=states.clone(), intermediate_output=-2)[1]
+    return module, [module], ModuleUse(), lambda: module(None, mask, embeds=states.clone(), intermediate_output=-2)[1]
 
 
 FAMILIES = {
@@ -85,13 +85,13 @@ FAMILIES = {
 @torch.no_grad()
 def compare(build, mesh):
     torch.manual_seed(0)
-    model, parts, usage, call = build()
+    model, parts, use, call = build()
     for name, each in model.named_parameters():
         is_gain = each.squeeze().ndim == 1 and not name.endswith("bias")
         each.copy_(1 + 0.1 * torch.randn(each.shape) if is_gain else torch.randn(each.shape) / each[0].numel() ** 0.5)
     expected = call()
     policy = "rows" if isinstance(model, WanVAE) else "tensor"
-    sharded = [ShardedModule(part, "the model", Placing(mesh, policy, "exact"), usage) for part in parts]
+    sharded = [ShardedModule(part, "the model", MeshSettings(mesh, policy, "exact"), use) for part in parts]
     error = torch.dist(call(), expected) / expected.norm()
     return {"error": float(error), "plan": "\n".join(str(each.explain()) for each in sharded)}
 

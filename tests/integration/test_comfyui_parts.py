@@ -17,7 +17,7 @@ from meta_backend.cli.main import main
 from meta_backend.integrations import stand_ins
 from meta_backend.integrations.comfyui import loras, options
 from meta_backend.integrations.comfyui.meshes import mesh_for, plan_text
-from meta_backend.integrations.comfyui.sharded_module import Placing, ShardedModule, Usage, sharded_modules
+from meta_backend.integrations.comfyui.sharded_module import MeshSettings, ModuleUse, ShardedModule, sharded_modules
 from meta_backend.integrations.comfyui.state_dicts import NoAllocation, read_headers
 from meta_backend.runtime.device_runtime import Runtime
 
@@ -62,7 +62,7 @@ def test_a_model_is_built_and_loaded_without_reading_a_weight(plain, tmp_path, m
     read, read_floats = [], stand_ins.read_floats
     monkeypatch.setattr(stand_ins, "read_floats", lambda weight: read.append(weight.type.shape) or read_floats(weight))
     net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
-    module = ShardedModule(net, "net", Placing(meshes(2), "tensor", "exact"), Usage())
+    module = ShardedModule(net, "net", MeshSettings(meshes(2), "tensor", "exact"), ModuleUse())
     assert "It has not run yet" in plan_text([module])
     with torch.inference_mode():
         assert relative_error(net.to("cpu", torch.float32)(X).numpy(), plain(X).numpy()) < 1e-5
@@ -86,28 +86,33 @@ def test_an_input_that_was_made_in_inference_mode_is_changed_in_place(meshes):
 
     net, x = Residual(6, 6).requires_grad_(False), X.clone()
     expected = net(x)
-    ShardedModule(net, "net", Placing(meshes(1)), Usage())
+    ShardedModule(net, "net", MeshSettings(meshes(1)), ModuleUse())
     with torch.inference_mode():
         net(given := X.clone())
     assert relative_error(given.numpy(), expected.numpy()) < 1e-5
 
 
 def test_a_missing_weight_is_an_error_only_if_it_is_used(plain, tmp_path, meshes):
-    def without(prefix, usage):
+    def without(prefix, use):
         tensors = {name: each for name, each in plain.state_dict().items() if not name.startswith(prefix)}
-        ShardedModule(net := loaded(tensors, tmp_path / f"{prefix}.safetensors"), "the file", Placing(meshes(1)), usage)
+        ShardedModule(
+            net := loaded(tensors, tmp_path / f"{prefix}.safetensors"), "the file", MeshSettings(meshes(1)), use
+        )
         return net(X).numpy()
 
-    assert relative_error(without("spare", Usage()), plain(X).numpy()) < 1e-5
+    assert relative_error(without("spare", ModuleUse()), plain(X).numpy()) < 1e-5
     with pytest.raises(mb.ModelFileError, match=r"the file lacks 'fused\.bias'"):
-        without("fused.bias", Usage())
-    found = without("fused.bias", Usage(optional=["fused.bias"]))
+        without("fused.bias", ModuleUse())
+    found = without("fused.bias", ModuleUse(optional=["fused.bias"]))
     assert relative_error(found, (plain(X) - plain.fused.bias).numpy()) < 1e-5
 
 
 def test_loras_and_changed_weights_are_followed_and_changed_code_is_refused(plain, tmp_path, meshes):
     net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
-    module, before = ShardedModule(net, "net", Placing(meshes(2), "tensor", "exact"), Usage()), plain(X).numpy()
+    module, before = (
+        ShardedModule(net, "net", MeshSettings(meshes(2), "tensor", "exact"), ModuleUse()),
+        plain(X).numpy(),
+    )
     net(X)
     up, down, filters = torch.randn(32, 2), torch.randn(2, 32), torch.randn(2, 4, 3, 3)
     wide_up, narrow_down = torch.randn(96, 2), torch.randn(2, 8)
@@ -147,7 +152,7 @@ def test_a_caller_that_cancels_leaves_during_the_call_and_the_weights_stay(plain
         return run(*arguments)
 
     net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
-    ShardedModule(net, "net", Placing(meshes(1)), Usage(raise_if_cancelled=raise_if_cancelled))
+    ShardedModule(net, "net", MeshSettings(meshes(1)), ModuleUse(raise_if_cancelled=raise_if_cancelled))
     net(X)
     monkeypatch.setattr(Runtime, "run", held_up)
     monkeypatch.setattr(Runtime, "load", None)
@@ -204,7 +209,9 @@ def test_options_are_passed_on_withheld_or_found_to_be_code():
 def test_equal_settings_share_a_mesh_and_a_new_one_frees_the_models_of_the_old(plain, tmp_path, running_ray):
     with mesh_for("cpu", "") as mesh:
         assert mesh_for(" cpu ", "") is mesh
-        ShardedModule(net := loaded(plain.state_dict(), tmp_path / "net.safetensors"), "net", Placing(mesh), Usage())
+        ShardedModule(
+            net := loaded(plain.state_dict(), tmp_path / "net.safetensors"), "net", MeshSettings(mesh), ModuleUse()
+        )
         net(X)
         assert mesh._dispatcher._executor.held
         with pytest.raises(mb.InputError, match="memory"):

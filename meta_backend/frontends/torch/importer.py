@@ -126,7 +126,10 @@ class _Importer:
                 self._run_in_caller(HostCall(call, Reason.LACKING, f"({refusal})"))
 
     def _only_moves_a_weight(self, call: Call, operands: list[Ref]) -> bool:
-        """As from the meta device. As a result of the first graph, it would reach a later one through the caller."""
+        """Whether the call only changes a weight's device, as export does for a module on the meta device.
+
+        Its result must stay a weight. As a value of the first graph, it would reach later ones through the caller.
+        """
         if call.op not in _CASTS or len(operands) != 1 or operands[0] not in self._weights:
             return False
         return call.metas[0].dtype == self._metas[operands[0]][0].dtype

@@ -20,7 +20,7 @@ from meta_backend.api.torch_runner import RunnerOptions
 from meta_backend.errors import ModelFileError
 from meta_backend.integrations.comfyui import options
 from meta_backend.integrations.comfyui.patcher import MeshPatcher, refuse_patches
-from meta_backend.integrations.comfyui.sharded_module import Placing, ShardedModule, Usage
+from meta_backend.integrations.comfyui.sharded_module import MeshSettings, ModuleUse, ShardedModule
 from meta_backend.integrations.comfyui.state_dicts import NoAllocation, read_headers
 
 
@@ -40,10 +40,10 @@ class _Layers(comfy.ops.disable_weight_init):
 # The devices choose their own arithmetic, so ComfyUI is to cast nothing.
 _PLAIN = {"dtype": torch.float32, "custom_operations": _Layers}
 _STEADY = ("context", "y", "guidance")
-_CANCELLABLE = Usage(raise_if_cancelled=comfy.model_management.throw_exception_if_processing_interrupted)
+_CANCELLABLE = ModuleUse(raise_if_cancelled=comfy.model_management.throw_exception_if_processing_interrupted)
 
 
-def load_checkpoint(path: str, placing: Placing) -> tuple[Any, Any, Any]:
+def load_checkpoint(path: str, settings: MeshSettings) -> tuple[Any, Any, Any]:
     """The CLIP or the VAE is None if the file has none, as with ComfyUI's own loader."""
     tensors, metadata = read_headers(path)
     with _building():
@@ -60,36 +60,36 @@ def load_checkpoint(path: str, placing: Placing) -> tuple[Any, Any, Any]:
     model, clip, vae, _ = found
     has_vae = vae is not None and vae.first_stage_model is not None
     return (
-        _model(model, path, placing),
-        clip and _clip(clip, path, placing),
-        _vae(vae, path, placing) if has_vae else vae,
+        _model(model, path, settings),
+        clip and _clip(clip, path, settings),
+        _vae(vae, path, settings) if has_vae else vae,
     )
 
 
-def load_diffusion_model(path: str, placing: Placing) -> Any:
+def load_diffusion_model(path: str, settings: MeshSettings) -> Any:
     tensors, metadata = read_headers(path)
     with _building():
         model = comfy.sd.load_diffusion_model_state_dict(tensors, dict(_PLAIN), metadata, disable_dynamic=True)
     if model is None:
         raise _unknown(path, "diffusion model")
-    return _model(model, path, placing)
+    return _model(model, path, settings)
 
 
-def load_text_encoders(paths: Sequence[str], kind: Any, placing: Placing) -> Any:
+def load_text_encoders(paths: Sequence[str], kind: Any, settings: MeshSettings) -> Any:
     """`kind` is a member of ComfyUI's CLIPType."""
     files, embeddings = [read_headers(path).tensors for path in paths], folder_paths.get_folder_paths("embeddings")
     with _building():
         clip = comfy.sd.load_text_encoder_state_dicts(files, embeddings, kind, dict(_PLAIN), disable_dynamic=True)
-    return _clip(clip, " with ".join(Path(path).name for path in paths), placing)
+    return _clip(clip, " with ".join(Path(path).name for path in paths), settings)
 
 
-def load_vae(path: str, placing: Placing) -> Any:
+def load_vae(path: str, settings: MeshSettings) -> Any:
     tensors, metadata = read_headers(path)
     with _building():
         vae = comfy.sd.VAE(sd=tensors, metadata=metadata, dtype=torch.float32)
     if vae.first_stage_model is None:
         raise _unknown(path, "VAE")
-    return _vae(vae, path, placing)
+    return _vae(vae, path, settings)
 
 
 @contextlib.contextmanager
@@ -103,10 +103,10 @@ def _unknown(path: str, what: str) -> ModelFileError:
     return ModelFileError(f"ComfyUI does not know {Path(path).name} as a {what}; use the loader for its kind of file")
 
 
-def _model(stock: Any, path: str, placing: Placing) -> Any:
+def _model(stock: Any, path: str, settings: MeshSettings) -> Any:
     adapt = functools.partial(_for_the_denoiser, weakref.ref(stock.model))
-    usage = _CANCELLABLE._replace(runner=RunnerOptions(_STEADY, records=True), adapt=adapt)
-    ShardedModule(stock.model.diffusion_model, Path(path).name, placing, usage)
+    use = _CANCELLABLE._replace(runner=RunnerOptions(_STEADY, records=True), adapt=adapt)
+    ShardedModule(stock.model.diffusion_model, Path(path).name, settings, use)
     return MeshPatcher.instead_of(stock)
 
 
@@ -121,17 +121,17 @@ def _attention(chosen: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
     return attention_pytorch(*args, **kwargs)
 
 
-def _clip(clip: Any, path: str, placing: Placing) -> Any:
+def _clip(clip: Any, path: str, settings: MeshSettings) -> Any:
     # SD 1.5's files have no projection, and its denoiser reads no pooled output.
-    usage = _CANCELLABLE._replace(optional=["text_projection.weight"])
+    use = _CANCELLABLE._replace(optional=["text_projection.weight"])
     for encoder in clip.cond_stage_model.modules():
         if isinstance(encoder, SDClipModel):
-            ShardedModule(encoder.transformer, Path(path).name, placing._replace(policy="auto"), usage)
+            ShardedModule(encoder.transformer, Path(path).name, settings._replace(policy="auto"), use)
     clip.patcher = MeshPatcher.instead_of(clip.patcher)
     return clip
 
 
-def _vae(vae: Any, path: str, placing: Placing) -> Any:
+def _vae(vae: Any, path: str, settings: MeshSettings) -> Any:
     model = vae.first_stage_model.to(torch.float32)
     halves = [half for name, half in model.named_children() if name.endswith(("encoder", "decoder"))]
     if not halves:
@@ -139,8 +139,8 @@ def _vae(vae: Any, path: str, placing: Placing) -> Any:
     for block in model.modules():
         if isinstance(block, AttnBlock):
             block.optimized_attention = pytorch_attention
-    usage = _CANCELLABLE._replace(runner=RunnerOptions(allows_bands=True, records=True))
+    use = _CANCELLABLE._replace(runner=RunnerOptions(allows_bands=True, records=True))
     for half in halves:
-        ShardedModule(half, Path(path).name, placing._replace(policy="auto"), usage)
+        ShardedModule(half, Path(path).name, settings._replace(policy="auto"), use)
     vae.vae_dtype, vae.patcher = torch.float32, MeshPatcher.instead_of(vae.patcher)
     return vae

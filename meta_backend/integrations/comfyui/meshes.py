@@ -14,19 +14,26 @@ _meshes: weakref.WeakValueDictionary[tuple[str, str], Mesh] = weakref.WeakValueD
 
 def mesh_for(devices: str, memory: str) -> Mesh:
     """Equal settings give the same mesh. Before another starts, the models of the older ones free their memory."""
-    key = devices.strip() or "auto", memory.strip()
+    devices = devices.strip() or "auto"
+    key = devices, memory.strip()
     if (mesh := _meshes.get(key)) is None:
         for module in list(ShardedModule.every):
             module.sleep()
-        budgets = [each.strip() for each in key[1].split(",")]
-        mesh = _meshes[key] = Mesh(key[0], memory=budgets if budgets[1:] else budgets[0] or None)
+        mesh = _meshes[key] = Mesh(devices, memory=_budgets(memory))
     return mesh
+
+
+def _budgets(text: str) -> list[str] | str | None:
+    """The text has a budget for each device, one for all of them, or none."""
+    if "," in text:
+        return [each.strip() for each in text.split(",")]
+    return text.strip() or None
 
 
 def plan_text(modules: Iterable[ShardedModule]) -> str:
     """The memory of each device, and then each module's last plan."""
     modules, lines = list(modules), []
-    for mesh in dict.fromkeys(module.placing.mesh for module in modules):
+    for mesh in dict.fromkeys(module.settings.mesh for module in modules):
         lines += [
             f"Device {each.rank} ({each.name}) holds {filesize.decimal(each.memory_bytes)}."
             for each in mesh._dispatcher.usage()

@@ -11,7 +11,7 @@ from meta_backend.backends.matmul_kernels import PRECISIONS
 from meta_backend.errors import InputError
 from meta_backend.integrations.comfyui import loading
 from meta_backend.integrations.comfyui.meshes import mesh_for, plan_text
-from meta_backend.integrations.comfyui.sharded_module import Placing, sharded_modules
+from meta_backend.integrations.comfyui.sharded_module import MeshSettings, sharded_modules
 
 if "disable_dynamic" not in inspect.signature(comfy.sd.load_diffusion_model_state_dict).parameters:
     raise ImportError("this ComfyUI is too old for meta-backend's nodes; update it to 0.33 or later")
@@ -50,8 +50,8 @@ class MetaBackendMesh(_Node):
             }
         }
 
-    def run(self, devices: str, policy: str, precision: str, memory: str) -> tuple[Placing]:
-        return (Placing(mesh_for(devices, memory), policy, precision),)
+    def run(self, devices: str, policy: str, precision: str, memory: str) -> tuple[MeshSettings]:
+        return (MeshSettings(mesh_for(devices, memory), policy, precision),)
 
 
 class MetaBackendCheckpointLoader(_Node):
@@ -62,7 +62,7 @@ class MetaBackendCheckpointLoader(_Node):
     def INPUT_TYPES(cls) -> Inputs:
         return {"required": {"mesh": (_MESH,), "ckpt_name": (_files("checkpoints"),)}}
 
-    def run(self, mesh: Placing, ckpt_name: str) -> tuple[Any, ...]:
+    def run(self, mesh: MeshSettings, ckpt_name: str) -> tuple[Any, ...]:
         return loading.load_checkpoint(folder_paths.get_full_path_or_raise("checkpoints", ckpt_name), mesh)
 
 
@@ -74,7 +74,7 @@ class MetaBackendDiffusionModelLoader(_Node):
     def INPUT_TYPES(cls) -> Inputs:
         return {"required": {"mesh": (_MESH,), "unet_name": (_files("diffusion_models"),)}}
 
-    def run(self, mesh: Placing, unet_name: str) -> tuple[Any]:
+    def run(self, mesh: MeshSettings, unet_name: str) -> tuple[Any]:
         return (loading.load_diffusion_model(folder_paths.get_full_path_or_raise("diffusion_models", unet_name), mesh),)
 
 
@@ -91,7 +91,7 @@ class MetaBackendTextEncoderLoader(_Node):
             "optional": {f"clip_name{number}": ([_NONE, *files],) for number in (2, 3, 4)},
         }
 
-    def run(self, mesh: Placing, type: str, **names: str) -> tuple[Any]:
+    def run(self, mesh: MeshSettings, type: str, **names: str) -> tuple[Any]:
         given = [name for _, name in sorted(names.items()) if name != _NONE]
         paths = [folder_paths.get_full_path_or_raise("text_encoders", name) for name in given]
         kind = comfy.sd.CLIPType["STABLE_DIFFUSION" if type == "sdxl" else type.upper()]
@@ -106,7 +106,7 @@ class MetaBackendVAELoader(_Node):
     def INPUT_TYPES(cls) -> Inputs:
         return {"required": {"mesh": (_MESH,), "vae_name": (_files("vae"),)}}
 
-    def run(self, mesh: Placing, vae_name: str) -> tuple[Any]:
+    def run(self, mesh: MeshSettings, vae_name: str) -> tuple[Any]:
         return (loading.load_vae(folder_paths.get_full_path_or_raise("vae", vae_name), mesh),)
 
 

@@ -36,7 +36,7 @@ def patches_in(options: Mapping[str, Any]) -> list[Patch]:
 
 
 def for_devices(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Of options that have no patches."""
+    """The options that the devices are given. Any patches must have been refused before."""
     kept = {name: value for name, value in options.items() if name not in _OUTSIDE}
     return kept | {name: Withheld() for name in _OF_THE_RUN if name in options}
 

@@ -75,8 +75,9 @@ class MeshPatcher(ModelPatcher):
 
     def detach(self, unpatch_all: bool = True) -> Any:
         """Without `unpatch_all`, a clone is about to take over."""
-        for module in sharded_modules(self.model).values() if unpatch_all else ():
-            module.sleep()
+        if unpatch_all:
+            for module in sharded_modules(self.model).values():
+                module.sleep()
         return super().detach(unpatch_all)
 
     def patch_weight_to_device(
@@ -156,11 +157,16 @@ class MeshPatcher(ModelPatcher):
 
 def refuse_patches(transformer_options: dict[str, Any], patcher: Any) -> None:
     """Raise InputError if a denoiser's call has any. `patcher` is the one that is being sampled."""
-    if not (patches := options.patches_in(transformer_options)):
-        return
-    found = ((_first_node_with(patcher, functools.partial(_has_code, each.code)), each) for each in patches)
+    patches = options.patches_in(transformer_options)
+    for patch in patches:
+        if node := _first_node_with(patcher, functools.partial(_has_code, patch.code)):
+            _refuse_patch(node, patch)
     # Some nodes add their patch only for one call, from a function that the sampler runs. No patcher has that one.
-    node, patch = next(((node, each) for node, each in found if node), (patches[0].author, patches[0]))
+    if patches:
+        _refuse_patch(patches[0].author, patches[0])
+
+
+def _refuse_patch(node: str, patch: options.Patch) -> NoReturn:
     _refuse(node, f"runs code of its own inside the model ({patch.option})")
 
 

@@ -5,6 +5,7 @@ import copy
 import threading
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent import futures
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -26,7 +27,7 @@ _POLL_SECONDS = 0.05
 Adapters = Mapping[str, Sequence[LowRank]]
 
 
-class Placing(NamedTuple):
+class MeshSettings(NamedTuple):
     """Where and how a module runs. It is the value that the mesh node gives."""
 
     mesh: Mesh
@@ -34,7 +35,7 @@ class Placing(NamedTuple):
     precision: str = "default"
 
 
-class Usage(NamedTuple):
+class ModuleUse(NamedTuple):
     """What is known about how ComfyUI calls a module."""
 
     runner: RunnerOptions = RunnerOptions(records=True)
@@ -50,11 +51,11 @@ class ShardedModule:
 
     every: ClassVar["weakref.WeakSet[ShardedModule]"] = weakref.WeakSet()
 
-    def __init__(self, module: torch.nn.Module, source: str, placing: Placing, usage: Usage) -> None:
+    def __init__(self, module: torch.nn.Module, source: str, settings: MeshSettings, use: ModuleUse) -> None:
         """`source` names the file."""
         put_stand_ins(module)
-        self.placing, self._source, self._usage = placing, source, usage
-        self._kernels = KernelOptions(placing.precision)
+        self.settings, self._source, self._use = settings, source, use
+        self._kernels = KernelOptions(settings.precision)
         self._module = weakref.ref(module)  # without a cycle, a model that is dropped frees the devices at once
         self._lock = threading.Lock()
         self._runner: ModuleRunner | None = None
@@ -68,14 +69,11 @@ class ShardedModule:
     @torch.compiler.disable  # ComfyUI's TorchCompileModel would trace our own code
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         """A caller that cancels leaves at once. The devices finish the call, and so keep their weights."""
-        self._usage.raise_if_cancelled()
-        module, adapters, kwargs = self._module(), self._adapters, self._usage.adapt(kwargs)
+        self._use.raise_if_cancelled()
+        module, adapters, kwargs = self._module(), self._adapters, self._use.adapt(kwargs)
         result = in_background(lambda: self._run(module, adapters, args, kwargs))
-        while True:
-            with contextlib.suppress(TimeoutError):
-                result.exception(_POLL_SECONDS)
-                break
-            self._usage.raise_if_cancelled()
+        while futures.wait([result], _POLL_SECONDS).not_done:
+            self._use.raise_if_cancelled()
         return result.result()
 
     def set_adapters(self, adapters: Adapters) -> None:
@@ -83,7 +81,7 @@ class ShardedModule:
         self._adapters = adapters
 
     def explain(self) -> Explanation | None:
-        """Of its last call, if there has been one."""
+        """The plan of its last call, or None if it has not run."""
         with self._lock:
             return self._runner.last.explain() if self._runner and self._runner.last else None
 
@@ -126,8 +124,8 @@ class ShardedModule:
         del twin.forward
         clear_hooks(twin)  # they have run around this call
         weights = {name: each.weight(name) for name, each in stand_ins.items() if memo[id(each)].is_meta}
-        self._missing = {name for name, each in stand_ins.items() if each.is_blank} - set(self._usage.optional)
-        return part_runner(twin, weights, self.placing.mesh, self.placing.policy, self._kernels, self._usage.runner)
+        self._missing = {name for name, each in stand_ins.items() if each.is_blank} - set(self._use.optional)
+        return part_runner(twin, weights, self.settings.mesh, self.settings.policy, self._kernels, self._use.runner)
 
     def _require_weights(self, runner: ModuleRunner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """ComfyUI's classes have layers that some of their models never use."""

@@ -22,7 +22,7 @@ class ModelFile(NamedTuple):
 
 
 def read_headers(path: str) -> ModelFile:
-    """Of a safetensors or GGUF file."""
+    """Open a safetensors or GGUF file, and read none of its weights."""
     checkpoint = open_state_dict(Path(path))
     checkpoint.refuse_stray_scales()
     tensors = {name: _tensor(checkpoint, name) for name in checkpoint.names() if not is_a_note(name)}
