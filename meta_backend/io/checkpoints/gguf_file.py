@@ -1,8 +1,11 @@
 """GGUF files, through the gguf package's reader."""
 
+import functools
+import itertools
 import math
 import re
 import struct
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +29,19 @@ def _check_count(count: int, most: int, things: str) -> None:
         raise ValueError(f"it claims {count:,} {things}")
 
 
+def _decode_strings(stored: memoryview, bounds: list[int]) -> list[str]:
+    data = stored.tobytes()
+    return [data[start + 8 : stop].decode(errors="replace") for start, stop in itertools.pairwise(bounds)]
+
+
 class _Reader(GGUFReader):
-    """Adds bounds checks, and reads arrays whole: element by element, a T5 vocabulary takes seconds."""
+    """Adds bounds checks, and reads arrays whole: element by element, a T5 vocabulary takes seconds.
+
+    Arrays are only measured at first, so a damaged header is refused before any of them is decoded.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.arrays: dict[int, Any] = {}
+        self._array_readers: dict[int, Callable[[], Any]] = {}
         self.tensor_fields: list[ReaderField] = []
         self._strings_read = 0
         super().__init__(path)
@@ -55,27 +66,34 @@ class _Reader(GGUFReader):
             return super()._get_field_parts(orig_offs, raw_type)
         kind = GGUFValueType(self._get(orig_offs, np.uint32)[0])
         count, start = int(self._get(orig_offs + 4, np.uint64)[0]), orig_offs + 12
+        if kind == GGUFValueType.ARRAY:
+            raise ValueError("it has an array of arrays")
+        read: Callable[[], Any]
         if kind == GGUFValueType.STRING:
-            items, stop = self._strings(start, count)
+            bounds = self._string_bounds(start, count)
+            stop = start + bounds[-1]
+            read = functools.partial(_decode_strings, self.data.data[start:stop], bounds)
         else:
-            items = self._get(start, self.gguf_scalar_to_np[kind], count).copy()
-            stop = start + items.nbytes
+            numbers = self._get(start, self.gguf_scalar_to_np[kind], count)
+            read, stop = numbers.copy, start + numbers.nbytes
         raw = self._get(orig_offs, np.uint8, stop - orig_offs)
-        self.arrays[id(raw)] = items
+        self._array_readers[id(raw)] = read
         return raw.nbytes, [raw], [0], [GGUFValueType.ARRAY]
 
-    def _strings(self, offset: int, count: int) -> tuple[Any, int]:
+    def _string_bounds(self, offset: int, count: int) -> list[int]:
+        """Where each string starts, with the 8 bytes of its length, and where the last one ends; from `offset`."""
         self._get(offset, np.uint64, count)
         self._strings_read += count
         _check_count(self._strings_read, _MOST_STRINGS, "strings")
-        view, strings = self.data.data[:_MOST_HEADER_BYTES], []
+        rest = self.data.data[offset:_MOST_HEADER_BYTES]
+        length_at = struct.Struct("<Q").unpack_from
+        bounds, end, limit = [0], 0, len(rest)
         for _ in range(count):
-            start = offset + 8
-            offset = start + struct.unpack_from("<Q", view, offset)[0]
-            if offset > len(view):
+            end += 8 + length_at(rest, end)[0]
+            if end > limit:
                 raise EOFError
-            strings.append(str(view[start:offset], "utf-8", "replace"))
-        return strings, offset
+            bounds.append(end)
+        return bounds
 
     def _build_tensor_info(self, offs: int, count: int) -> Any:
         _check_count(count, _MOST_TENSORS, "tensors")
@@ -87,10 +105,12 @@ class _Reader(GGUFReader):
         self.tensor_fields = fields
 
     def metadata(self) -> dict[str, Any]:
-        return {
-            key: self.arrays[id(field.parts[-1])] if field.types == [GGUFValueType.ARRAY] else field.contents()
-            for key, field in self.fields.items()
-        }
+        return {key: self._value(field) for key, field in self.fields.items()}
+
+    def _value(self, field: ReaderField) -> Any:
+        if field.types == [GGUFValueType.ARRAY]:
+            return self._array_readers[id(field.parts[-1])]()
+        return field.contents()
 
 
 def read_gguf(folder: Folder, name: str) -> Checkpoint:
