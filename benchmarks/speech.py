@@ -44,7 +44,7 @@ def piper_rows(name, meshes, cores, rounds):
 
     # A new length in every round, as in real use, so that we pay for planning each time.
     words = TEXT.split()
-    sentences = [spec.phoneme_ids(" ".join(words[turn : turn + 20]))[0] for turn in range(rounds + 1)]
+    sentences = [spec.phoneme_ids(" ".join(np.roll(words, -turn)[:20]))[0] for turn in range(rounds + 1)]
     contenders = {"onnxruntime": theirs}
     for layout, voice in voices.items():
         contenders[layout] = lambda ids, voice=voice: voice.synthesize(ids, noise_scale=0, noise_w=0)

@@ -64,6 +64,8 @@ class DeviceKind(abc.ABC):
     """The buffer that a device needs once it uses the `group_transport`."""
     can_stream: bool = False
     """Whether matrices that do not fit can stay in host memory, and be copied in while earlier ones are in use."""
+    is_batch_invariant: bool = False
+    """Whether its convolutions and attention give a row the same bits, whichever other rows the device computes."""
 
     @abc.abstractmethod
     def open(self, device: str, host: "Backend") -> "Backend":

@@ -1,5 +1,7 @@
 """The registry of the kinds of device. Importing this loads neither native code nor Ray."""
 
+from collections.abc import Iterable
+
 from meta_backend.backends.cpu.kind import CPU
 from meta_backend.backends.cuda.kind import CUDA
 from meta_backend.backends.device_kind import DeviceKind
@@ -16,3 +18,8 @@ RAY_GPU_KIND: DeviceKind = CUDA
 def kind_of(device: str) -> DeviceKind:
     """The kind of the device with a name such as "cpu" or "cuda:1"."""
     return KINDS[device.partition(":")[0]]
+
+
+def are_batch_invariant(devices: Iterable[str], hosts: Iterable[int]) -> bool:
+    """Whether a row gets the same bits on any of these devices. Another host may have another processor."""
+    return len(set(hosts)) == 1 and all(kind_of(device).is_batch_invariant for device in devices)

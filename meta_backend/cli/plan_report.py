@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from meta_backend.backends.autotune.probe import work_of
-from meta_backend.backends.kinds import KINDS, kind_of
+from meta_backend.backends.kinds import KINDS, are_batch_invariant, kind_of
 from meta_backend.backends.matmul_kernels import USUALLY_ROUNDED, KernelOptions
 from meta_backend.errors import InputError
 from meta_backend.ir.dtypes import Shape, TensorType
@@ -101,7 +101,8 @@ def model_report(
     """Raises DeviceError if the model does not fit. Of several replicas, the tensors are those of the first."""
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
-    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED, demand=demand)
+    is_invariant = are_batch_invariant(hardware.names, hardware.hosts)
+    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED, is_batch_invariant=is_invariant, demand=demand)
     layout, candidates, winner, laggards, other_replicas = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
     kinds, replicas = [kind_of(name) for name in hardware.names], [layout, *other_replicas]

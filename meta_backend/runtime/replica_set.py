@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from meta_backend.backends.autotune.probe import work_of
 from meta_backend.backends.executable import Reply
-from meta_backend.backends.kinds import kind_of
+from meta_backend.backends.kinds import are_batch_invariant, kind_of
 from meta_backend.errors import DeviceError, PolicyError
 from meta_backend.io.tensors.lazy_tensor import Loadable
 from meta_backend.ir.graph import Graph
@@ -175,8 +175,12 @@ class ReplicaSet:
         )
 
         def chosen(layout: Layout) -> tuple[Sequence[Layout], tuple[int, ...]]:
-            rounded_types = profiling.rounded_types(executor, work, options)
-            layout = dataclasses.replace(layout, rounded_types=rounded_types, demand=demand)
+            layout = dataclasses.replace(
+                layout,
+                rounded_types=profiling.rounded_types(executor, work, options),
+                is_batch_invariant=are_batch_invariant(config.names, executor.hosts),
+                demand=demand,
+            )
             choice = choose_layout(layout, graph, resources)
             return [choice.layout, *choice.other_replicas], executor.members
 

@@ -43,6 +43,8 @@ class Layout:
     """The number of each rank's host."""
     rounded_types: frozenset[DType] = frozenset()
     """The types of weight whose matmuls keep only 8 bits of their activations, on every device."""
+    is_batch_invariant: bool = False
+    """Whether a row of a convolution or of attention gets the same bits on any device, beside any other rows."""
     members: Group | None = None
     """The only ranks that take part, in a row, if the others are left out. `axes`, `fixed` and `stages` count those."""
     demand: Demand = ONE_CALL
@@ -107,6 +109,15 @@ class Layout:
     def working_ranks(self) -> Group:
         """The devices that have a share."""
         return tuple(rank for rank, share in enumerate(self.ratios) if share)
+
+    def with_policy(self, policy: Policy, grid: tuple[int, ...]) -> "Layout":
+        """A new layout of the same weights on the same devices."""
+        return dataclasses.replace(
+            Layout.of(policy, self.weights, self.input_names, grid),
+            hosts=self.hosts,
+            rounded_types=self.rounded_types,
+            is_batch_invariant=self.is_batch_invariant,
+        )
 
     def with_ratios(self, ratios: Sequence[float]) -> "Layout":
         return dataclasses.replace(self, ratios=tuple(ratios))

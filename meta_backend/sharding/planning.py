@@ -14,11 +14,12 @@ from meta_backend.ir.graph import Graph
 from meta_backend.sharding.alignment import find_families, share_out
 from meta_backend.sharding.crossings import for_network
 from meta_backend.sharding.layout import Layout
-from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit, split_time
+from meta_backend.sharding.partition.annotations import Annotations, Scatter, TokenSplit
 from meta_backend.sharding.partition.idle_devices import with_idle_devices
 from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.partitioner import add_axis, make_plan
 from meta_backend.sharding.partition.stages import assign_stages, stages_of_weights
+from meta_backend.sharding.partition.time_split import on_first_member, split_repeatably, split_time
 from meta_backend.sharding.placement import Placement, Split
 from meta_backend.sharding.policy.policy_forms import spread
 from meta_backend.sharding.policy.presets import first_cut_op, gathered_at_once, input_splits, tensor_splits
@@ -48,7 +49,7 @@ class _Axis(NamedTuple):
 def partition(graph: Graph, layout: Layout, repeatable: bool = False) -> Plan:
     """Plan `graph` under `layout`.
 
-    If `repeatable`, the `time` preset leaves all the work to the first device, so that their number changes no bit.
+    If `repeatable`, the `time` preset gives the very bits that the first device would give alone.
     """
     return partition_and_fix(graph, layout, repeatable)[0]
 
@@ -133,8 +134,11 @@ def _annotate(
     graph: Graph, axis: _Axis, layout: Layout, types: Mapping[str, TensorType], families: Families
 ) -> Annotations:
     """What the policy or the preset of one axis says about a graph."""
+    if axis.preset == "time" and axis.repeatable:
+        may_share = layout.is_batch_invariant and len(axis.shares) == len(layout.ratios) > 1
+        return split_repeatably(graph, axis.shares) if may_share else on_first_member(graph)
     if axis.preset == "time":
-        return split_time(graph, axis.shares, axis.repeatable)
+        return split_time(graph, axis.shares)
     if axis.preset == "layers":
         return assign_stages(graph, axis.shares, axis.fixed, layout.stages)
     chosen = {**axis.choices, **input_splits(axis.preset, graph, families)}

@@ -46,7 +46,7 @@ from meta_backend.ir.tracing import trace
 from meta_backend.models.audio import convolutions
 from meta_backend.runtime.device_runtime import Request, Runtime
 from meta_backend.runtime.devices import parse_devices
-from meta_backend.sharding.partition import annotations
+from meta_backend.sharding.partition import annotations, time_split
 from meta_backend.sharding.partition.outline import Outline
 from meta_backend.sharding.partition.partitioner import make_plan
 from meta_backend.tasks.voice import Voice
@@ -340,7 +340,7 @@ def test_the_fused_convolution_with_every_tile_at_odd_sizes(monkeypatch):
             activated_convolution, activation=activation, padding=padding, dilation=dilation, sums=sums
         )
         graph, _ = trace(layer, input_types(w), input_types({"x": x}))
-        (program,) = make_plan(Outline.of(graph), annotations.split_time(graph, [1]), 1).programs
+        (program,) = make_plan(Outline.of(graph), time_split.split_time(graph, [1]), 1).programs
         runtime.load(seed, {key: ArrayTensor.copy_of(key[0], w[key[0]]) for key in program.weights}, {})
         reply = runtime.run(Request(seed, 0, {"x": x}, program, profile=True))
         assert [timing.op for timing in reply.timings] == ["conv1d"]

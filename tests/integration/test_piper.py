@@ -340,6 +340,23 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
     assert not np.array_equal(john.speak(SENTENCE, seed=2), audio)
 
 
+def test_devices_share_a_long_sentences_encoding_and_change_no_bit_of_it(meshes, john):
+    def encoded(voice, phonemes):
+        """The results, and the number of devices that worked on them."""
+        ids = np.random.default_rng(0).integers(1, 100, phonemes, np.int32)
+        results = voice._run(voice._vits.describe, voice_module._padded(ids))
+        return np.concatenate(results, 1), np.count_nonzero(voice._model.last_compiled.plan.flops)
+
+    alone = mb.load(JOHN, meshes(1))
+    with mb.Mesh("4xcpu", threads=1, ratios=[9, 0.1, 4, 3], executor="inline") as uneven:
+        # Two devices take a head each. More take the queries of their own rows, and one of these gets no rows.
+        for voice, working in ((john, 2), (mb.load(JOHN, uneven, "time"), 3)):
+            for phonemes, expected_working in ((30, 1), (211, working)):
+                results, found_working = encoded(voice, phonemes)
+                np.testing.assert_array_equal(results, encoded(alone, phonemes)[0])
+                assert found_working == expected_working
+
+
 def test_a_stream_ten_times_as_long_needs_no_more_memory(running_ray, piper, monkeypatch):
     monkeypatch.setattr(voice_module, "FLOW_FRAMES", 96)
     (ids,) = piper[JOHN]["ids"]
@@ -380,10 +397,11 @@ def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
     assert [d["weight_bytes"] for d in report["devices"]] == meshes(2)._dispatcher.executor().held[
         model.weight_store.number
     ]
-    assert bool(report["collectives"]) == (policy == "tensor")
     if policy == "time":
         sizes = {tensor["name"]: tensor.get("sizes", tensor.get("devices")) for tensor in report["tensors"]}
-        assert (sizes["text: ids"], sizes["flow: high"]) == ([0], [512 + 32, 512 + 32])
+        assert (sizes["text: ids"], sizes["durations 0: kept"]) == ([128, 128], [0])
+        assert sizes["flow: high"] == [512 + 32, 512 + 32]
+    assert any(each["kind"] == "all_reduce" for each in report["collectives"]) == (policy == "tensor")
 
 
 def test_bad_files(meshes, tmp_path):

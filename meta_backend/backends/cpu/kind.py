@@ -20,4 +20,4 @@ class CpuKind(DeviceKind):
 
 _ONE_CORE = Speed(flops=100e9, f32_flops=80e9, bytes_per_second=15e9, weight_bytes_per_second=15e9)
 
-CPU = CpuKind(name="cpu", is_accelerator=False, assumed_speed=_ONE_CORE)
+CPU = CpuKind(name="cpu", is_accelerator=False, assumed_speed=_ONE_CORE, is_batch_invariant=True)

@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from meta_backend.ir.graph import Graph, Node, Op, Value
-from meta_backend.sharding.alignment import share_out
-from meta_backend.sharding.placement import MIRRORED, Held, Placement, Split
+from meta_backend.ir.graph import Node, Op, Value
+from meta_backend.sharding.placement import Placement
 
 # From these sizes on, it pays to take two steps (reduce-scatter, then all-gather) instead of one:
 # each device then sums, adds residuals to and normalises only its own rows.
@@ -60,20 +59,3 @@ class Annotations:
     gathered: frozenset[str] = frozenset()
     """The weights whose product is gathered at once, if it is split."""
     tokens: TokenSplit | None = None
-
-
-def split_time(graph: Graph, ratios: Sequence[float], repeatable: bool = False) -> Annotations:
-    """The `time` preset: every member holds all the weights, and gives its share of the rows of each result.
-
-    From there the partitioner finds the rows that each layer needs, so halos are recomputed and nothing is exchanged.
-    If `repeatable`, the first member does all the work, so that their number changes no bit.
-    """
-    members, results = list(range(len(ratios))), dict[int, Placement]()
-    for index, value in enumerate(graph.outputs):
-        if repeatable:
-            results[index] = Held(frozenset({0}))
-        elif value.shape:
-            results[index] = Split(0, (tuple(share_out(value.shape[0], ratios, members)),))
-        else:
-            results[index] = Held(frozenset({max(members, key=ratios.__getitem__)}))
-    return Annotations({name: MIRRORED for name, _ in graph.weights}, results)

@@ -103,8 +103,7 @@ def fastest_layout(
 
     def attempt(option: Option, may_stream: bool) -> None:
         policy = option.presets if option.presets[1:] else option.presets[0]
-        layout = Layout.of(policy, base.weights, base.input_names, option.grid)
-        layout = dataclasses.replace(layout, hosts=base.hosts, rounded_types=base.rounded_types, members=option.members)
+        layout = dataclasses.replace(base.with_policy(policy, option.grid), members=option.members)
 
         # The last plan that `fit` tries is the one to predict.
         @functools.lru_cache(1)
