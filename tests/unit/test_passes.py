@@ -23,6 +23,7 @@ from meta_backend.ir.interpreter import run_graph
 from meta_backend.ir.passes import PASSES
 from meta_backend.ir.passes.channels_last import move_channels_last
 from meta_backend.ir.passes.legalization import legalize
+from meta_backend.ir.primitives.fused import Chain
 from meta_backend.ir.tracing import record
 from meta_backend.ir.verifier import verify
 from testbed import flux_block
@@ -232,6 +233,13 @@ def test_channels_stay_last_across_the_collectives_of_a_split_by_rows():
     assert plan.collectives and program.comm_groups == plan.programs[0].comm_groups
     whole_images = [node for node in program.nodes if node.label == "transpose" and min(node.output.shape[1:]) > 2]
     assert [node.output.shape[-1] == 3 for node in whole_images] == [True, False]
+
+
+def test_a_split_by_rows_makes_no_more_element_wise_passes_over_an_image_than_one_device():
+    weights, inputs, _ = image_block.seeded(channels=4, height=32, width=8)
+    plan = plan_of(image_block.block, weights, inputs, {"x": mb.split(2)}, 2)
+    chains = [node for node in prepared(plan.programs[0], CPU_LOWERING, {}).nodes if isinstance(node.op, Chain)]
+    assert [node.label for node in chains if node.output.shape == (2, 16, 8, 4)] == ["subtract + multiply + silu"]
 
 
 @pytest.mark.parametrize(("frames", "planes"), [(1, 1), (4, 3)])

@@ -12,6 +12,7 @@ from meta_backend.ir import primitives
 from meta_backend.ir.graph import Node, Op, Role
 from meta_backend.ir.passes import fusion
 from meta_backend.ir.passes.channels_last import move_channels_last
+from meta_backend.ir.passes.rematerialization import rematerialize_deviations
 from meta_backend.ir.passes.rewriter import Pass
 from meta_backend.ir.primitives import fused
 
@@ -65,4 +66,4 @@ def _passes(kernels: Kernels) -> list[Pass]:
     ]
 
 
-CPU_LOWERING = Lowering(_OPS, _supports, _passes, [move_channels_last])
+CPU_LOWERING = Lowering(_OPS, _supports, _passes, [rematerialize_deviations, move_channels_last])

@@ -1,7 +1,7 @@
 """Functions from a graph to one that computes the same. Those of `PASSES` run on every traced graph, in order."""
 
 from meta_backend.ir.graph import Graph
-from meta_backend.ir.passes.cleanup import fold_constants, merge_duplicates, remove_dead_code
+from meta_backend.ir.passes.cleanup import drop_unit_factors, fold_constants, merge_duplicates, remove_dead_code
 from meta_backend.ir.passes.layouts import simplify_layouts
 from meta_backend.ir.passes.padding import fold_padding
 from meta_backend.ir.passes.recognition import (
@@ -20,6 +20,7 @@ PASSES: tuple[Pass, ...] = (
     recognise_rope,
     recognise_attention,
     recognise_grouped_heads,
+    drop_unit_factors,
     simplify_layouts,
     fold_padding,
     multiply_before_slicing,

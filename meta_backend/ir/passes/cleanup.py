@@ -9,7 +9,7 @@ from meta_backend.ir.dtypes import HALVES, numpy_type
 from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.ir.interpreter import run_nodes
 from meta_backend.ir.passes.rewriter import Rewriter, rewrite
-from meta_backend.ir.primitives import Constant, GgmlOp
+from meta_backend.ir.primitives import Constant, Elementwise, GgmlOp
 from meta_backend.ir.tensor import Tensor, apply
 
 # A result that is larger than its operands is folded only up to this size, since constants travel with each plan.
@@ -57,6 +57,20 @@ def merge_duplicates(graph: Graph) -> Graph:
         return None if first is output else rewriter.tensor(first)
 
     return rewrite(graph, merge)
+
+
+def drop_unit_factors(graph: Graph) -> Graph:
+    """Drop each multiplication or division by 1, such as that at the end of diffusers' residual blocks."""
+
+    def drop(rewriter: Rewriter, node: Node) -> Tensor | None:
+        if node.label not in ("multiply", "divide"):
+            return None
+        x, factor = rewriter.operands(node)
+        keeps_type = x.shape == node.output.shape and node.inputs[0].dtype is node.output.dtype
+        # A weight keeps its factor, or its reader would give it another role.
+        return x if keeps_type and rewriter.number(factor) == 1 and rewriter.maker(x) else None
+
+    return rewrite(graph, drop, Elementwise)
 
 
 def remove_dead_code(graph: Graph) -> Graph:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 
 from meta_backend.ir.graph import Graph, Node, Op, Role, Value
 from meta_backend.ir.passes.legalization import KERNEL_RANK
-from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Reduce, Reshape
+from meta_backend.ir.primitives import Cast, Conv, Elementwise, Matmul, Reduce
 from meta_backend.ir.primitives.fused import (
     Chain,
     Epilogue,
@@ -185,16 +185,14 @@ def _epilogue_after(y: Value, fuser: Fuser, only_stored_bias: bool) -> tuple[Epi
     extras: dict[str, Value] = {}
     followers: list[Node] = []
     open_steps = ["bias"] if only_stored_bias else list(_EPILOGUE_STEPS)
-    while (node := fuser.only_user(y, ["add", "multiply", "divide"])) and node.output.shape == y.shape:
+    while (node := fuser.only_user(y, ["add", "multiply"])) and node.output.shape == y.shape:
         (other,) = (value for value in node.inputs if value is not y)
-        is_identity = node.label != "add" and node.inputs[0] is y and _is_one(other, fuser)
-        if not is_identity:
-            steps = [name for name in open_steps if _EPILOGUE_STEPS[name] == node.label and _fits(name, other, y)]
-            if not steps or (only_stored_bias and not other.role):
-                break
-            extras[steps[0]] = other
-            # Two sums commute, so a layer's bias may follow the side term of its LoRA.
-            open_steps = ["bias"] if list(extras) == ["residual"] else open_steps[open_steps.index(steps[0]) + 1 :]
+        steps = [name for name in open_steps if _EPILOGUE_STEPS[name] == node.label and _fits(name, other, y)]
+        if not steps or (only_stored_bias and not other.role):
+            break
+        extras[steps[0]] = other
+        # Two sums commute, so a layer's bias may follow the side term of its LoRA.
+        open_steps = ["bias"] if list(extras) == ["residual"] else open_steps[open_steps.index(steps[0]) + 1 :]
         followers.append(node)
         y = node.output
     if activation := fuser.only_user(y, EPILOGUE_ACTIVATIONS):
@@ -208,13 +206,6 @@ def _fits(step: str, operand: Value, y: Value) -> bool:
         return shape == y.shape
     rows = shape[1:-1] if step == "shift" else shape[:-1]
     return shape[-1] == y.shape[-1] and math.prod(rows) == 1
-
-
-def _is_one(value: Value, fuser: Fuser) -> bool:
-    maker = fuser.makers.get(value)
-    while maker and isinstance(maker.op, Reshape):
-        maker = fuser.makers.get(maker.inputs[0])
-    return bool(maker and isinstance(maker.op, Constant) and (maker.op.data == 1).all())
 
 
 def fuse_sums(graph: Graph) -> Graph:
