@@ -154,7 +154,7 @@ class Conv(Op):
         taps = filters.shape[1:-1] if self.channels_last else filters.shape[2:]
         channels = filters.shape[-1 if self.channels_last else 1]
         is_plain_3x3 = taps[-2:] == (3, 3) and self.stride[-2:] == self.dilation[-2:] == (1, 1)
-        return 2.4 if is_plain_3x3 and min(filters.shape[0], channels) >= _FEWEST_WINOGRAD_CHANNELS else 0.8
+        return 2.6 if is_plain_3x3 and min(filters.shape[0], channels) >= _FEWEST_WINOGRAD_CHANNELS else 0.8
 
     def weight_role(self, node: Node) -> Role:
         is_plain_signal = self.channels_last and self.stride == (1,) and self.groups(node) == 1
