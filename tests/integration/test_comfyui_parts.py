@@ -19,6 +19,7 @@ from meta_backend.integrations.comfyui import loras, options
 from meta_backend.integrations.comfyui.meshes import mesh_for, plan_text
 from meta_backend.integrations.comfyui.sharded_module import MeshSettings, ModuleUse, ShardedModule, sharded_modules
 from meta_backend.integrations.comfyui.state_dicts import NoAllocation, read_headers
+from meta_backend.runtime.calls import PendingCall
 from meta_backend.runtime.device_runtime import Runtime
 
 
@@ -132,11 +133,23 @@ def test_loras_and_changed_weights_are_followed_and_changed_code_is_refused(plai
     assert relative_error(net(X).numpy(), expected(X).numpy()) < 1e-5
 
     module.set_adapters({})
+    assert relative_error(net(X).numpy(), before) < 1e-5
     net.fused.bias.data = plain.fused.bias + 1
     assert relative_error(net(X).numpy(), before + 1) < 1e-5
     net.conv.register_forward_hook(lambda *_: None)
     with pytest.raises(mb.InputError, match="changed the code of conv in net"):
         net(X)
+
+
+def test_a_repeated_call_looks_for_changes_only_after_it_has_reached_the_devices(plain, tmp_path, meshes, monkeypatch):
+    net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
+    ShardedModule(net, "net", MeshSettings(meshes(1)), ModuleUse())
+    net(X)
+    events, send, walk = [], PendingCall.__init__, net.named_modules
+    monkeypatch.setattr(PendingCall, "__init__", lambda *arguments: events.append("send") or send(*arguments))
+    monkeypatch.setattr(net, "named_modules", lambda *args, **kwargs: events.append("walk") or walk(*args, **kwargs))
+    net(X)
+    assert list(dict.fromkeys(events)) == ["send", "walk"]
 
 
 def test_a_caller_that_cancels_leaves_during_the_call_and_the_weights_stay(plain, tmp_path, meshes, monkeypatch):

@@ -92,28 +92,32 @@ class ShardedModule:
 
     def _run(self, module: torch.nn.Module, adapters: Adapters, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self._lock, torch.no_grad():
+            if self._runner and adapters is self._sent:
+                with contextlib.suppress(ModuleChanged):
+                    return self._runner.speculate(args, kwargs, lambda: self._is_unchanged(module))
             runner = self._runner_for(module)
             if adapters is not self._sent and (adapters or self._sent):
                 runner.set_adapters(adapters)
             self._sent = adapters
             if self._missing:
                 self._require_weights(runner, args, kwargs)
-            with contextlib.suppress(ModuleChanged):
-                return runner.speculate(args, kwargs)
             return runner.call(args, kwargs)
 
     def _runner_for(self, module: torch.nn.Module) -> ModuleRunner:
+        if not self._is_unchanged(module) or self._runner is None:
+            self.sleep()
+            self._runner, self._sources, self._sent = self._new_runner(module), _sources_of(module), None
+        return self._runner
+
+    def _is_unchanged(self, module: torch.nn.Module) -> bool:
+        """Whether it has the weights that the runner was made for. Changed code raises InputError."""
         for name, part in module.named_modules():
             if name and (hook_ids(part) or "forward" in vars(part)):
                 raise InputError(
                     f"a node has changed the code of {name} in {self._source}, which the mesh cannot follow; remove "
                     "that node, or use ComfyUI's own loader"
                 )
-        sources = [each.source if isinstance(each, StandIn) else each for _, each in named_state(module)]
-        if self._runner is None or list(map(id, sources)) != list(map(id, self._sources)):
-            self.sleep()
-            self._runner, self._sources, self._sent = self._new_runner(module), sources, None
-        return self._runner
+        return list(map(id, _sources_of(module))) == list(map(id, self._sources))
 
     def _new_runner(self, module: torch.nn.Module) -> ModuleRunner:
         """It captures a twin of the module, on the meta device."""
@@ -132,6 +136,11 @@ class ShardedModule:
         stages = runner.prepare(args, kwargs, load=False)[0].staged.stages
         if lacking := sorted(self._missing & {name for stage in stages for name, _ in stage.graph.weights}):
             raise ModelFileError(f"{self._source} lacks {named(lacking)}; it is incomplete, or of another model")
+
+
+def _sources_of(module: torch.nn.Module) -> list[object]:
+    """What holds the data of each weight."""
+    return [each.source if isinstance(each, StandIn) else each for _, each in named_state(module)]
 
 
 def sharded_modules(model: torch.nn.Module) -> dict[str, ShardedModule]:
