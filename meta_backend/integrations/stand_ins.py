@@ -10,7 +10,9 @@ from meta_backend.compat.torch import WrapperTensor, map_tensors, shares_memory,
 from meta_backend.compat.torch_export import HOST
 from meta_backend.frontends.torch.module_state import named_state, view_of
 from meta_backend.io.tensors.converted_tensor import Weight, read_floats
+from meta_backend.io.tensors.lazy_tensor import MissingTensor
 from meta_backend.io.tensors.views import with_rows
+from meta_backend.ir.dtypes import F32, TensorType
 
 _aten = torch.ops.aten
 # A module's `to` makes these calls, and in inference mode they arrive here whole.
@@ -48,6 +50,10 @@ class StandIn(WrapperTensor):
     def is_blank(self) -> bool:
         source = self._cell.source
         return isinstance(source, torch.Tensor) and shares_memory(source, _ZERO)
+
+    def mark_as_missing(self, message: str) -> None:
+        """From now on, reading it raises ModelFileError with that message."""
+        self._cell.source = MissingTensor(TensorType(tuple(self.shape), F32), message)
 
     @classmethod
     def _sharing(cls, cell: _Cell, shape: Sequence[int], dtype: torch.dtype, device: torch.device | str) -> Self:

@@ -146,7 +146,7 @@ def save_llama_cpp_decoder(model, path, architecture, more_metadata=()):
             name = name.replace("language_model.", "")
             if architecture == "gemma3" and name.endswith("norm.weight"):
                 tensor = tensor + 1
-            if architecture == "llama" and re.search("[qk]_proj", name):
+            if architecture in ("llama", "mistral3") and re.search("[qk]_proj", name):
                 tensor = tensor.reshape(-1, 2, config.head_dim // 2, tensor.shape[1]).swapaxes(1, 2).flatten(0, 2)
             tensors[name] = tensor
     rope = config.rope_parameters.get("full_attention", config.rope_parameters)

@@ -4,15 +4,12 @@ import json
 import threading
 import weakref
 
-import gguf
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from support import relative_error
 
 import meta_backend as mb
-from benchmarks.quick_files import write_gguf
 from meta_backend.cli.main import main
 from meta_backend.integrations import stand_ins
 from meta_backend.integrations.comfyui import loras, options
@@ -104,6 +101,9 @@ def test_a_missing_weight_is_an_error_only_if_it_is_used(plain, tmp_path, meshes
     assert relative_error(without("spare", ModuleUse()), plain(X).numpy()) < 1e-5
     with pytest.raises(mb.ModelFileError, match=r"the file lacks 'fused\.bias'"):
         without("fused.bias", ModuleUse())
+    ShardedModule(net := loaded({"x": X}, tmp_path / "none"), "the file", MeshSettings(meshes(1)), ModuleUse())
+    with pytest.raises(mb.ModelFileError, match=r"the file lacks 'table\.weight'"):
+        net.to(torch.float16).table(torch.tensor([3, 5]))  # which ComfyUI runs itself
     found = without("fused.bias", ModuleUse(optional=["fused.bias"]))
     assert relative_error(found, (plain(X) - plain.fused.bias).numpy()) < 1e-5
 
@@ -184,26 +184,6 @@ def test_a_file_keeps_its_marks_and_integers_and_hides_its_scales(tmp_path):
     assert {name: each.cpu().clone().add(0).tolist() for name, each in tensors.items()} == {
         "a.weight": [[3, -6]], "v_pred": [], "spiece_model": [1, 2]
     }  # fmt: skip
-
-
-@pytest.mark.parametrize("projection", ["relu", "gated-gelu"])
-def test_t5_from_llama_cpp_gets_the_names_of_transformers(tmp_path, projection):
-    import transformers
-
-    config = transformers.T5Config(vocab_size=32, d_model=32, d_ff=32, num_layers=2, feed_forward_proj=projection)
-    tensors = transformers.T5EncoderModel(config).state_dict()
-    del tensors["encoder.embed_tokens.weight"]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.T5ENCODER, 2)
-    for architecture in ("t5encoder", "gemma3"):
-        write_gguf(
-            tmp_path / architecture, architecture, tensors, "F32", rename=lambda n: names.get_name(n, (".weight",))
-        )
-    found = read_headers(str(tmp_path / "t5encoder")).tensors
-    assert found.keys() == tensors.keys()
-    for name, each in found.items():
-        np.testing.assert_allclose(each.real(), tensors[name], rtol=2**-8)  # the table is in BF16
-    with pytest.raises(mb.ModelFileError, match="is a gemma3 model under"):
-        read_headers(str(tmp_path / "gemma3"))
 
 
 def test_options_are_passed_on_withheld_or_found_to_be_code():

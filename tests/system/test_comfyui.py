@@ -190,11 +190,22 @@ def test_pictures_equal_those_of_the_stock_loaders(comfyui, examples, family):
     free_memory(comfyui)
 
 
-def test_small_models_of_other_families_equal_pytorch():
-    checkout, script = peer("COMFYUI"), Path(__file__).parents[1] / "helpers/comfyui_families.py"
+def printed_by(helper):
+    """The JSON lines of a script that runs in ComfyUI's own Python."""
+    checkout, script = peer("COMFYUI"), Path(__file__).parents[1] / "helpers" / helper
     done = subprocess.run([checkout / "venv/bin/python", script], cwd=checkout, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    results = list(map(json.loads, done.stdout.splitlines()))
+    return list(map(json.loads, done.stdout.splitlines()))
+
+
+def test_text_encoders_from_llama_cpp_equal_comfyuis_own():
+    errors = {each["name"]: each["error"] for each in printed_by("comfyui_encoders.py")}
+    assert errors.keys() == {"qwen3", "umt5", "ministral"}
+    assert max(errors.values()) < 1e-5, errors
+
+
+def test_small_models_of_other_families_equal_pytorch():
+    results = printed_by("comfyui_families.py")
     assert len(results) == 7
     for each in results:
         assert each["error"] < 1e-5, each["name"]

@@ -20,6 +20,7 @@ from meta_backend.integrations.background import in_background
 from meta_backend.integrations.part_runner import part_runner
 from meta_backend.integrations.stand_ins import StandIn, put_stand_ins
 from meta_backend.io.checkpoints.settings import named
+from meta_backend.io.tensors.lazy_tensor import MissingTensor
 from meta_backend.runtime.adapter_weights import LowRank
 from meta_backend.sharding.explain.explanation import Explanation
 
@@ -63,6 +64,7 @@ class ShardedModule:
         self._missing: set[str] = set()
         self._adapters: Adapters = {}
         self._sent: Adapters | None = None
+        self._mark_missing_weights(module)
         module.forward = self
         self.every.add(self)
 
@@ -128,14 +130,23 @@ class ShardedModule:
         del twin.forward
         clear_hooks(twin)  # they have run around this call
         weights = {name: each.weight(name) for name, each in stand_ins.items() if memo[id(each)].is_meta}
-        self._missing = {name for name, each in stand_ins.items() if each.is_blank} - set(self._use.optional)
+        self._missing = {name for name, each in stand_ins.items() if isinstance(each.source, MissingTensor)}
         return part_runner(twin, weights, self.settings.mesh, self.settings.policy, self._kernels, self._use.runner)
+
+    def _mark_missing_weights(self, module: torch.nn.Module) -> None:
+        """ComfyUI runs some layers itself, such as a vision tower. They must not compute with zeros."""
+        for name, each in named_state(module):
+            if isinstance(each, StandIn) and each.is_blank and name not in self._use.optional:
+                each.mark_as_missing(self._lacks([name]))
 
     def _require_weights(self, runner: ModuleRunner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """ComfyUI's classes have layers that some of their models never use."""
         stages = runner.prepare(args, kwargs, load=False)[0].staged.stages
         if lacking := sorted(self._missing & {name for stage in stages for name, _ in stage.graph.weights}):
-            raise ModelFileError(f"{self._source} lacks {named(lacking)}; it is incomplete, or of another model")
+            raise ModelFileError(self._lacks(lacking))
+
+    def _lacks(self, names: list[str]) -> str:
+        return f"{self._source} lacks {named(names)}; it is incomplete, or of another model"
 
 
 def _sources_of(module: torch.nn.Module) -> list[object]:

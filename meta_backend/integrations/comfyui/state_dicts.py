@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 import safetensors
 import torch
 
-from meta_backend.errors import ModelFileError
+from meta_backend.integrations.comfyui.llama_cpp_files import as_comfyui_stores_it
 from meta_backend.integrations.stand_ins import StandIn
 from meta_backend.io.checkpoints.checkpoint import Checkpoint, is_a_note
 from meta_backend.io.checkpoints.signature import GGUF, identify
 from meta_backend.io.checkpoints.state_dict import open_state_dict
-from meta_backend.models.text.t5 import names_in_transformers
 
 
 class ModelFile(NamedTuple):
@@ -27,7 +26,7 @@ def read_headers(path: str) -> ModelFile:
     checkpoint.refuse_stray_scales()
     tensors = {name: _tensor(checkpoint, name) for name in checkpoint.names() if not is_a_note(name)}
     if "token_embd.weight" in tensors:
-        return ModelFile(_renamed_from_llama_cpp(tensors, checkpoint), None)
+        return ModelFile(as_comfyui_stores_it(tensors, checkpoint), None)
     if identify(Path(path)) == GGUF:
         return ModelFile(tensors, None)
     with safetensors.safe_open(path, "np") as opened:
@@ -42,15 +41,6 @@ def _tensor(checkpoint: Checkpoint, name: str) -> torch.Tensor:
     if name in checkpoint.plain and name not in checkpoint.decoded:
         return torch.tensor(checkpoint.array(name))
     return StandIn.of(checkpoint.require(name, shape), torch.float32)
-
-
-def _renamed_from_llama_cpp(tensors: dict[str, torch.Tensor], checkpoint: Checkpoint) -> dict[str, torch.Tensor]:
-    if checkpoint.declared not in ("t5", "t5encoder"):
-        raise ModelFileError(
-            f"{checkpoint.source} is a {checkpoint.declared} model under llama.cpp's names. Of those, the nodes read "
-            "only T5; use this text encoder's safetensors file"
-        )
-    return {new: tensors[old] for old, new in names_in_transformers(tensors).items()}
 
 
 class NoAllocation(torch.overrides.TorchFunctionMode):

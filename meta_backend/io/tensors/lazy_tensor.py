@@ -13,7 +13,7 @@ import numpy as np
 from meta_backend.errors import InputError, ModelFileError
 from meta_backend.ir.arrays import as_numpy, is_bfloat16, is_real
 from meta_backend.ir.dtypes import BF16, F16, F32, DType, Shape, TensorType
-from meta_backend.ir.ranges import Ranges, take_ranges
+from meta_backend.ir.ranges import Ranges, take_ranges, within
 
 
 class Loadable(Protocol):
@@ -161,6 +161,49 @@ class JoinedTensor:
         return in_chunks(runs, self.type, chunk_bytes)
 
 
+@dataclass(frozen=True)
+class SelectedRows:
+    """Rows of a file's tensor in any order, where they are too many to be described as a tensor each."""
+
+    source: FileTensor
+    """It may be cut along any dimension but the first."""
+    selected: Ranges
+
+    @property
+    def type(self) -> TensorType:
+        return part_type(self.source.type, 0, self.selected)
+
+    def part(self, dim: int, ranges: Ranges) -> "SelectedRows":
+        if dim > 0:
+            return SelectedRows(self.source.part(dim, ranges), self.selected)
+        return SelectedRows(self.source, within(self.selected, ranges))
+
+    def rows(self, start: int, stop: int) -> "SelectedRows":
+        return self.part(0, ((start, stop),))
+
+    def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
+        if self.source.ranges is None:
+            return self.source.part(0, self.selected).chunks(chunk_bytes)
+        return _CutAgain(self.source, 0, self.selected).chunks(chunk_bytes)
+
+
+@dataclass(frozen=True)
+class MissingTensor:
+    """A weight that a model has and its file lacks. That is an error only if it is read."""
+
+    type: TensorType
+    message: str
+
+    def part(self, dim: int, ranges: Ranges) -> "MissingTensor":
+        return MissingTensor(part_type(self.type, dim, ranges), self.message)
+
+    def rows(self, start: int, stop: int) -> "MissingTensor":
+        return self.part(0, ((start, stop),))
+
+    def chunks(self, chunk_bytes: int) -> Iterator[np.ndarray]:
+        raise ModelFileError(self.message)
+
+
 def in_chunks(runs: Iterable[np.ndarray], whole: TensorType, chunk_bytes: int) -> Iterator[np.ndarray]:
     """A tensor's bytes, which come in runs of any length, in chunks that each reuse the last one's memory."""
     buffer = np.empty(min(chunk_bytes, whole.dtype.nbytes(whole.shape)), np.uint8)
@@ -179,7 +222,7 @@ def in_chunks(runs: Iterable[np.ndarray], whole: TensorType, chunk_bytes: int) -
         yield buffer[:filled]
 
 
-LazyTensor = FileTensor | ArrayTensor | JoinedTensor
+LazyTensor = FileTensor | ArrayTensor | JoinedTensor | SelectedRows | MissingTensor
 
 
 @dataclass(frozen=True)

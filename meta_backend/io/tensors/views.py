@@ -4,9 +4,11 @@ import dataclasses
 
 from meta_backend.io.tensors.converted_tensor import ConvertedTensor, Weight, converted
 from meta_backend.io.tensors.decoded_tensor import BlockStream, DecodedTensor
-from meta_backend.io.tensors.lazy_tensor import FileTensor, JoinedTensor, LazyTensor
+from meta_backend.io.tensors.lazy_tensor import FileTensor, JoinedTensor, LazyTensor, SelectedRows
 from meta_backend.ir.dtypes import F32, Shape, TensorType
 from meta_backend.ir.ranges import Ranges
+
+_MOST_JOINED_PIECES = 16
 
 
 def with_rows(weight: Weight, rows: Ranges) -> Weight:
@@ -44,6 +46,8 @@ def as_floats(weight: Weight) -> Weight:
 
 
 def _stored_rows(tensor: LazyTensor, rows: Ranges) -> LazyTensor:
+    if isinstance(tensor, FileTensor) and len(rows) > _MOST_JOINED_PIECES:
+        return SelectedRows(tensor, rows)
     pieces = tuple(tensor.rows(start, stop) for start, stop in rows)
     return pieces[0] if len(pieces) == 1 else JoinedTensor(pieces)
 

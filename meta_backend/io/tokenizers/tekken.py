@@ -1,9 +1,10 @@
 """Mistral's tekken.json: a tiktoken vocabulary, which ranks strings of bytes and lists no merges."""
 
 import base64
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gguf.constants import TokenType
 from gguf.vocab import bytes_to_unicode
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
@@ -34,6 +35,20 @@ def read_tekken(document: Mapping[str, Any]) -> TextTokenizer:
     backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
     vocabularies.add_whole_tokens(backend, special)
     return TextTokenizer(backend, prefix=[ids[_ROLES["bos_token"]]], special=dict(_ROLES))
+
+
+def as_tekken(pieces: Sequence[vocabularies.Piece]) -> dict[str, Any]:
+    """The document that a GGUF's vocabulary was converted from."""
+    count = [kind for _, _, kind in pieces].index(TokenType.NORMAL)
+    texts = [text for text, _, _ in pieces]
+    byte_of = {letter: byte for byte, letter in bytes_to_unicode().items()}
+    encoded = [base64.b64encode(bytes(byte_of[letter] for letter in text)).decode() for text in texts[count:]]
+    (pattern,) = vocabularies.WORD_PATTERNS["tekken"]
+    return {
+        "config": {"pattern": pattern, "default_vocab_size": len(texts), "default_num_special_tokens": count},
+        "special_tokens": [{"rank": rank, "token_str": text} for rank, text in enumerate(texts[:count])],
+        "vocab": [{"rank": rank, "token_bytes": each} for rank, each in enumerate(encoded)],
+    }
 
 
 def _special_tokens(document: Mapping[str, Any]) -> list[str]:

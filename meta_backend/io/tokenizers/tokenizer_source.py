@@ -6,7 +6,6 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
-import numpy as np
 from gguf.constants import TokenType
 from tokenizers import Tokenizer, pre_tokenizers
 
@@ -161,11 +160,9 @@ def _from_sentencepiece(data: bytes) -> TextTokenizer:
 
 
 def _from_gguf(source: str, metadata: Mapping[str, Any], style: Style) -> TextTokenizer:
-    keys = {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
-    kind, tokens, family = keys.get("model"), keys["tokens"], keys.get("pre")
-    scores = keys.get("scores", np.zeros(len(tokens))).tolist()
-    pieces = list(zip(tokens, scores, keys["token_type"].tolist(), strict=True))
-    family = vocabularies.FAMILY_ALIASES.get(str(family), str(family))
+    keys = vocabularies.gguf_keys(metadata)
+    kind, tokens = keys.get("model"), keys["tokens"]
+    pieces, family = vocabularies.gguf_pieces(keys), vocabularies.gguf_family(keys)
     unsupported = f"{source} has a tokenizer of the unsupported kind {kind!r} ({family}); {_ADVICE}"
     if style == "bert":
         if found := bert_tokenizers.from_gguf(keys, pieces):

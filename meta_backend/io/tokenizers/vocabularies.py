@@ -25,7 +25,7 @@ WORD_PATTERNS = {
     "llama-bpe": [rf"(?i:{_ENDINGS})|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}" + _REST % ""],
     "tekken": [rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}" + _REST % "/"],
 }
-FAMILY_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "pixtral": "tekken", "deepseek-r1-qwen": "qwen2"}
+_FAMILY_ALIASES = {"llama3": "llama-bpe", "llama-v3": "llama-bpe", "pixtral": "tekken", "deepseek-r1-qwen": "qwen2"}
 
 
 def read_merges(folder: Folder) -> list[str]:
@@ -40,8 +40,37 @@ def sentencepiece_model(data: bytes) -> Any:
     return sentencepiece_model_pb2.ModelProto.FromString(data)  # type: ignore[attr-defined]
 
 
+def gguf_keys(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A GGUF's metadata, without the `tokenizer.ggml.` before a key."""
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in metadata.items()}
+
+
+def gguf_family(keys: Mapping[str, Any]) -> str:
+    family = str(keys.get("pre"))
+    return _FAMILY_ALIASES.get(family, family)
+
+
+def gguf_pieces(keys: Mapping[str, Any]) -> list[Piece]:
+    scores = keys.get("scores", np.zeros(len(keys["tokens"])))
+    return list(zip(keys["tokens"], scores.tolist(), keys["token_type"].tolist(), strict=True))
+
+
+def gguf_as_sentencepiece(keys: Mapping[str, Any]) -> bytes:
+    """The spiece.model that a T5's vocabulary was converted from. GGUF numbers the types of pieces as it does."""
+    model, pieces = sentencepiece_model(b""), gguf_pieces(keys)
+    while pieces[-1][2] == TokenType.UNUSED:  # llama.cpp pads the vocabulary to the rows of the table
+        pieces.pop()
+    for text, score, kind in pieces:
+        model.pieces.add(piece=text, score=score, type=kind)
+    model.trainer_spec.byte_fallback = bool(of_type(pieces, TokenType.BYTE))
+    model.normalizer_spec.precompiled_charsmap = gguf_charsmap(keys)
+    model.normalizer_spec.add_dummy_prefix = keys.get("add_space_prefix", True)
+    model.normalizer_spec.remove_extra_whitespaces = keys.get("remove_extra_whitespaces", False)
+    return bytes(model.SerializeToString())
+
+
 def gguf_charsmap(keys: Mapping[str, Any]) -> bytes:
-    """SentencePiece's table for normalising text, from the keys under `tokenizer.ggml`."""
+    """SentencePiece's table for normalising text."""
     return np.asarray(keys.get("precompiled_charsmap", ())).astype(np.uint8).tobytes()
 
 

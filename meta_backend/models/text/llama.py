@@ -1,6 +1,7 @@
 """Llama-style decoders, used as encoders: Llama, Mistral, Qwen2 (biases), Qwen3 (head norms) and their VL models."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from meta_backend import ops
@@ -29,6 +30,20 @@ _NAMES = {
 HF, LLAMA_CPP = by_tool(_NAMES)
 _USUAL_HEAD_DIM = 128
 _BIASED_BY_SETTING = {"attention_bias": ("q", "k", "v", "o"), "mlp_bias": ("gate", "up", "down")}
+
+
+def names_in_transformers(names: Collection[str]) -> dict[str, str]:
+    """For each name of a tensor in llama.cpp, its name in transformers."""
+    parts = {LLAMA_CPP[ours]: HF[ours] for ours in _NAMES}
+    renamed = {}
+    for name in names:
+        found = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
+        if found and found[2] in parts:
+            layer = f"layers.{found[1]}." if found[1] else ""
+            renamed[name] = f"model.{layer}{parts[found[2]]}.{found[3]}"
+        else:
+            renamed[name] = "lm_head.weight" if name == "output.weight" else name
+    return renamed
 
 
 class Llama(Architecture):
