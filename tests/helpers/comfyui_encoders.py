@@ -1,4 +1,4 @@
-"""Seeded text encoders in ComfyUI, and on two devices from llama.cpp's GGUF. Run it in ComfyUI's folder, with its Python.
+"""Text encoders in ComfyUI, and on two devices from a GGUF. Run it in ComfyUI's folder, with its Python.
 
 ComfyUI knows them only at the published sizes, so these are the smallest of their kinds. It prints a JSON line each.
 """
