@@ -14,7 +14,7 @@ _OUR_COLOURS, _PEER_COLOUR = ("#1f6fb2", "#e08214", "#4d9221"), "#666666"
 def draw(axes, rows):
     """Every speed is over ours on one host, so a peer's line shows both its speed and its scaling."""
     alone, by_engine = rows[0], defaultdict(list)
-    for row in rows[1:]:
+    for row in sorted(rows[1:], key=lambda row: row["hosts"]):
         by_engine[row["engine"]].append(row)
     counts = sorted({row["hosts"] for row in rows})
     axes.plot(counts, counts, color="#cccccc", linewidth=1, label="linear")

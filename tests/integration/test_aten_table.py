@@ -176,12 +176,14 @@ def on_mesh(mesh, name, arguments, expected, rng):
 
 
 def is_usable(name, arguments):
-    """Not those that a capture never holds, nor those whose results PyTorch leaves undefined."""
+    """Not those that a capture never holds, that devices refuse, or whose results PyTorch leaves undefined."""
     tensors = tensors_in(arguments)
     if name == "aten.as_strided.default" and not torch_export.is_plainly_laid_out(tensors[0]):
         return False
     wide = {torch.float64, torch.complex128}
-    return bool(tensors) and not any(each.dtype in wide or each.layout is not torch.strided for each in tensors)
+    if not tensors or any(each.dtype in wide or each.layout is not torch.strided for each in tensors):
+        return False
+    return all(torch.equal(each, each.int().long()) for each in tensors if each.dtype is torch.int64)
 
 
 @pytest.mark.filterwarnings("ignore")
