@@ -342,10 +342,13 @@ def test_whisper_understands_it_and_a_seed_fixes_it(meshes, john):
 
 def test_devices_share_a_long_sentences_encoding_and_change_no_bit_of_it(meshes, john):
     def encoded(voice, phonemes):
-        """The results, and the number of devices that worked on them."""
+        """All that decides the durations, and the number of devices that ran the text encoder."""
         ids = np.random.default_rng(0).integers(1, 100, phonemes, np.int32)
-        results = voice._run(voice._vits.describe, voice_module._padded(ids))
-        return np.concatenate(results, 1), np.count_nonzero(voice._model.last_compiled.plan.flops)
+        padded = voice_module._padded(ids)
+        statistics, condition = voice._run(voice._vits.describe, padded)
+        working = np.count_nonzero(voice._model.last_compiled.plan.flops)
+        given = {"kept": statistics[:, :1], "condition": condition, "mask": padded["mask"]}
+        return np.concatenate([statistics, condition, *voice._run(voice._vits.splines[0], given)], 1), working
 
     alone = mb.load(JOHN, meshes(1))
     with mb.Mesh("4xcpu", threads=1, ratios=[9, 0.1, 4, 3], executor="inline") as uneven:
@@ -399,7 +402,7 @@ def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
     ]
     if policy == "time":
         sizes = {tensor["name"]: tensor.get("sizes", tensor.get("devices")) for tensor in report["tensors"]}
-        assert (sizes["text: ids"], sizes["durations 0: kept"]) == ([128, 128], [0])
+        assert (sizes["text: ids"], sizes["durations 0: kept"]) == ([128, 128], [128 + 13, 128 + 13])
         assert sizes["flow: high"] == [512 + 32, 512 + 32]
     assert any(each["kind"] == "all_reduce" for each in report["collectives"]) == (policy == "tensor")
 

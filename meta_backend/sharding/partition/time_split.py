@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from meta_backend.ir.graph import Graph, Node
-from meta_backend.ir.primitives import Conv
+from meta_backend.ir.primitives import Attention, Conv
 from meta_backend.sharding.alignment import share_out
 from meta_backend.sharding.partition.annotations import Annotations, TokenSplit
 from meta_backend.sharding.placement import MIRRORED, Held, Placement, Split
@@ -31,15 +31,24 @@ def split_time(graph: Graph, ratios: Sequence[float]) -> Annotations:
 def split_repeatably(graph: Graph, ratios: Sequence[float]) -> Annotations:
     """Batch-invariant members share the rows out, and give the very bits that one of them would give alone.
 
-    That holds because no sum is split, every share is of whole tiles, and halos are exchanged.
-    A graph that is too small for it, or in which tiles would not stay whole, runs on the first member.
+    No sum is split. Where a kernel works on several rows at once, every share is of whole tiles, so halos must be
+    exchanged. A graph that is too small for that, or whose tiles would not stay whole, runs on the first member.
     """
+    if not any(map(_works_on_tiles, graph.nodes)):
+        return split_time(graph, ratios)
     rows = graph.outputs[0].shape[0]
     keeps_tiles = rows % _TILE_ROWS == 0 and all(_keeps_tiles(node, rows) for node in graph.nodes)
     if not keeps_tiles or sum(node.flops for node in graph.nodes) < _LEAST_SHARED_FLOPS:
         return on_first_member(graph)
     shares = tuple(share_out(rows // _TILE_ROWS, ratios, range(len(ratios))))
     return Annotations(_mirrored_weights(graph), tokens=TokenSplit(shares, Conv, may_cut_heads=True))
+
+
+def _works_on_tiles(node: Node) -> bool:
+    if isinstance(node.op, Conv):
+        _, taps, *_ = node.inputs[1].shape
+        return taps > 1 or not node.op.channels_last
+    return isinstance(node.op, Attention)
 
 
 def _keeps_tiles(node: Node, rows: int) -> bool:
