@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -404,6 +405,8 @@ def test_plan_tells_what_the_devices_then_hold(meshes, capsys, policy):
         sizes = {tensor["name"]: tensor.get("sizes", tensor.get("devices")) for tensor in report["tensors"]}
         assert (sizes["text: ids"], sizes["durations 0: kept"]) == ([128, 128], [128 + 13, 128 + 13])
         assert sizes["flow: high"] == [512 + 32, 512 + 32]
+        # Only the text stage exchanges anything: 4 all-to-alls for each of its 6 attentions, and its halos.
+        assert Counter(each["kind"] for each in report["collectives"]) == {"all_to_all": 24, "halo_exchange": 21}
     assert any(each["kind"] == "all_reduce" for each in report["collectives"]) == (policy == "tensor")
 
 
