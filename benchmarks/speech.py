@@ -42,7 +42,7 @@ def piper_rows(name, meshes, cores, rounds):
         inputs = {"input": np.int64([ids]), "input_lengths": np.int64([len(ids)]), "scales": np.float32([0, 1, 0])}
         return session.run(None, inputs)[0].ravel()
 
-    # A new length in every round, as in real use, so that we pay for planning each time.
+    # Another sentence in every round, as in real use, so that we pay for planning the lengths that are new.
     words = TEXT.split()
     sentences = [spec.phoneme_ids(" ".join(np.roll(words, -turn)[:20]))[0] for turn in range(rounds + 1)]
     contenders = {"onnxruntime": theirs}

@@ -65,7 +65,7 @@ class DeviceKind(abc.ABC):
     can_stream: bool = False
     """Whether matrices that do not fit can stay in host memory, and be copied in while earlier ones are in use."""
     is_batch_invariant: bool = False
-    """Whether its convolutions and attention give a row the same bits, whichever other rows the device computes."""
+    """Whether its convolutions and attention give a whole tile of rows the same bits, whatever else they compute."""
 
     @abc.abstractmethod
     def open(self, device: str, host: "Backend") -> "Backend":

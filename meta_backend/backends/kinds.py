@@ -21,5 +21,5 @@ def kind_of(device: str) -> DeviceKind:
 
 
 def are_batch_invariant(devices: Iterable[str], hosts: Iterable[int]) -> bool:
-    """Whether a row gets the same bits on any of these devices. Another host may have another processor."""
+    """Whether a tile of rows gets the same bits on any of these devices. Another host may have another processor."""
     return len(set(hosts)) == 1 and all(kind_of(device).is_batch_invariant for device in devices)

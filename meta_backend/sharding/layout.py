@@ -44,7 +44,7 @@ class Layout:
     rounded_types: frozenset[DType] = frozenset()
     """The types of weight whose matmuls keep only 8 bits of their activations, on every device."""
     is_batch_invariant: bool = False
-    """Whether a row of a convolution or of attention gets the same bits on any device, beside any other rows."""
+    """Whether convolutions and attention give a whole tile of rows the same bits on any of the devices."""
     members: Group | None = None
     """The only ranks that take part, in a row, if the others are left out. `axes`, `fixed` and `stages` count those."""
     demand: Demand = ONE_CALL

@@ -135,8 +135,10 @@ def _annotate(
 ) -> Annotations:
     """What the policy or the preset of one axis says about a graph."""
     if axis.preset == "time" and axis.repeatable:
-        may_share = layout.is_batch_invariant and len(axis.shares) == len(layout.ratios) > 1
-        return split_repeatably(graph, axis.shares) if may_share else on_first_member(graph)
+        is_only_axis = len(axis.shares) == len(layout.ratios)
+        if layout.is_batch_invariant and is_only_axis and len(axis.shares) > 1:
+            return split_repeatably(graph, axis.shares)
+        return on_first_member(graph)
     if axis.preset == "time":
         return split_time(graph, axis.shares)
     if axis.preset == "layers":

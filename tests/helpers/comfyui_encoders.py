@@ -91,10 +91,8 @@ def seed(module):
 
 
 def write_gguf(path, module, architecture, describe):
-    writer, names = (
-        gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture]),
-        gguf.get_tensor_name_map(architecture, 99),
-    )
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    names = gguf.get_tensor_name_map(architecture, 99)
     describe(writer)
     for name, each in module.state_dict().items():
         if architecture is gguf.MODEL_ARCH.MISTRAL3 and name.endswith(("q_proj.weight", "k_proj.weight")):

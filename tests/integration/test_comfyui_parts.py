@@ -93,15 +93,15 @@ def test_an_input_that_was_made_in_inference_mode_is_changed_in_place(meshes):
 def test_a_missing_weight_is_an_error_only_if_it_is_used(plain, tmp_path, meshes):
     def without(prefix, use):
         tensors = {name: each for name, each in plain.state_dict().items() if not name.startswith(prefix)}
-        ShardedModule(
-            net := loaded(tensors, tmp_path / f"{prefix}.safetensors"), "the file", MeshSettings(meshes(1)), use
-        )
+        net = loaded(tensors, tmp_path / f"{prefix}.safetensors")
+        ShardedModule(net, "the file", MeshSettings(meshes(1)), use)
         return net(X).numpy()
 
     assert relative_error(without("spare", ModuleUse()), plain(X).numpy()) < 1e-5
     with pytest.raises(mb.ModelFileError, match=r"the file lacks 'fused\.bias'"):
         without("fused.bias", ModuleUse())
-    ShardedModule(net := loaded({"x": X}, tmp_path / "none"), "the file", MeshSettings(meshes(1)), ModuleUse())
+    net = loaded({"x": X}, tmp_path / "none")
+    ShardedModule(net, "the file", MeshSettings(meshes(1)), ModuleUse())
     with pytest.raises(mb.ModelFileError, match=r"the file lacks 'table\.weight'"):
         net.to(torch.float16).table(torch.tensor([3, 5]))  # which ComfyUI runs itself
     found = without("fused.bias", ModuleUse(optional=["fused.bias"]))
@@ -110,10 +110,8 @@ def test_a_missing_weight_is_an_error_only_if_it_is_used(plain, tmp_path, meshes
 
 def test_loras_and_changed_weights_are_followed_and_changed_code_is_refused(plain, tmp_path, meshes):
     net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
-    module, before = (
-        ShardedModule(net, "net", MeshSettings(meshes(2), "tensor", "exact"), ModuleUse()),
-        plain(X).numpy(),
-    )
+    module = ShardedModule(net, "net", MeshSettings(meshes(2), "tensor", "exact"), ModuleUse())
+    before = plain(X).numpy()
     net(X)
     up, down, filters = torch.randn(32, 2), torch.randn(2, 32), torch.randn(2, 4, 3, 3)
     wide_up, narrow_down = torch.randn(96, 2), torch.randn(2, 8)
@@ -202,9 +200,8 @@ def test_options_are_passed_on_withheld_or_found_to_be_code():
 def test_equal_settings_share_a_mesh_and_a_new_one_frees_the_models_of_the_old(plain, tmp_path, running_ray):
     with mesh_for("cpu", "") as mesh:
         assert mesh_for(" cpu ", "") is mesh
-        ShardedModule(
-            net := loaded(plain.state_dict(), tmp_path / "net.safetensors"), "net", MeshSettings(mesh), ModuleUse()
-        )
+        net = loaded(plain.state_dict(), tmp_path / "net.safetensors")
+        ShardedModule(net, "net", MeshSettings(mesh), ModuleUse())
         net(X)
         assert mesh._dispatcher._executor.held
         with pytest.raises(mb.InputError, match="memory"):

@@ -1,5 +1,6 @@
 """Shows a text encoder from llama.cpp as the safetensors file that ComfyUI expects: its names, rows and tokenizer."""
 
+import functools
 import json
 
 import torch
@@ -9,6 +10,7 @@ from meta_backend.integrations.stand_ins import StandIn
 from meta_backend.io.checkpoints.checkpoint import Checkpoint
 from meta_backend.io.tensors.views import with_rows
 from meta_backend.io.tokenizers import tekken, vocabularies
+from meta_backend.ir.ranges import Ranges
 from meta_backend.models.text import llama, t5
 
 Tensors = dict[str, torch.Tensor]
@@ -28,21 +30,31 @@ def as_comfyui_stores_it(tensors: Tensors, checkpoint: Checkpoint) -> Tensors:
             f"{', '.join(_ARCHITECTURES)}; use this text encoder's safetensors file"
         )
     if checkpoint.declared in _INTERLEAVED:
-        tensors = tensors | _queries_and_keys_by_halves(checkpoint)
-    names = (t5 if checkpoint.declared in _T5 else llama).names_in_transformers(tensors)
-    return {new: tensors[old] for old, new in names.items()} | _tokenizer(checkpoint)
+        tensors = tensors | _deinterleaved_queries_and_keys(checkpoint)
+    rename = t5.names_in_transformers if checkpoint.declared in _T5 else llama.names_in_transformers
+    renamed = {new: tensors[old] for old, new in rename(tensors).items()}
+    return renamed | _tokenizer(checkpoint)
 
 
-def _queries_and_keys_by_halves(checkpoint: Checkpoint) -> Tensors:
-    """In each head, ComfyUI wants the first rows of all the pairs, and then the second ones."""
-    width, found = _head_width(checkpoint), {}
+def _deinterleaved_queries_and_keys(checkpoint: Checkpoint) -> Tensors:
+    head_width = _head_width(checkpoint)
+    found = {}
     for name in checkpoint.names():
         if ".attn_q." in name or ".attn_k." in name:
             shape = checkpoint.any_shape(name)
-            starts = [head + half for head in range(0, shape[0], width) for half in (0, 1)]
-            rows = tuple((row, row + 1) for start in starts for row in range(start, start + width, 2))
-            found[name] = StandIn.of(with_rows(checkpoint.require(name, shape), rows), torch.float32)
+            weight = with_rows(checkpoint.require(name, shape), _deinterleaved_rows(shape[0], head_width))
+            found[name] = StandIn.of(weight, torch.float32)
     return found
+
+
+@functools.lru_cache(2)  # every layer asks for those of its queries and of its keys
+def _deinterleaved_rows(count: int, head_width: int) -> Ranges:
+    """In each head, ComfyUI wants the even rows, and then the odd ones."""
+    order: list[int] = []
+    for head in range(0, count, head_width):
+        order += range(head, head + head_width, 2)
+        order += range(head + 1, head + head_width, 2)
+    return tuple((row, row + 1) for row in order)
 
 
 def _head_width(checkpoint: Checkpoint) -> int:

@@ -81,7 +81,10 @@ class _Reader(GGUFReader):
         return raw.nbytes, [raw], [0], [GGUFValueType.ARRAY]
 
     def _string_bounds(self, offset: int, count: int) -> list[int]:
-        """Where each string starts, with the 8 bytes of its length, and where the last one ends; from `offset`."""
+        """Find where each string starts and where the last ends, counting from `offset`.
+
+        A string starts with the 8 bytes of its length.
+        """
         self._get(offset, np.uint64, count)
         self._strings_read += count
         _check_count(self._strings_read, _MOST_STRINGS, "strings")

@@ -8,6 +8,7 @@ from meta_backend.io.tensors.lazy_tensor import FileTensor, JoinedTensor, LazyTe
 from meta_backend.ir.dtypes import F32, Shape, TensorType
 from meta_backend.ir.ranges import Ranges
 
+# Each piece of a JoinedTensor is an object that is pickled, and that opens the file again.
 _MOST_JOINED_PIECES = 16
 
 

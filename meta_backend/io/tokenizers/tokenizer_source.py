@@ -169,8 +169,7 @@ def _from_gguf(source: str, metadata: Mapping[str, Any], style: Style) -> TextTo
             return found
         raise ModelFileError(unsupported)
     if kind == "t5":
-        while pieces[-1][2] == TokenType.UNUSED:
-            pieces.pop()
+        pieces = vocabularies.without_padding(pieces)
         charsmap = vocabularies.gguf_charsmap(keys)
         backend = vocabularies.unigram(pieces, charsmap, spare_rows=len(tokens) - len(pieces))
     elif kind == "llama":

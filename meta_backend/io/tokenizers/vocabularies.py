@@ -55,13 +55,20 @@ def gguf_pieces(keys: Mapping[str, Any]) -> list[Piece]:
     return list(zip(keys["tokens"], scores.tolist(), keys["token_type"].tolist(), strict=True))
 
 
+def without_padding(pieces: Sequence[Piece]) -> list[Piece]:
+    """Drop the unused pieces with which llama.cpp pads a vocabulary to the rows of the model's table."""
+    kept = list(pieces)
+    while kept[-1][2] == TokenType.UNUSED:
+        kept.pop()
+    return kept
+
+
 def gguf_as_sentencepiece(keys: Mapping[str, Any]) -> bytes:
-    """The spiece.model that a T5's vocabulary was converted from. GGUF numbers the types of pieces as it does."""
-    model, pieces = sentencepiece_model(b""), gguf_pieces(keys)
-    while pieces[-1][2] == TokenType.UNUSED:  # llama.cpp pads the vocabulary to the rows of the table
-        pieces.pop()
+    """Rebuild the spiece.model that a T5's vocabulary was converted from."""
+    pieces = without_padding(gguf_pieces(keys))
+    model = sentencepiece_model(b"")
     for text, score, kind in pieces:
-        model.pieces.add(piece=text, score=score, type=kind)
+        model.pieces.add(piece=text, score=score, type=kind)  # the two formats number the types alike
     model.trainer_spec.byte_fallback = bool(of_type(pieces, TokenType.BYTE))
     model.normalizer_spec.precompiled_charsmap = gguf_charsmap(keys)
     model.normalizer_spec.add_dummy_prefix = keys.get("add_space_prefix", True)

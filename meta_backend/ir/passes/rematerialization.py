@@ -6,6 +6,8 @@ from meta_backend.ir.graph import Graph, Node, Value
 from meta_backend.ir.primitives import Elementwise
 
 _SUBTRACT, _MULTIPLY = Elementwise("subtract"), Elementwise("multiply")
+_USES_IN_A_NORM = 3
+"""The square uses the deviations twice, and the scaling once."""
 
 
 def rematerialize_deviations(graph: Graph) -> Graph:
@@ -28,14 +30,16 @@ def rematerialize_deviations(graph: Graph) -> Graph:
 
 
 def _shared_deviations(graph: Graph) -> dict[Value, Node]:
-    """By their results, the subtractions of a broadcast centre that a square and one more node read."""
+    """Find each subtraction of a broadcast centre that a square and one more node read. The keys are the results."""
     squared = {node.inputs[0] for node in graph.nodes if node.op == _MULTIPLY and len(set(node.inputs)) == 1}
     found = [node for node in graph.nodes if node.op == _SUBTRACT and node.output in squared]
     if not found:
         return {}
     uses = graph.count_uses()
-    return {
-        node.output: node
-        for node in found
-        if uses[node.output] == 3 and node.output not in graph.outputs and node.inputs[1].nbytes < node.output.nbytes
-    }
+    shared = {}
+    for node in found:
+        centre, deviations = node.inputs[1], node.output
+        is_broadcast = centre.nbytes < deviations.nbytes
+        if is_broadcast and uses[deviations] == _USES_IN_A_NORM and deviations not in graph.outputs:
+            shared[deviations] = node
+    return shared
