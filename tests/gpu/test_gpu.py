@@ -233,11 +233,11 @@ def test_grids_and_layers_use_nccl(folders):
 def test_two_ray_nodes_use_nccl_or_tcp():
     script = """
 import os, numpy as np, ray, meta_backend as mb
-from unittest import mock
 from ray.cluster_utils import Cluster
+from meta_backend.compat.ray import quiet_local_node
 from meta_backend.runtime.ray import session
-with session._quiet_environment(), mock.patch("ray._private.node.Node.start_api_server"):
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER, cluster = False, Cluster()
+with session._quiet_environment(), quiet_local_node(loopback=True):
+    cluster = Cluster()
     for node in "ab":
         os.environ["NCCL_HOSTID"] = node  # they share the card
         cluster.add_node(num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=1 << 28)
