@@ -107,6 +107,23 @@ def test_convolutions(card, dtype, bound):
     check_convolutions(card, dtype, bound)
 
 
+@pytest.mark.parametrize("size", [6e4, 1, 0.01])
+def test_f16_products_take_the_largest_sums_and_keep_the_small_ones(card, size):
+    """The first token meets the first row with all their signs alike, and the last row is 10,000 times smaller."""
+    first, second, x = noise(24, 1003).clip(-1, 1), noise(8, 24), noise(5, 1003)
+    first[0] = x[0] = np.sign(first[0])
+    first[-1] *= 1e-4
+    weights = {"first": (size * first).astype(np.float16), "second": second.astype(np.float16)}
+    balance = 1 / np.abs(weights["first"].astype(float)).mean(1)
+
+    def model(w, x, balance):
+        return ops.linear(ops.linear(x, w["first"]) * balance, w["second"])
+
+    found = thrice(card.compile(model, weights, kernel="cublas-f16"), x, balance)
+    expected = (x @ weights["first"].astype(float).T * balance) @ weights["second"].astype(float).T
+    assert max(map(relative_error, found, expected)) < 1e-3
+
+
 def test_f16_filters_take_images_beyond_their_range(card):
     filters, x = noise(16, 8, 3, 3).astype(np.float16), 1e6 * noise(2, 8, 20, 21)
     run = card.compile(lambda w, x: ops.conv2d(x, w["filters"], padding=1), {"filters": filters})

@@ -16,6 +16,7 @@ _CHOSEN = {
     ),
     75: (
         "test_gpu_kernels.py::test_attention_of_every_head_width[20-20]",
+        "test_gpu_kernels.py::test_f16_products_take_the_largest_sums_and_keep_the_small_ones[60000.0]",
         "test_gpu_kernels.py::test_every_type_is_decoded_in_pieces_for_every_arithmetic[Q4_K]",
     ),
 }

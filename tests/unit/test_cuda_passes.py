@@ -69,6 +69,11 @@ def test_scaled_operands_take_any_range_and_need_no_loop_of_their_own(kernel, le
     assert len(kernels_of(graph)) == 9
 
 
+def test_f16_products_are_written_in_f16_except_for_the_residual_stream():
+    graph = lowered(residual_mlps, noise(up=(128, 64), down=(64, 128)), noise(x=(5, 64)), "cublas-f16")
+    assert [types for label, *types in kernels_of(graph) if label == "linear"] == [["F16"], ["F32"]] * 2
+
+
 def test_f8_rounds_as_pytorch_does():
     import torch
 

@@ -39,15 +39,18 @@ class Product(NamedTuple):
     """At most a bias, in the type of the result, and then a GELU."""
     accumulates: bool = False
     """The product is added to what `out` holds."""
+    alpha: float = 1
+    """The sums are multiplied by this before they are rounded."""
 
 
 class _Plan:
     """cuBLASLt's descriptions of a product, and the algorithm that it expects to be the fastest."""
 
     def __init__(self, handle: int, preference: int, product: Product) -> None:
-        mode, result, tokens, rows, depth, out_pitch, matrix_pitch, epilogue, accumulates = product
-        factors, number = _TYPES[CUBLAS_OPERANDS[mode]], c_int32 if result is I32 else c_float
-        self.alpha, self.beta = number(1), number(accumulates)
+        mode, result, tokens, rows, depth, out_pitch, matrix_pitch, epilogue, accumulates, alpha = product
+        factors = _TYPES[CUBLAS_OPERANDS[mode]]
+        self.alpha = c_int32(int(alpha)) if result is I32 else c_float(alpha)
+        self.beta = type(self.alpha)(accumulates)
         scales = _TYPES[I32 if result is I32 else F32]
         self.operation = make(cublas_lt.MatmulDescCreate, _COMPUTE.get(mode, _COMPUTE_F32), scales)
         weakref.finalize(self, cublas_lt.MatmulDescDestroy, self.operation).atexit = False

@@ -103,7 +103,7 @@ def _cublas_linear(
             target, *bias = (gg.get_data(each) + output.dtype.nbytes((rows.start,)) for each in (out, *own_biases))
             for position, (x, depth) in enumerate(zip(xs, depths, strict=True)):
                 sizes = tokens, len(rows), depth, matrix.rows, matrix.depth
-                product = Product(mode, output.dtype, *sizes, epilogue, accumulates=position > 0)
+                product = Product(mode, output.dtype, *sizes, epilogue, accumulates=position > 0, alpha=matrix.alpha)
                 columns = piece + operands.nbytes((sum(depths[:position]),))
                 backend.blas.multiply(product, gg.get_data(x), columns, target, *bias)
 

@@ -9,17 +9,19 @@ import functools
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
+import numpy as np
+
 from meta_backend.backends.cuda import cuda_kernels, workspace
 from meta_backend.backends.cuda.cuda import driver
 from meta_backend.backends.cuda.prefetch import Ring
 from meta_backend.backends.cuda.transfers import pinned_memory
 from meta_backend.backends.matmul_kernels import CUBLAS_OPERANDS, Kernel
-from meta_backend.backends.weights import Stored, allocate, upload, view_of_host_memory
+from meta_backend.backends.weights import Stored, allocate, keep, upload, view_of_host_memory
 from meta_backend.compat.ggml import Pointer, gg
 from meta_backend.errors import DeviceError
 from meta_backend.io.tensors.lazy_tensor import Loadable
-from meta_backend.ir.dtypes import F32, DType
-from meta_backend.ir.primitives.scaling import LEAST_SCALE, PEAKS
+from meta_backend.ir.dtypes import F16, F32, DType
+from meta_backend.ir.primitives.scaling import LEAST_SCALE, PEAKS, product_scale
 
 if TYPE_CHECKING:
     from meta_backend.backends.cuda.cuda_backend import CudaBackend
@@ -36,7 +38,9 @@ class Matrix(NamedTuple):
     rows: int
     depth: int
     scales: Pointer | None = None
-    """The tensor of its WeightScales, if its kernel takes it in 8 bits."""
+    """The tensor of its WeightScales, if its kernel takes it in F16 or in 8 bits."""
+    alpha: float = 1
+    """What cuBLAS multiplies its sums by. In F16 that is the inverse of its scale."""
     is_streamed: bool = False
 
     @property
@@ -85,7 +89,22 @@ def store_matrix(backend: "CudaBackend", source: Loadable, kernel: Kernel, is_st
             matrix = matrix._replace(tensor=tensor, dtype=into)
         backend.synchronize()
         owners["matrix"] = owner
+    elif kernel.cublas == "f16":
+        scale = product_scale(_row_sums(backend, matrix))
+        owners["scales"] = kept = keep(backend, np.array([scale], np.float32), F32)
+        matrix = matrix._replace(scales=kept.address, alpha=1 / scale)
     return Stored(matrix.tensor, kernel, backend, owners, details=matrix)
+
+
+def _row_sums(backend: "CudaBackend", matrix: Matrix) -> np.ndarray:
+    sums = np.empty(matrix.rows, np.float32)
+    on_card, _owner = allocate(backend, sums.shape, F32)
+    arguments = gg.get_data(matrix.tensor), gg.get_data(on_card), matrix.depth
+    module = cuda_kernels.weight_kernels(matrix.dtype, F16)
+    cuda_kernels.launch("row_sums", [matrix.rows], 128, backend.stream, *arguments, module=module)
+    backend.synchronize()
+    gg.backend_tensor_get(on_card, sums.ctypes.data, 0, sums.nbytes)
+    return sums
 
 
 def _in_host_memory(source: Loadable) -> tuple[Pointer, object]:

@@ -13,7 +13,7 @@ import numpy as np
 from meta_backend.backends.cuda.attention_tiles import HEAD_ALIGNMENT, MOST_HEAD_WIDTH
 from meta_backend.backends.lowering import Kernels
 from meta_backend.backends.matmul_kernels import CUBLAS_OPERANDS
-from meta_backend.ir.dtypes import BF16, F8, F16, F32, I8, I32, DType
+from meta_backend.ir.dtypes import BF16, F8, F16, F32, I32, DType
 from meta_backend.ir.graph import Graph, Node, Op, Value, make_node
 from meta_backend.ir.passes.cleanup import remove_dead_code
 from meta_backend.ir.passes.loop_fusion import is_view, lanes_for
@@ -149,8 +149,8 @@ class _Narrower:
 
     def _project(self, node: Node, op: Projections) -> None:
         (x, weights, extras), dtype = op.split(node.inputs), self._operand_type(node)
+        types = [self._product_type(dtype, value) for value in node.outputs]
         if dtype is BF16:
-            types = [F32 if value in self._needs_f32 else BF16 for value in node.outputs]
             # cuBLAS takes a bias in the type of the result.
             pairs = [(bias, result) for own, result in zip(extras, types, strict=False) for bias in own]
             biases = [self._as_bf16(bias) if result is BF16 else bias for bias, result in pairs]
@@ -159,13 +159,15 @@ class _Narrower:
                 self._define(result, product)
             return
         narrow, scale = self._as_scaled(x, dtype, by_row=True)
-        if dtype is not F16:
-            op = dataclasses.replace(op, weights_in=dtype)
-        # After 8-bit factors, rounding the product to BF16 adds nothing to speak of.
-        products = self._mixed(op, [narrow, *weights], [{F16: F32, F8: BF16, I8: I32}[dtype]] * len(weights))
+        products = self._mixed(dataclasses.replace(op, weights_in=dtype), [narrow, *weights], types)
         for result, product, weight in zip(node.outputs, products, weights, strict=True):
-            scales = [scale] if dtype is F16 else [scale, self._apply(WeightScales(dtype), weight)]
-            self._define(result, product, scales)
+            self._define(result, product, [scale, self._apply(WeightScales(dtype), weight)])
+
+    def _product_type(self, factors: DType, result: Value) -> DType:
+        if factors in (F16, BF16):
+            return F32 if result in self._needs_f32 else factors
+        # After 8-bit factors, rounding the product to BF16 adds nothing to speak of.
+        return BF16 if factors is F8 else I32
 
     def _attend(self, node: Node) -> None:
         def aligned(value: Value) -> Value:

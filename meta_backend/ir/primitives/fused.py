@@ -14,7 +14,7 @@ from meta_backend.ir.interpreter import run_nodes
 from meta_backend.ir.primitives import Cast, Constant, Conv, Elementwise, Matmul, Reshape
 from meta_backend.ir.primitives.checks import require
 from meta_backend.ir.primitives.elementwise import FUNCTIONS, broadcast_shape
-from meta_backend.ir.primitives.scaling import scaled_rows
+from meta_backend.ir.primitives.scaling import scaled_weight
 
 T = TypeVar("T")
 _LINEAR = Matmul(transposed=True)
@@ -89,7 +89,7 @@ class Projections(Op):
     epilogues: tuple[Epilogue, ...] = ()
     """One for each weight, or none."""
     weights_in: DType | None = None
-    """If set, each row of the weights is divided by its `WeightScales` and rounded to this type."""
+    """If set, the weights are read in this type, and divided by their `WeightScales`."""
 
     def split(self, operands: Sequence[T]) -> tuple[T, list[T], list[list[T]]]:
         """The input, the weights, and the operands of each epilogue."""
@@ -107,7 +107,7 @@ class Projections(Op):
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
         x, weights, extras = self.split(arrays)
         if self.weights_in:
-            weights = [scaled_rows(weight, self.weights_in) for weight in weights]
+            weights = [scaled_weight(weight, self.weights_in) for weight in weights]
         results = [x @ weight.T for weight in weights]
         if self.epilogues:
             return list(map(Epilogue.evaluate, self.epilogues, results, extras))

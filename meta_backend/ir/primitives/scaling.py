@@ -1,5 +1,6 @@
 """Ops that bring numbers into the range of a small type. A backend's passes make them, so they have no rules."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -29,6 +30,21 @@ def scaled_rows(x: np.ndarray, dtype: DType) -> np.ndarray:
     return np.rint(x) if dtype is I8 else x.astype(np.float16).astype(np.float32)
 
 
+def product_scale(row_sums: np.ndarray) -> float:
+    """What to divide a matrix's products with `scaled_rows` in F16 by, so that none of them can overflow F16.
+
+    `row_sums` has the sum of each row's magnitudes. The scale is a power of two, so that the parts of a split matrix
+    round as the whole does, although each has its own.
+    """
+    largest = row_sums.max(initial=LEAST_SCALE, where=np.isfinite(row_sums))
+    return 2.0 ** math.floor(math.log2(largest))
+
+
+def scaled_weight(weight: np.ndarray, dtype: DType) -> np.ndarray:
+    """A matrix over its `WeightScales`. In F16 it loses nothing by that, because the matmul divides its sums."""
+    return weight / product_scale(np.abs(weight).sum(-1)) if dtype is F16 else scaled_rows(weight, dtype)
+
+
 @dataclass(frozen=True)
 class Quantize(Op):
     """The rows of x in `dtype`, and for each the scale that it must be multiplied by to give x again."""
@@ -47,13 +63,19 @@ class Quantize(Op):
 
 @dataclass(frozen=True)
 class WeightScales(Op):
-    """The scale of each row of a matrix that a matmul reads in `dtype`. A device works them out as it loads it."""
+    """The scales of a matrix that a matmul reads in `dtype`. A device works them out as it loads the matrix.
+
+    In 8 bits, each row has its own. In F16, the whole matrix has its `product_scale`.
+    """
 
     NAME = "weight_scales"
     dtype: DType
 
     def infer(self, operands: Sequence[Value]) -> Sequence[TensorType]:
-        return [TensorType(operands[0].shape[:1], F32)]
+        return [TensorType((1,) if self.dtype is F16 else operands[0].shape[:1], F32)]
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        return [row_scales(arrays[0], self.dtype)[:, 0]]
+        (weight,) = arrays
+        if self.dtype is F16:
+            return [np.array([product_scale(np.abs(weight).sum(-1))], np.float32)]
+        return [row_scales(weight, self.dtype)[:, 0]]

@@ -113,7 +113,7 @@ class Libraries:
     def cublasLtMatmul(self, handle, operation, alpha, a, a_layout, b, b_layout, beta, c, c_layout, d, d_layout, *_):
         assert a % 16 == b % 16 == d % 16 == 0
         settings, layout = self._objects[operation], self._objects[d_layout]
-        y = _numbers(b, *self._objects[b_layout]) @ _numbers(a, *self._objects[a_layout]).T
+        y = _numbers(b, *self._objects[b_layout]) @ _numbers(a, *self._objects[a_layout]).T * alpha._obj.value
         if beta._obj.value:
             y += _numbers(c, *self._objects[c_layout])
         if settings[_EPILOGUE] & _BIAS:

@@ -29,6 +29,18 @@ KERNEL row_scales(const u8 *from, float *scales, i64 depth, float peak, float le
     if (threadIdx.x == 0) scales[blockIdx.x] = largest_of(largest / peak, least);
 }
 
+// A block of 128 threads for each row, whose magnitudes it sums. See product_scale.
+KERNEL row_sums(const u8 *from, float *sums, i64 depth) {
+    __shared__ float by_warp[32];
+    float total = 0, x[8];
+    for (i64 i = 8 * threadIdx.x; i < depth; i += 8 * 128) {
+        decode8<FROM>(from, blockIdx.x * depth + i, depth - i, x);
+        EACH(j, 8) total += fabsf(x[j]);
+    }
+    total = fold_row<SUM, 128>(total, by_warp);
+    if (threadIdx.x == 0) sums[blockIdx.x] = total;
+}
+
 // A block for each id. Ids from `start` to `stop` are in the table from row `held` on; others give zeros if `fill`.
 KERNEL lookup(const int *ids, const u8 *table, void *out, i64 width, i64 start, i64 stop, i64 held, i64 fill) {
     const i64 id = ids[blockIdx.x];
