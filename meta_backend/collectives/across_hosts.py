@@ -152,7 +152,7 @@ class AcrossHosts(AsyncCommunicator):
             exchange.all_reduce(whole, whole, step.may_round)
         else:
             dim, parts = self._parts(step)
-            part = take_ranges(whole, dim, parts[self._host])
+            part = np.ascontiguousarray(take_ranges(whole, dim, parts[self._host]))
             if step.kind == "all_gather":
                 self._gather(step, part, whole)
             else:

@@ -12,6 +12,8 @@ from meta_backend.ir.dtypes import BF16, Shape
 _ALIGNMENT = 64
 # A smaller sum is bound by latency, so it goes to every host whole, in one exchange instead of two.
 _LEAST_SCATTERED_BYTES = 1 << 15
+# A sum takes this many elements of every term at a time, so that what it widens and adds up stays in the cache.
+_BLOCK = 1 << 16
 
 
 class _Scratch:
@@ -44,35 +46,41 @@ class HostExchange:
 
     def all_to_all(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
         """Send `offered[h]` to each host h. Returns what each has sent to this one, which has those `shapes`."""
-        self._scratch.clear()
-        return self._swap([self._packed(each, in_bf16) for each in offered], shapes, in_bf16)
+        return self._unpacked(self._swap_parts(offered, shapes, in_bf16), in_bf16)
 
     def all_gather(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
         """Returns every host's part. They have those `shapes`."""
-        self._scratch.clear()
-        return self._swap([self._packed(part, in_bf16)] * self._hosts, shapes, in_bf16)
+        return self._unpacked(self._swap_copies(part, shapes, in_bf16), in_bf16)
 
     def reduce_scatter(self, terms: Sequence[np.ndarray], out: np.ndarray, in_bf16: bool) -> None:
-        """`terms` has this host's term of each host's part."""
-        _add(self.all_to_all(terms, [out.shape] * self._hosts, in_bf16), out)
+        """`terms` has this host's term of each host's part. `out` is contiguous."""
+        self._add(self._swap_parts(terms, [out.shape] * self._hosts, in_bf16), out)
 
     def all_reduce(self, term: np.ndarray, out: np.ndarray, in_bf16: bool) -> None:
         """Both are contiguous, and may be the same."""
         if self._hosts == 2 or term.nbytes < _LEAST_SCATTERED_BYTES:
-            _add(self.all_gather(term, [term.shape] * self._hosts, in_bf16), out)
+            self._add(self._swap_copies(term, [term.shape] * self._hosts, in_bf16), out)
             return
         terms, sums = (np.array_split(each.reshape(-1), self._hosts) for each in (term, out))
         self.reduce_scatter(terms, sums[self._host], in_bf16)
-        gathered = self.all_gather(sums[self._host], [each.shape for each in sums], in_bf16)
+        gathered = self._swap_copies(sums[self._host], [each.shape for each in sums], in_bf16)
         for place, arrived in zip(sums, gathered, strict=True):
-            place[...] = arrived
+            place[...] = _floats(arrived, place)
 
-    def _swap(self, packed: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+    def _swap_parts(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+        self._scratch.clear()
+        return self._swap([self._packed(each, in_bf16) for each in offered], shapes)
+
+    def _swap_copies(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+        self._scratch.clear()
+        return self._swap([self._packed(part, in_bf16)] * self._hosts, shapes)
+
+    def _swap(self, packed: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
+        """Returns what each host has sent, as it travelled."""
         own = packed[self._host]
         incoming = {host: self._scratch.take(shapes[host], own.dtype) for host in self._others}
         self.tcp.exchange({host: packed[host] for host in self._others}, incoming)
-        arrived = [incoming.get(host, own) for host in range(self._hosts)]
-        return list(map(self._widened, arrived)) if in_bf16 else arrived
+        return [incoming.get(host, own) for host in range(self._hosts)]
 
     def _packed(self, array: np.ndarray, in_bf16: bool) -> np.ndarray:
         """A contiguous copy, since the result may be written where the source lies."""
@@ -91,15 +99,25 @@ class HostExchange:
             gg.quantize_chunk(BF16.ggml_type, array.ctypes.data, rounded.ctypes.data, 0, 1, array.size, None)
         return rounded
 
-    def _widened(self, rounded: np.ndarray) -> np.ndarray:
-        words = self._scratch.take(rounded.shape, np.uint32)
-        return np.left_shift(rounded, 16, out=words, dtype=np.uint32).view(np.float32)
+    def _unpacked(self, arrived: list[np.ndarray], in_bf16: bool) -> list[np.ndarray]:
+        return [_floats(each, self._scratch.take(each.shape, np.float32)) for each in arrived] if in_bf16 else arrived
+
+    def _add(self, arrived: Sequence[np.ndarray], out: np.ndarray) -> None:
+        """In F32 and in the hosts' order."""
+        assert out.flags.c_contiguous
+        first, *others = (each.reshape(-1) for each in arrived)
+        sums, room = out.reshape(-1), self._scratch.take((_BLOCK,), np.float32)
+        with np.errstate(all="ignore"):
+            for start in range(0, sums.size, _BLOCK):
+                block = slice(start, start + _BLOCK)
+                total = _floats(first[block], sums[block])
+                for other in others:
+                    total = np.add(total, _floats(other[block], room[: total.size]), out=sums[block])
 
 
-def _add(terms: Sequence[np.ndarray], out: np.ndarray) -> None:
-    """In F32 and in the hosts' order. It overwrites the first term."""
-    total, *others, last = terms
-    with np.errstate(all="ignore"):
-        for other in others:
-            total += other
-        np.add(total, last, out=out)
+def _floats(arrived: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """What travelled in F32 is returned as it is. BF16 is widened into `room`. Both arrays are contiguous."""
+    if arrived.dtype == np.float32:
+        return arrived
+    gg.bf16_to_fp32_row(arrived.ctypes.data, room.ctypes.data, arrived.size)
+    return room

@@ -64,6 +64,7 @@ _SIGNATURES = {
     "nbytes": "zp",
     "get_data": "pp",
     "quantize_chunk": "zipplllp",
+    "bf16_to_fp32_row": "vppl",
     "quantize_requires_imatrix": "bi",
     "op_desc": "sp",
     "row_size": "zil",

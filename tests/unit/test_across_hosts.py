@@ -13,7 +13,7 @@ import torch
 
 from meta_backend.backends.cpu.cpu_backend import CpuBackend
 from meta_backend.backends.cpu.shared_memory import SharedMemoryCommunicator
-from meta_backend.collectives import tcp
+from meta_backend.collectives import host_exchange, tcp
 from meta_backend.collectives.across_hosts import AcrossHosts
 from meta_backend.collectives.segment import Segment, new_segment
 from meta_backend.errors import DeviceError
@@ -96,7 +96,8 @@ def run_in_place(communicator, step, source):
 
 @pytest.mark.parametrize("may_round", [False, True])
 @pytest.mark.parametrize("kind", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"])
-def test_every_collective(communicators, kind, may_round):
+def test_every_collective(communicators, kind, may_round, monkeypatch):
+    monkeypatch.setattr(host_exchange, "_BLOCK", 1500)  # a large sum then has several blocks, and a short last one
     for seed in range(8):
         rng = np.random.default_rng(seed)
         steps = random_steps(kind, len(communicators), rng, may_round)
