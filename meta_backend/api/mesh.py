@@ -28,14 +28,13 @@ from meta_backend.runtime.devices import EACH, check_threads, inline_refusal, is
 from meta_backend.runtime.dispatcher import Dispatcher
 from meta_backend.runtime.executor import MeshOptions
 from meta_backend.runtime.mesh_config import Memory, MeshConfig
+from meta_backend.runtime.mesh_profile import MeshProfile
 from meta_backend.runtime.model import ShardedModel
-from meta_backend.runtime.profiling import profile_hardware
+from meta_backend.runtime.profiling import profile_hardware, rounded_types
 from meta_backend.runtime.weight_store import Loan, WeightStore
-from meta_backend.sharding.hardware import Hardware
 from meta_backend.sharding.layout import Policy
 from meta_backend.sharding.placement import MIRRORED
 from meta_backend.sharding.policy.policy_forms import Answer
-from meta_backend.sharding.search.capacity import Limit
 
 if TYPE_CHECKING:
     import torch
@@ -284,12 +283,12 @@ class Mesh:
             lambda weights, policy: self._shard(weights, ["x"], policy, KernelOptions("default", None)),
         )
 
-    def _profile(self, work: Mapping[Case, float], options: KernelOptions) -> tuple[Hardware, list[Limit]]:
-        def job() -> tuple[Hardware, list[Limit]]:
+    def _profile(self, work: Mapping[Case, float], options: KernelOptions) -> MeshProfile:
+        def job() -> MeshProfile:
             executor = self._dispatcher.executor()
-            return profile_hardware(executor, work, options), WeightStore(self._config, {}, options, {}).limits(
-                executor
-            )
+            hardware = profile_hardware(executor, work, options)
+            limits = WeightStore(self._config, {}, options, {}).limits(executor)
+            return MeshProfile(hardware, limits, rounded_types(executor, work, options))
 
         return self._dispatcher.call(job)
 

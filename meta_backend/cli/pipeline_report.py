@@ -33,18 +33,17 @@ def pipeline_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan
 
     parts: dict[str, dict[str, Any]] = {}
     plans: dict[str, Plan] = {}
-    with devices_for(arguments) as (config, profile):
+    with devices_for(arguments) as (config, profile_for):
         for name, part in part_workloads(files, run, arguments.quantize):
-            hardware, limits = profile(part.work.typical, part.types)
-            limits = limits or _host_limits(arguments, config.names)
+            profile = profile_for(part.work.typical, part.types)
+            limits = profile.limits or _host_limits(arguments, config.names)
             policy = arguments.policy if name == files.denoiser else "auto"
             bands = band_count(part, limits, len(config.names)) if name == "vae" else 1
             demand = Demand(min(count, len(config.names)), run.branch_calls) if name == files.denoiser else ONE_CALL
             try:
                 # In bands it does the same work, and so it is predicted as a whole.
-                found, plans[name] = model_report(
-                    part, part.work, policy, config, hardware, limits if bands == 1 else [], demand
-                )
+                profile = profile._replace(limits=limits if bands == 1 else [])
+                found, plans[name] = model_report(part, part.work, policy, config, profile, demand)
                 found["seconds"] = next(each["seconds"] for each in found["prediction"]["candidates"] if each["chosen"])
             except DeviceError as error:
                 weight_bytes = sum(value.nbytes for value in part.work.graph.weights.values())

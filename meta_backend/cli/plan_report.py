@@ -3,7 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 from meta_backend.backends.autotune.probe import work_of
@@ -15,6 +15,7 @@ from meta_backend.ir.graph import Graph, Role
 from meta_backend.runtime.cores import allowed_cores, usable_cores
 from meta_backend.runtime.devices import check_threads, is_auto, parse_device_specs, parse_devices
 from meta_backend.runtime.mesh_config import MeshConfig
+from meta_backend.runtime.mesh_profile import MeshProfile
 from meta_backend.sharding.cost import predict
 from meta_backend.sharding.demand import ONE_CALL, Demand
 from meta_backend.sharding.explain.plan_summary import disagreements
@@ -26,7 +27,7 @@ from meta_backend.sharding.placement import Overlapping, Placement, Split
 from meta_backend.sharding.planning import partition
 from meta_backend.sharding.program import Plan, Program
 from meta_backend.sharding.search.auto import Candidate
-from meta_backend.sharding.search.capacity import Limit, can_stream, fitted
+from meta_backend.sharding.search.capacity import can_stream, fitted
 from meta_backend.sharding.search.layout_choice import Resources, choose_layout
 from meta_backend.sharding.speeds import Pool
 from meta_backend.tasks.model_spec import SpecOptions, Workload
@@ -49,8 +50,8 @@ class Devices(NamedTuple):
     """Those that the flags describe, or that were started to be measured."""
 
     config: MeshConfig
-    profile: Callable[[Graph, Mapping[str, TensorType]], tuple[Hardware, list[Limit]]]
-    """Gives their speed at a graph with these weights, and their memory."""
+    profile: Callable[[Graph, Mapping[str, TensorType]], MeshProfile]
+    """Gives their profile for a graph with these weights."""
 
 
 @contextlib.contextmanager
@@ -76,7 +77,8 @@ def devices_for(arguments: argparse.Namespace) -> Iterator[Devices]:
         hardware = assumed(names, kinds, host_numbers, cores, arguments.threads)
         memory = None
     config = MeshConfig.of(hardware.names, arguments.ratios, arguments.memory or memory, arguments.grid)
-    yield Devices(config, lambda graph, types: (hardware, config.limits([0] * len(hardware.names))))
+    profile = MeshProfile(hardware, config.limits([0] * len(hardware.names)), USUALLY_ROUNDED)
+    yield Devices(config, lambda graph, types: profile)
 
 
 def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
@@ -87,22 +89,23 @@ def make_report(arguments: argparse.Namespace) -> tuple[dict[str, Any], Plan]:
     flags = {name: getattr(arguments, name) for name in ("layers", "quantize", "tokens", "batch")}
     spec.check_options(arguments.model, flags, "--{}")
 
-    with devices_for(arguments) as (config, profile):
+    with devices_for(arguments) as (config, profile_for):
         work = spec.workload(config.names, arguments.tokens, arguments.batch, arguments.policy == "auto:throughput")
-        hardware, limits = profile(work.typical, spec.types)
-    report, plan = model_report(spec, work, arguments.policy, config, hardware, limits)
+        profile = profile_for(work.typical, spec.types)
+    report, plan = model_report(spec, work, arguments.policy, config, profile)
     return {"version": 1, "model": arguments.model, **report}, plan
 
 
 def model_report(
-    model: Plannable, work: Workload, policy: Any, config: MeshConfig, hardware: Hardware, limits: Sequence[Limit],
+    model: Plannable, work: Workload, policy: Any, config: MeshConfig, profile: MeshProfile,
     demand: Demand = ONE_CALL,
 ) -> tuple[dict[str, Any], Plan]:  # fmt: skip
     """Raises DeviceError if the model does not fit. Of several replicas, the tensors are those of the first."""
+    hardware, limits, rounded_types = profile
     resources = Resources(hardware.hosts, limits, config.ratios, lambda: hardware, lambda: hardware.concurrent_speeds)
     layout = Layout.of(policy, model.types, model.input_names, config.grid)
     is_invariant = are_batch_invariant(hardware.names, hardware.hosts)
-    layout = dataclasses.replace(layout, rounded_types=USUALLY_ROUNDED, is_batch_invariant=is_invariant, demand=demand)
+    layout = dataclasses.replace(layout, rounded_types=rounded_types, is_batch_invariant=is_invariant, demand=demand)
     layout, candidates, winner, laggards, other_replicas = choose_layout(layout, work.typical, resources, work.plan)
     plan, graph = work.plan(layout), work.graph
     kinds, replicas = [kind_of(name) for name in hardware.names], [layout, *other_replicas]

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from support import ROOT, eventually, relative_error, run_python, worst_window_db
 
 import meta_backend as mb
+from meta_backend.cli import plan_report
 from meta_backend.cli.main import main
 from meta_backend.runtime import redealing
 from meta_backend.runtime.balancing import Balancer
@@ -112,8 +113,10 @@ def test_two_nodes_equal_one_device_when_only_the_driver_has_the_files(network, 
         wide = mesh.compile(lambda w, x: mb.ops.broadcast_to(x, (2, 2 << 20)), {}, "batch")(np.ones((2, 1)))
         assert received_from(worker) - before < 0.6 * wide.nbytes, "it is sent once"
 
-    assert main(["plan", SMALL, "--devices", "cpu@each", "--address", nodes.ADDRESS, "--json"]) == 0
+    with mock.patch.object(plan_report, "choose_layout", wraps=plan_report.choose_layout) as choosing:
+        assert main(["plan", SMALL, "--devices", "cpu@each", "--address", nodes.ADDRESS, "--json"]) == 0
     worker.shape()
+    assert not choosing.call_args.args[0].rounded_types, "it asks the hosts' kernels, which round nothing for F32"
     report = json.loads(capsys.readouterr().out)
     assert 4e6 < report["prediction"]["links"][0]["bytes_per_second"] < 16e6
     assert not report["collectives"], "the link is too slow for `tensor`"
