@@ -152,10 +152,11 @@ class AcrossHosts(AsyncCommunicator):
             exchange.all_reduce(whole, whole, step.may_round)
         else:
             dim, parts = self._parts(step)
-            part = np.ascontiguousarray(take_ranges(whole, dim, parts[self._host]))
+            part = take_ranges(whole, dim, parts[self._host])
             if step.kind == "all_gather":
                 self._gather(step, part, whole)
             else:
+                part = np.ascontiguousarray(part)
                 self._scatter(step, whole, part)
                 put_block(whole, {dim: parts[self._host]}, part)
 

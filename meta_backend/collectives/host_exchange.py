@@ -13,7 +13,7 @@ _ALIGNMENT = 64
 # A smaller sum is bound by latency, so it goes to every host whole, in one exchange instead of two.
 _LEAST_SCATTERED_BYTES = 1 << 15
 # A sum takes this many elements of every term at a time, so that what it widens and adds up stays in the cache.
-_BLOCK = 1 << 16
+_CHUNK_ELEMENTS = 1 << 16
 
 
 class _Scratch:
@@ -46,37 +46,39 @@ class HostExchange:
 
     def all_to_all(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
         """Send `offered[h]` to each host h. Returns what each has sent to this one, which has those `shapes`."""
-        return self._unpacked(self._swap_parts(offered, shapes, in_bf16), in_bf16)
+        return self._unpacked(self._packed_all_to_all(offered, shapes, in_bf16), in_bf16)
 
     def all_gather(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
         """Returns every host's part. They have those `shapes`."""
-        return self._unpacked(self._swap_copies(part, shapes, in_bf16), in_bf16)
+        return self._unpacked(self._packed_all_gather(part, shapes, in_bf16), in_bf16)
 
     def reduce_scatter(self, terms: Sequence[np.ndarray], out: np.ndarray, in_bf16: bool) -> None:
         """`terms` has this host's term of each host's part. `out` is contiguous."""
-        self._add(self._swap_parts(terms, [out.shape] * self._hosts, in_bf16), out)
+        self._add(self._packed_all_to_all(terms, [out.shape] * self._hosts, in_bf16), out)
 
     def all_reduce(self, term: np.ndarray, out: np.ndarray, in_bf16: bool) -> None:
         """Both are contiguous, and may be the same."""
         if self._hosts == 2 or term.nbytes < _LEAST_SCATTERED_BYTES:
-            self._add(self._swap_copies(term, [term.shape] * self._hosts, in_bf16), out)
+            self._add(self._packed_all_gather(term, [term.shape] * self._hosts, in_bf16), out)
             return
         terms, sums = (np.array_split(each.reshape(-1), self._hosts) for each in (term, out))
         self.reduce_scatter(terms, sums[self._host], in_bf16)
-        gathered = self._swap_copies(sums[self._host], [each.shape for each in sums], in_bf16)
+        gathered = self._packed_all_gather(sums[self._host], [each.shape for each in sums], in_bf16)
         for place, arrived in zip(sums, gathered, strict=True):
-            place[...] = _floats(arrived, place)
+            place[...] = _as_f32(arrived, place)
 
-    def _swap_parts(self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+    def _packed_all_to_all(
+        self, offered: Sequence[np.ndarray], shapes: Sequence[Shape], in_bf16: bool
+    ) -> list[np.ndarray]:
         self._scratch.clear()
         return self._swap([self._packed(each, in_bf16) for each in offered], shapes)
 
-    def _swap_copies(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
+    def _packed_all_gather(self, part: np.ndarray, shapes: Sequence[Shape], in_bf16: bool) -> list[np.ndarray]:
         self._scratch.clear()
         return self._swap([self._packed(part, in_bf16)] * self._hosts, shapes)
 
     def _swap(self, packed: Sequence[np.ndarray], shapes: Sequence[Shape]) -> list[np.ndarray]:
-        """Returns what each host has sent, as it travelled."""
+        """Returns what each host has sent, still packed: in BF16 if it travelled in that."""
         own = packed[self._host]
         incoming = {host: self._scratch.take(shapes[host], own.dtype) for host in self._others}
         self.tcp.exchange({host: packed[host] for host in self._others}, incoming)
@@ -100,22 +102,22 @@ class HostExchange:
         return rounded
 
     def _unpacked(self, arrived: list[np.ndarray], in_bf16: bool) -> list[np.ndarray]:
-        return [_floats(each, self._scratch.take(each.shape, np.float32)) for each in arrived] if in_bf16 else arrived
+        return [_as_f32(each, self._scratch.take(each.shape, np.float32)) for each in arrived] if in_bf16 else arrived
 
     def _add(self, arrived: Sequence[np.ndarray], out: np.ndarray) -> None:
-        """In F32 and in the hosts' order."""
+        """Sum the hosts' packed terms into `out`, in F32 and in the hosts' order."""
         assert out.flags.c_contiguous
         first, *others = (each.reshape(-1) for each in arrived)
-        sums, room = out.reshape(-1), self._scratch.take((_BLOCK,), np.float32)
+        sums, room = out.reshape(-1), self._scratch.take((_CHUNK_ELEMENTS,), np.float32)
         with np.errstate(all="ignore"):
-            for start in range(0, sums.size, _BLOCK):
-                block = slice(start, start + _BLOCK)
-                total = _floats(first[block], sums[block])
+            for start in range(0, sums.size, _CHUNK_ELEMENTS):
+                chunk = slice(start, start + _CHUNK_ELEMENTS)
+                total = _as_f32(first[chunk], sums[chunk])
                 for other in others:
-                    total = np.add(total, _floats(other[block], room[: total.size]), out=sums[block])
+                    total = np.add(total, _as_f32(other[chunk], room[: total.size]), out=sums[chunk])
 
 
-def _floats(arrived: np.ndarray, room: np.ndarray) -> np.ndarray:
+def _as_f32(arrived: np.ndarray, room: np.ndarray) -> np.ndarray:
     """What travelled in F32 is returned as it is. BF16 is widened into `room`. Both arrays are contiguous."""
     if arrived.dtype == np.float32:
         return arrived

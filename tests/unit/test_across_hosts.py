@@ -97,7 +97,8 @@ def run_in_place(communicator, step, source):
 @pytest.mark.parametrize("may_round", [False, True])
 @pytest.mark.parametrize("kind", ["all_reduce", "reduce_scatter", "all_gather", "all_to_all"])
 def test_every_collective(communicators, kind, may_round, monkeypatch):
-    monkeypatch.setattr(host_exchange, "_BLOCK", 1500)  # a large sum then has several blocks, and a short last one
+    # A large sum then has several chunks, and a short last one.
+    monkeypatch.setattr(host_exchange, "_CHUNK_ELEMENTS", 1500)
     for seed in range(8):
         rng = np.random.default_rng(seed)
         steps = random_steps(kind, len(communicators), rng, may_round)
