@@ -50,7 +50,7 @@ class _Plan:
         mode, result, tokens, rows, depth, out_pitch, matrix_pitch, epilogue, accumulates, alpha = product
         factors = _TYPES[CUBLAS_OPERANDS[mode]]
         self.alpha = c_int32(int(alpha)) if result is I32 else c_float(alpha)
-        self.beta = type(self.alpha)(accumulates)
+        self.beta = c_int32(accumulates) if result is I32 else c_float(accumulates)
         scales = _TYPES[I32 if result is I32 else F32]
         self.operation = make(cublas_lt.MatmulDescCreate, _COMPUTE.get(mode, _COMPUTE_F32), scales)
         weakref.finalize(self, cublas_lt.MatmulDescDestroy, self.operation).atexit = False

@@ -66,7 +66,10 @@ class Matrix(NamedTuple):
 
 
 def store_matrix(backend: "CudaBackend", source: Loadable, kernel: Kernel, is_streamed: bool) -> Stored:
-    """A kernel of 8 bits gets the matrix in its own type, unless that would take more memory than the file's."""
+    """Load a matrix, and work out its WeightScales if its kernel takes it in F16 or in 8 bits.
+
+    A kernel of 8 bits gets the matrix in its own type, unless that would take more memory than the file's.
+    """
     (rows, depth), dtype = source.type.shape, source.type.dtype
     owners: dict[str, object] = {}
     if is_streamed:
@@ -97,8 +100,9 @@ def store_matrix(backend: "CudaBackend", source: Loadable, kernel: Kernel, is_st
 
 
 def _row_sums(backend: "CudaBackend", matrix: Matrix) -> np.ndarray:
+    """Sum the magnitudes of each row on the card, which can decode every type."""
     sums = np.empty(matrix.rows, np.float32)
-    on_card, _owner = allocate(backend, sums.shape, F32)
+    on_card, _owner = allocate(backend, sums.shape, F32)  # the memory lasts as long as its owner
     arguments = gg.get_data(matrix.tensor), gg.get_data(on_card), matrix.depth
     module = cuda_kernels.weight_kernels(matrix.dtype, F16)
     cuda_kernels.launch("row_sums", [matrix.rows], 128, backend.stream, *arguments, module=module)

@@ -31,7 +31,7 @@ def scaled_rows(x: np.ndarray, dtype: DType) -> np.ndarray:
 
 
 def product_scale(row_sums: np.ndarray) -> float:
-    """What to divide a matrix's products with `scaled_rows` in F16 by, so that none of them can overflow F16.
+    """The divisor that keeps a matrix's products within F16's range, when its input comes from `scaled_rows`.
 
     `row_sums` has the sum of each row's magnitudes. The scale is a power of two, so that the parts of a split matrix
     round as the whole does, although each has its own.
@@ -40,9 +40,15 @@ def product_scale(row_sums: np.ndarray) -> float:
     return 2.0 ** math.floor(math.log2(largest))
 
 
+def weight_scales(weight: np.ndarray, dtype: DType) -> np.ndarray:
+    if dtype is F16:
+        return np.array([product_scale(np.abs(weight).sum(-1))], np.float32)
+    return row_scales(weight, dtype)[:, 0]
+
+
 def scaled_weight(weight: np.ndarray, dtype: DType) -> np.ndarray:
     """A matrix over its `WeightScales`. In F16 it loses nothing by that, because the matmul divides its sums."""
-    return weight / product_scale(np.abs(weight).sum(-1)) if dtype is F16 else scaled_rows(weight, dtype)
+    return weight / weight_scales(weight, dtype) if dtype is F16 else scaled_rows(weight, dtype)
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,4 @@ class WeightScales(Op):
         return [TensorType((1,) if self.dtype is F16 else operands[0].shape[:1], F32)]
 
     def evaluate(self, arrays: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        (weight,) = arrays
-        if self.dtype is F16:
-            return [np.array([product_scale(np.abs(weight).sum(-1))], np.float32)]
-        return [row_scales(weight, self.dtype)[:, 0]]
+        return [weight_scales(arrays[0], self.dtype)]
