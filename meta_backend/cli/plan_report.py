@@ -50,8 +50,8 @@ class Devices(NamedTuple):
     """Those that the flags describe, or that were started to be measured."""
 
     config: MeshConfig
-    profile: Callable[[Graph, Mapping[str, TensorType]], MeshProfile]
-    """Gives their profile for a graph with these weights."""
+    profile_for: Callable[[Graph, Mapping[str, TensorType]], MeshProfile]
+    """Gives their memory, and their speed and rounding for a graph with these weights."""
 
 
 @contextlib.contextmanager

@@ -12,4 +12,4 @@ class MeshProfile(NamedTuple):
     hardware: Hardware
     limits: Sequence[Limit]
     rounded_types: frozenset[DType]
-    """As in a `Layout`. They decide which tensors cross between hosts in BF16."""
+    """The types of weight whose matmuls round their activations, which may then cross between hosts in BF16."""

@@ -45,6 +45,7 @@ def split_repeatably(graph: Graph, ratios: Sequence[float]) -> Annotations:
 
 
 def _works_on_tiles(node: Node) -> bool:
+    """Whether the node's kernel takes several rows at once, so that a row's rounding depends on its place."""
     if isinstance(node.op, Conv):
         _, taps, *_ = node.inputs[1].shape
         return taps > 1 or not node.op.channels_last
